@@ -1,0 +1,1 @@
+"""Types, errors, settings and files that every other layer uses."""

@@ -1,0 +1,39 @@
+"""Stubs for commands that only a guest has: mpirun starts nothing that it cannot find."""
+
+from __future__ import annotations
+
+import os
+
+from osvhpc.core import places
+
+_SCRIPT = """#!/bin/sh
+echo "osvhpc: ${0##*/} is not on this host, only in an image or a stored package" >&2
+exit 127
+"""
+
+
+def _root() -> str:
+    return os.path.join(places.cache(), "stubs")
+
+
+def make(command: str) -> str:
+    """The path of the stub for a name, alone in its folder, or for an absolute path."""
+    from pathlib import Path
+
+    from osvhpc.core.files import replacing
+
+    place = f"paths{os.path.normpath(command)}" if "/" in command else f"names/{command}/{command}"
+    if not (path := Path(_root(), place)).exists():
+        with replacing(path) as partial:
+            partial.write_text(_SCRIPT)
+            partial.chmod(0o755)
+    return str(path)
+
+
+def is_stub(path: str) -> bool:
+    return path.startswith(os.path.join(os.path.realpath(_root()), ""))
+
+
+def meaning(word: str) -> str:
+    """The command that the user gave, where WORD is what mpirun was given."""
+    return word.removeprefix(os.path.join(_root(), "paths"))
