@@ -1,0 +1,1 @@
+"""What users store with osvhpc, and where it comes from. Import as osvhpc.packages."""

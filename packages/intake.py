@@ -1,0 +1,85 @@
+"""Puts a package into the store, from an archive or from its files."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from osvhpc.core.errors import UsageError
+from osvhpc.core.files import Identity
+from osvhpc.packages import archive, pack, records, store
+from osvhpc.packages.items import Item
+from osvhpc.packages.manifest import Notify
+from osvhpc.packages.store import Stored
+
+
+def add(
+    write: Callable[[Path], object],
+    source: object,
+    origin: str,
+    notify: Notify,
+    *,
+    name: str | None = None,
+    release: str | None = None,
+    recipe_inputs: str | None = None,
+    made_here: bool = False,
+    contents: archive.Contents | None = None,
+) -> Stored:
+    """WRITE makes the archive, which messages call SOURCE. If given, NAME must be its package's.
+
+    CONTENTS are those of an archive that has been examined already.
+    """
+    with store.staging() as scratch:
+        folder = scratch / "package"
+        folder.mkdir()
+        path = folder / store.ARCHIVE
+        write(path)
+        contents = contents or archive.examine(path, source, notify, made_here=made_here)
+        if name not in (None, contents.manifest.name):
+            raise archive.BadArchiveError(source, f"it holds {contents.manifest.name}, not {name}")
+        archive.unpack(path, contents, folder / store.FILES)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        digest, size = records.digest(path), path.stat().st_size
+        stored = Stored(
+            contents.manifest, digest, size, origin, release, recipe_inputs, time.time_ns()
+        )
+        store.commit(folder, stored)
+    return stored
+
+
+def check_file(path: Path) -> Path:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file", "name a .mpm file or a package's folder")
+    if path.stat().st_size > archive.MAX_BYTES:
+        raise archive.BadArchiveError(path, f"it is larger than {archive.MAX_BYTES >> 30} GiB")
+    return path
+
+
+def add_archive(path: Path, origin: str, notify: Notify, name: str | None = None) -> Stored:
+    identity = Identity.of(check_file(path))
+    identity.settle()
+    contents = archive.examine(path, path, notify)
+
+    def write(target: Path) -> None:
+        shutil.copyfile(path, target)
+        if Identity.of(path) != identity:
+            raise pack.ChangedError(path)
+
+    return add(write, path, origin, notify, name=name, contents=contents)
+
+
+def add_entries(
+    entries: Mapping[str, Item | bytes],
+    source: object,
+    origin: str,
+    notify: Notify,
+    recipe_inputs: str | None = None,
+) -> Stored:
+    def write(target: Path) -> None:
+        pack.write(entries, target)
+
+    return add(write, source, origin, notify, recipe_inputs=recipe_inputs, made_here=True)

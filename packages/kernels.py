@@ -1,0 +1,121 @@
+"""The user's store of OSv kernels. A kernel is there whole, or not at all."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from osvhpc.core import places
+from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
+from osvhpc.core.staging import staging as store_staging
+
+FORMAT = 1
+RECORD = "kernel.json"
+ELF = "loader.elf"
+DISK_HEAD = "loader.img"
+BOOTSTRAP = "bootstrap"
+GET_ONE = "get one with `osvhpc kernel pull` or `osvhpc kernel import PATH`"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    version: str
+    sha256: str
+    folder: Path
+
+    @property
+    def elf(self) -> Path:
+        return self.folder / ELF
+
+    def bootstrap_files(self) -> dict[str, Path]:
+        """Paths in a guest, and the files that belong there."""
+        root = self.folder / BOOTSTRAP
+        return {f"/{path.relative_to(root)}": path for path in root.rglob("*") if path.is_file()}
+
+
+def _root() -> Path:
+    return Path(places.store(), "kernels")
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"{name!r} cannot name a kernel", "use letters, digits and . _ + -")
+    return name
+
+
+def _open(folder: Path) -> Kernel:
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        if record["format"] > FORMAT:
+            raise OsvhpcError(
+                f"kernel {folder.name} was stored by a newer osvhpc",
+                f"upgrade osvhpc, or remove {folder}",
+            )
+        version, sha256 = record["version"], record["sha256"]
+        sound = record["format"] == FORMAT and _NAME.fullmatch(version) and isinstance(sha256, str)
+        if sound and (folder / ELF).stat().st_size == record["size"]:
+            return Kernel(folder.name, version, sha256, folder)
+    except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise OsvhpcError(f"the kernel in {folder} is damaged", "remove it, or import it again")
+
+
+def _age(name: str) -> list[int]:
+    """v0.57.0-391-g0e34e4dc, which is 391 commits on, sorts after v0.57.0."""
+    return [int(part) for part in re.findall(r"\d+", re.sub(r"-g[0-9a-f]+.*", "", name))]
+
+
+def _folders() -> list[Path]:
+    return [path for path in _root().glob("*") if _NAME.fullmatch(path.name) and path.is_dir()]
+
+
+def survey() -> tuple[list[Kernel], list[OsvhpcError]]:
+    """The usable kernels, newest first, and what is wrong with each of the others."""
+    usable, faults = [], []
+    for folder in sorted(_folders()):
+        try:
+            usable.append(_open(folder))
+        except OsvhpcError as error:
+            faults.append(error)
+    return sorted(usable, key=lambda k: (_age(k.version), k.name), reverse=True), faults
+
+
+def stored() -> list[Kernel]:
+    """Newest first. One that cannot be read might be the newest, so it is an error."""
+    usable, faults = survey()
+    if faults:
+        raise faults[0]
+    return usable
+
+
+def choose(name: str | None) -> Kernel | None:
+    """The kernel of that name or, with no name, the newest; None if the store is empty."""
+    if name is None:
+        return next(iter(stored()), None)
+    names = sorted(folder.name for folder in _folders())
+    if name not in names:
+        hint = suggestion(name, names) if names else GET_ONE
+        raise OsvhpcError(f"no kernel is named {name}", hint)
+    return _open(_root() / name)
+
+
+def staging() -> AbstractContextManager[Path]:
+    return store_staging(_root())
+
+
+def commit(folder: Path, name: str, version: str, sha256: str) -> Kernel:
+    """Moves FOLDER, which is inside the staging folder, into the store."""
+    size = (folder / ELF).stat().st_size
+    record = {"format": FORMAT, "version": version, "sha256": sha256, "size": size}
+    (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
+    target = _root() / check_name(name)
+    if os.path.lexists(target):
+        os.rename(target, folder.with_name("replaced"))
+    os.rename(folder, target)
+    return _open(target)
