@@ -1,0 +1,1 @@
+"""From a program to a guest's disk. Import as osvhpc.composer."""

@@ -1,0 +1,66 @@
+"""What osvhpc knows about libraries and calls, as data."""
+
+from __future__ import annotations
+
+import re
+
+# What a library loads later, relative to its own folder. Debian's layout comes first.
+PLUGINS = {
+    "libopen-pal": ("openmpi/lib/openmpi3/mca_*.so", "openmpi/mca_*.so", "openmpi3/mca_*.so"),
+    "libpmix": ("pmix/*mca_*.so", "pmix2/lib/pmix/*mca_*.so"),
+}
+# Components for hardware that a guest lacks, for the launcher's own daemons, and for OpenSHMEM.
+UNUSED_PLUGINS = re.compile(
+    r"_(ucx|uct|ofi|openib|psm2?|usnic|hcoll|ucc|cuda|smcuda)\.so$"
+    r"|^mca_(mtl|plm|ras|rmaps|odls|iof|rtc|regx|filem|spml|sshmem|scoll|memheap|atomic)_"
+)
+
+# Open MPI's C++ header puts these into a virtual method of every file that includes it.
+IN_MPI_HEADER = frozenset({"MPI_Comm_spawn", "MPI_Comm_spawn_multiple"})
+MPI_CLASSES = ("_ZN3MPI", "_ZNK3MPI")
+# A user's library may well define a function of its own by one of these names.
+COMMON_WORDS = frozenset({"clone", "daemon", "mount", "personality", "splice", "system", "tee"})
+
+_PROCESSES = "OSv has no processes to start"
+_CALLS = {
+    _PROCESSES: (
+        "fork _Fork vfork __fork __vfork forkpty daemon clone __clone system popen "
+        "posix_spawn posix_spawnp pidfd_spawn pidfd_spawnp "
+        "execl execle execlp execv execve execveat execvp execvpe fexecve wordexp "
+        "_gfortran_execute_command_line_i4 _gfortran_execute_command_line_i8 "
+        "_gfortran_system _gfortran_system_sub"
+    ),
+    "it needs another process to trace": "ptrace",
+    "System V and POSIX queues, semaphore sets and segments are not served": (
+        "shmget shmat semget msgget mq_open"
+    ),
+    "it is not served": "signalfd splice vmsplice tee recvmmsg personality",
+    "a rank keeps the user's identity and view of the host": (
+        "setuid setgid seteuid setegid setreuid setregid setresuid setresgid chroot mount "
+        "unshare setns"
+    ),
+    "gprof's timer counts CPU time, which is not served": "__monstartup monstartup",
+    "every rank must be known when the guest boots": (
+        "MPI_Comm_spawn MPI_Comm_spawn_multiple mpi_comm_spawn_ mpi_comm_spawn_multiple_ "
+        "mpi_comm_spawn_f08_ mpi_comm_spawn_multiple_f08_ PMPI_Comm_spawn PMPI_Comm_spawn_multiple"
+    ),
+}
+UNSERVED_CALLS = {name: reason for reason, names in _CALLS.items() for name in names.split()}
+
+# These hold such calls for uses that a rank does not have: starting daemons, printing a stack
+# trace, compiling code at run time. So does most of what a distribution installs.
+WELL_KNOWN = re.compile(
+    r"^(ld-linux|lib(c|m|dl|rt|util|pthread|stdc\+\+|gcc_s|gfortran|gomp|quadmath)\.so"
+    r"|lib(mpi|mpich|mpi(ch)?(cxx|fort)|open-(pal|rte)|pmix|prrte|hwloc|uc[mpst]|fabric)\.so"
+    r"|lib(mpi_(cxx|mpifh|usempi|gnu|cray|intel|ibm)|mca_|event(_core|_extra|_pthreads)?[-.])"
+    r"|lib(OpenFOAM|Pstream)\.so)"
+)
+SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
+
+# What these run is data, so no reading of their code can tell what it needs.
+INTERPRETERS = re.compile(
+    r"^lib(python|perl|ruby|tcl|R|julia|jli|jvm)([-.0-9]|$)"
+    r"|^(python|pypy|perl|ruby|tclsh|lua|bash|dash|zsh|ksh|tcsh)[.0-9]*$"
+)
+# These lay out the whole address space for themselves.
+SANITIZERS = re.compile(r"^lib(a|t|l|hwa)san\.so")
