@@ -1,0 +1,41 @@
+/* The REST routes, a table for each file. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "http.h"
+
+extern const struct route env_routes[], file_routes[], os_routes[], rank_routes[], own_routes[];
+extern const struct route lasting_routes[]; /* OSv's alone */
+
+#define RUNNING (-1)
+
+/* What /ranks knows of a rank. It is never freed. */
+struct rank_record {
+    struct rank_record *next;
+    int pid;           /* the stand-in's */
+    atomic_int status; /* as wait gives it, or RUNNING */
+    void *rank;
+    char *label, *program; /* what the agent calls it */
+    _Atomic uint64_t read_bytes, written_bytes; /* on regular files */
+    _Atomic uint64_t received_bytes, sent_bytes; /* on sockets */
+};
+
+/* Shows a rank under /ranks, once it has started. */
+void rank_list(struct rank_record *record, const char *label, const char *program);
+
+/* A rank's totals. The last of them go to the stand-in with its status. */
+struct rank_usage {
+    uint64_t cpu_nanoseconds, memory_bytes, read_bytes, written_bytes, received_bytes, sent_bytes;
+};
+
+/* One "fd" field of POST /ranks: a descriptor as the stand-in inherited it. */
+struct inherited {
+    uint64_t number, flags, mode, device, inode;
+};
+bool parse_inherited(const char *text, struct inherited *descriptor);
+
+/* Each kind of guest has these three. The first fills in RECORD's rank, or fails the response. */
+void rank_launch(struct rank_record *record, const struct request *, struct response *);
+void rank_signal(struct rank_record *record, int number);
+struct rank_usage rank_usage(struct rank_record *record);

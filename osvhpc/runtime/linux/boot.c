@@ -1,0 +1,120 @@
+/* The built-in guest has no system of its own. This makes the host's root its root. */
+#include <arpa/inet.h>
+#include <glob.h>
+#include <net/if.h>
+#include <net/route.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+
+#include "guest.h"
+
+/* guests/builtin.py knows these names. Both shares are the host's root. The first passes every
+ * read and write to the host; the second caches, and is bound over the folders of software. */
+#define SHARE_OPTIONS "trans=virtio,version=9p2000.L,msize=512000,access=any,cache="
+#define ROOT "/host"
+#define SOFTWARE "/software"
+#define MODULES "/modules/*"
+
+static bool awaits_set_up;
+
+static void load_modules(void)
+{
+    glob_t found = {0};
+    glob(MODULES, 0, NULL, &found); /* their names put them in order */
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        int fd = open(found.gl_pathv[i], O_RDONLY);
+        if (syscall(SYS_finit_module, fd, "", 0) && errno != EEXIST)
+            die("cannot load %s: %s", found.gl_pathv[i], strerror(errno));
+        close(fd);
+        unlink(found.gl_pathv[i]);
+    }
+    globfree(&found);
+}
+
+static void mount_at(const char *target, const char *type, const char *source, const char *options)
+{
+    if ((access(target, F_OK) && mkdir(target, 0755)) || mount(source, target, type, 0, options))
+        die("cannot mount %s at %s: %s", source, target, strerror(errno));
+}
+
+static void tune(const char *path, const char *value)
+{
+    int fd = open(path, O_WRONLY);
+    if (fd >= 0) { /* else this kernel lacks the feature */
+        write_all(fd, value, strlen(value));
+        close(fd);
+    }
+}
+
+static struct sockaddr address(uint32_t number)
+{
+    struct sockaddr result;
+    memcpy(&result, &(struct sockaddr_in){AF_INET, 0, {htonl(number)}, {0}}, sizeof result);
+    return result;
+}
+
+static void raise_interface(const char *name, uint32_t own, uint32_t mask, uint32_t gateway)
+{
+    int control = socket(AF_INET, SOCK_DGRAM, 0);
+    struct ifreq interface = {.ifr_addr = address(own)};
+    strcpy(interface.ifr_name, name);
+    MUST(ioctl(control, SIOCSIFADDR, &interface));
+    interface.ifr_netmask = address(mask);
+    MUST(ioctl(control, SIOCSIFNETMASK, &interface));
+    interface.ifr_flags = IFF_UP | IFF_RUNNING;
+    MUST(ioctl(control, SIOCSIFFLAGS, &interface));
+    struct rtentry route = {.rt_dst = address(0), .rt_genmask = address(0),
+                            .rt_gateway = address(gateway), .rt_flags = RTF_UP | RTF_GATEWAY};
+    if (gateway)
+        MUST(ioctl(control, SIOCADDRT, &route));
+    close(control);
+}
+
+void boot_as_init(void)
+{
+    static const char *const links[][2] = {
+        {"/proc/self/fd", "/dev/fd"}, {"/proc/self/fd/0", "/dev/stdin"},
+        {"/proc/self/fd/1", "/dev/stdout"}, {"/proc/self/fd/2", "/dev/stderr"},
+    };
+    mount_at("/dev", "devtmpfs", "devtmpfs", "");
+    mount_at("/dev/shm", "tmpfs", "tmpfs", "mode=1777,size=100%");
+    mount_at("/dev/pts", "devpts", "devpts", "mode=620,ptmxmode=666");
+    mount_at("/proc", "proc", "proc", "");
+    mount_at("/sys", "sysfs", "sysfs", "");
+    for (size_t i = 0; i < COUNT(links); i++)
+        MUST(symlink(links[i][0], links[i][1]));
+    tune("/proc/sys/kernel/modprobe", "\n");          /* the host's modules are another kernel's */
+    tune("/proc/sys/kernel/yama/ptrace_scope", "0\n"); /* MPI copies between ranks */
+    load_modules();
+    mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
+    mount_at(SOFTWARE, "9p", "software", SHARE_OPTIONS "loose");
+    raise_interface("lo", INADDR_LOOPBACK, IN_CLASSA_NET, 0);
+    awaits_set_up = true;
+}
+
+/* Takes pairs of "bind" paths, for each adapter a "network" of address, mask and gateway, and the
+ * guest's private "folder". */
+void set_up(const struct request *request, struct response *response)
+{
+    uint64_t network[3];
+    if (!awaits_set_up) {
+        http_fail(response, 409, "this guest needs no set-up, or has had it");
+        return;
+    }
+    awaits_set_up = false;
+    char **binds = http_list(request, "bind");
+    for (char **pair = binds; pair[0] && pair[1]; pair += 2)
+        if (mount(pair[0], pair[1], NULL, MS_BIND | MS_REC, NULL))
+            die("cannot bind %s at %s: %s", pair[0], pair[1], strerror(errno));
+    http_free_list(binds);
+    char **networks = http_list(request, "network"), name[] = "eth0";
+    for (char **text = networks; parse_numbers(*text, network, COUNT(network)); text++, name[3]++)
+        raise_interface(name, network[0], network[1], network[2]);
+    http_free_list(networks);
+    if (http_parameter(request, "folder"))
+        unlinked_keep_in(http_parameter(request, "folder"));
+    MUST(chdir(ROOT));
+    MUST(mount(".", "/", NULL, MS_MOVE, NULL));
+    MUST(chroot("."));
+}

@@ -1,0 +1,171 @@
+/* A rank's line to its stand-in, which reads and writes the launcher's descriptors for it. */
+#include <sys/signalfd.h>
+
+#include "guest.h"
+
+#define HOLD_SECONDS 3
+
+struct pending {
+    struct pending *next;
+    const struct host_call *call;
+    uint32_t tag;
+    bool answered;
+    long result;
+    pthread_cond_t done;
+};
+
+struct link {
+    int port;
+    signal_receiver *receiver;
+    void *owner;
+    pthread_mutex_t sending, lock;
+    uint32_t last_tag;
+    struct pending *pending;
+    bool broken;
+    char input[16384]; /* what has been read, from start to end */
+    size_t start, end;
+};
+
+/* Read-locked by every call. */
+static pthread_rwlock_t calls = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+static bool held;
+
+bool links_hold(void)
+{
+    struct timespec limit;
+    clock_gettime(CLOCK_REALTIME, &limit);
+    limit.tv_sec += HOLD_SECONDS;
+    return held = held || !pthread_rwlock_timedwrlock(&calls, &limit);
+}
+
+void links_release(void)
+{
+    if (held)
+        pthread_rwlock_unlock(&calls);
+    held = false;
+}
+
+static bool take(struct link *link, void *to, size_t size)
+{
+    for (size_t part; size; size -= part, to = (char *)to + part) {
+        if (link->start == link->end) {
+            ssize_t got = read(link->port, link->input, sizeof link->input);
+            if (got <= 0)
+                return false;
+            link->start = 0;
+            link->end = got;
+        }
+        part = LESSER(size, link->end - link->start);
+        memcpy(to, link->input + link->start, part);
+        link->start += part;
+    }
+    return true;
+}
+
+static void answer(struct link *link, struct pending *call, long result)
+{
+    pthread_mutex_lock(&link->lock);
+    struct pending **slot = &link->pending;
+    while (*slot != call)
+        slot = &(*slot)->next;
+    *slot = call->next;
+    call->result = result;
+    call->answered = true;
+    pthread_cond_signal(&call->done);
+    pthread_mutex_unlock(&link->lock);
+}
+
+static bool receive_one(struct link *link)
+{
+    struct wire_message message;
+    struct signalfd_siginfo info;
+    if (!take(link, &message, sizeof message))
+        return false;
+    if (message.kind == MESSAGE_SIGNAL) {
+        if (!take(link, &info, sizeof info))
+            return false;
+        link->receiver(link->owner, info.ssi_signo, info.ssi_code);
+        return true;
+    }
+    pthread_mutex_lock(&link->lock);
+    struct pending *call = link->pending;
+    while (call && call->tag != message.subject)
+        call = call->next;
+    pthread_mutex_unlock(&link->lock);
+    if (!call || message.size > call->call->output_size ||
+        !take(link, call->call->output, message.size))
+        return false;
+    answer(link, call, message.value);
+    return true;
+}
+
+static void *receive(void *argument)
+{
+    struct link *link = argument;
+    while (receive_one(link))
+        continue;
+    pthread_mutex_lock(&link->lock);
+    link->broken = true;
+    pthread_mutex_unlock(&link->lock);
+    link->receiver(link->owner, SIGKILL, SI_KERNEL);
+    while (link->pending)
+        answer(link, link->pending, -EPIPE);
+    pthread_mutex_lock(&link->sending);
+    close(link->port); /* another rank may have it now */
+    link->port = -1;
+    pthread_mutex_unlock(&link->sending);
+    return NULL;
+}
+
+struct link *link_open(int port, signal_receiver *receiver, void *owner)
+{
+    struct link *link = allocate(sizeof *link);
+    *link = (struct link){.port = port, .receiver = receiver, .owner = owner,
+                          .sending = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
+    start_thread(receive, link, -1);
+    return link;
+}
+
+static void send_call(struct link *link, const struct host_call *call, uint32_t tag)
+{
+    int output = call->input ? 2 : 1;
+    struct wire_call header = {.tag = tag, .number = call->number, .flags = call->flags,
+                               .trimmed = call->trimmed ? output + 1 : 0};
+    struct buffer message = {0};
+    memcpy(header.value, call->value, sizeof header.value);
+    header.input[1] = call->input_size;
+    header.output[output] = call->output_size;
+    buffer_add(&message, &header, sizeof header);
+    buffer_add(&message, call->input, call->input_size);
+    pthread_mutex_lock(&link->sending);
+    write_all(link->port, message.data, message.size); /* the reader finds a broken line */
+    pthread_mutex_unlock(&link->sending);
+    buffer_free(&message);
+}
+
+void host_tell(struct link *link, const struct host_call *call)
+{
+    pthread_rwlock_rdlock(&calls);
+    send_call(link, call, 0);
+    pthread_rwlock_unlock(&calls);
+}
+
+long host_call(struct link *link, const struct host_call *call)
+{
+    struct pending pending = {.call = call, .result = -EPIPE, .done = PTHREAD_COND_INITIALIZER};
+    pthread_rwlock_rdlock(&calls);
+    pthread_mutex_lock(&link->lock);
+    if (!link->broken) {
+        pending.tag = ++link->last_tag ?: ++link->last_tag;
+        pending.next = link->pending;
+        link->pending = &pending;
+        pthread_mutex_unlock(&link->lock);
+        send_call(link, call, pending.tag);
+        pthread_mutex_lock(&link->lock);
+        while (!pending.answered)
+            pthread_cond_wait(&pending.done, &link->lock);
+    }
+    pthread_mutex_unlock(&link->lock);
+    pthread_rwlock_unlock(&calls);
+    return pending.result;
+}

@@ -1,0 +1,44 @@
+/* The guest's byte streams to the host, which are virtio-serial ports. */
+#include <glob.h>
+#include <poll.h>
+#include <stdio.h>
+
+#include "guest.h"
+
+#define TURNS 10000 /* of a millisecond */
+
+int port_open(unsigned number)
+{
+    char pattern[32];
+    snprintf(pattern, sizeof pattern, "/dev/vport*p%u", number);
+    int fd = -1;
+    for (int turn = 0; turn < TURNS && fd < 0; turn++) { /* ports appear one by one */
+        glob_t found;
+        if (!glob(pattern, 0, NULL, &found))
+            fd = open(found.gl_pathv[0], O_RDWR | O_CLOEXEC);
+        globfree(&found);
+        if (fd < 0 && errno == EBUSY)
+            break;
+        if (fd < 0)
+            usleep(1000);
+    }
+    return fd;
+}
+
+bool port_await_host(int port)
+{
+    for (int turn = 0; turn < TURNS; turn++) {
+        struct pollfd state = {.fd = port};
+        if (!poll(&state, 1, 0)) /* it shows a hang-up until the host connects */
+            return true;
+        usleep(1000);
+    }
+    return false;
+}
+
+bool write_all(int fd, const void *data, size_t size)
+{
+    for (ssize_t part; size && (part = write(fd, data, size)) > 0; size -= part)
+        data = (const char *)data + part;
+    return !size;
+}

@@ -1,0 +1,179 @@
+/* What a rank and its descendants have used, from /proc and from their TCP sockets. */
+#include <dirent.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include "guest.h"
+
+#define MOST_DEPTH 32
+
+/* A socket's counts go with it, so the last that were seen are kept. */
+struct connection {
+    struct connection *next;
+    uint64_t inode, received, sent;
+    bool seen;
+};
+
+static bool read_proc(char *text, size_t size, pid_t process, const char *name)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/%s", process, name);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t got = read(fd, text, size - 1);
+    close(fd);
+    text[GREATER(got, 0)] = 0;
+    return got > 0;
+}
+
+static void add_transfers(struct rank_usage *usage, pid_t process)
+{
+    char text[512];
+    uint64_t in, out;
+    const char *rest = read_proc(text, sizeof text, process, "io") ? after(text, "rchar: ") : NULL;
+    if (rest && (rest = parse_number(rest, &in)) && (rest = after(rest, "\nwchar: ")) &&
+        parse_number(rest, &out))
+        usage->read_bytes += in, usage->written_bytes += out;
+}
+
+static void add_time_and_memory(struct rank_usage *usage, pid_t process)
+{
+    char text[1024];
+    uint64_t ticks[4], pages; /* its own two, and those of the children that it has waited for */
+    const char *rest = read_proc(text, sizeof text, process, "stat") ? strrchr(text, ')') : NULL;
+    if (!rest || sscanf(rest, ") %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %lu %lu %lu %lu"
+                              " %*s %*s %*s %*s %*s %*s %lu",
+                        ticks, ticks + 1, ticks + 2, ticks + 3, &pages) != 5)
+        return;
+    for (size_t i = 0; i < COUNT(ticks); i++)
+        usage->cpu_nanoseconds += ticks[i] * (1000000000 / sysconf(_SC_CLK_TCK));
+    usage->memory_bytes += pages * sysconf(_SC_PAGESIZE);
+}
+
+static void note_connection(struct meter *meter, int fd, uint64_t inode)
+{
+    struct tcp_info info = {0};
+    if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}))
+        return;
+    struct connection *known = meter->connections;
+    while (known && known->inode != inode)
+        known = known->next;
+    if (!known) {
+        *(known = allocate(sizeof *known)) = (struct connection){.next = meter->connections};
+        meter->connections = known;
+    }
+    uint64_t received = GREATER(info.tcpi_bytes_received, known->received);
+    uint64_t sent = GREATER(info.tcpi_bytes_sent - info.tcpi_bytes_retrans, known->sent);
+    meter->usage.received_bytes += received - known->received;
+    meter->usage.sent_bytes += sent - known->sent;
+    *known = (struct connection){known->next, inode, received, sent, true};
+}
+
+static DIR *list_proc(pid_t process, const char *name)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/%s", process, name);
+    return opendir(path);
+}
+
+/* Links are read, since a stat or a close of a shared file would call the host. */
+static void note_connections(struct meter *meter, pid_t process)
+{
+    int handle = syscall(SYS_pidfd_open, process, 0), fd;
+    if (handle < 0)
+        return;
+    DIR *folder = list_proc(process, "fd");
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        char target[64] = "";
+        struct stat status;
+        if (readlinkat(dirfd(folder), entry->d_name, target, sizeof target - 1) < 0 ||
+            !after(target, "socket:") ||
+            (fd = syscall(SYS_pidfd_getfd, handle, atoi(entry->d_name), 0)) < 0)
+            continue;
+        if (!fstat(fd, &status))
+            note_connection(meter, fd, status.st_ino);
+        close(fd);
+    }
+    if (folder)
+        closedir(folder);
+    close(handle);
+}
+
+/* A parent comes before its children, so one that is reaped meanwhile is not counted twice. */
+static void add_family(struct meter *meter, struct rank_usage *usage, pid_t process, int depth)
+{
+    char name[48], children[4096];
+    uint64_t child;
+    add_time_and_memory(usage, process);
+    add_transfers(usage, process);
+    note_connections(meter, process);
+    snprintf(name, sizeof name, "task/%d/children", process);
+    if (depth < MOST_DEPTH && read_proc(children, sizeof children, process, name))
+        for (const char *rest = children; (rest = parse_number(rest, &child)) && *rest; rest++)
+            add_family(meter, usage, child, depth + 1);
+}
+
+static void forget_closed(struct meter *meter)
+{
+    for (struct connection **slot = &meter->connections, *each; (each = *slot);) {
+        if (each->seen)
+            each->seen = false, slot = &each->next;
+        else
+            *slot = each->next, free(each);
+    }
+}
+
+/* An orphan takes its share along, but a total must not fall. */
+static void advance(struct meter *meter, const struct rank_usage *now)
+{
+    struct rank_usage *usage = &meter->usage;
+    usage->cpu_nanoseconds = GREATER(usage->cpu_nanoseconds, now->cpu_nanoseconds);
+    usage->read_bytes = GREATER(usage->read_bytes, now->read_bytes);
+    usage->written_bytes = GREATER(usage->written_bytes, now->written_bytes);
+    usage->memory_bytes = now->memory_bytes;
+}
+
+struct rank_usage meter_read(struct meter *meter, pid_t process)
+{
+    struct rank_usage now = {0};
+    pthread_mutex_lock(&meter->lock);
+    if (process > 0 && !meter->ended) {
+        add_family(meter, &now, process, 0);
+        forget_closed(meter);
+        advance(meter, &now);
+    }
+    now = meter->usage;
+    pthread_mutex_unlock(&meter->lock);
+    return now;
+}
+
+int meter_wait(struct meter *meter, pid_t process)
+{
+    struct rank_usage now = {0};
+    struct rusage used;
+    siginfo_t info;
+    int status;
+    /* An emulator is slow on a first read, which so falls in the rank's loading, not at its end. */
+    add_transfers(&(struct rank_usage){0}, process);
+    MUST(waitid(P_PID, process, &info, WEXITED | WSTOPPED | WNOWAIT));
+    if (info.si_code == CLD_STOPPED) {
+        info.si_pid = 0;
+        waitid(P_PID, process, &info, WSTOPPED | WNOHANG); /* it may have gone on since */
+        return info.si_pid ? W_STOPCODE(info.si_status) : meter_wait(meter, process);
+    }
+    pthread_mutex_lock(&meter->lock);
+    add_transfers(&now, process); /* its entry goes when it is reaped */
+    MUST(wait4(process, &status, 0, &used));
+    now.cpu_nanoseconds = (used.ru_utime.tv_sec + used.ru_stime.tv_sec) * 1000000000 +
+                          (used.ru_utime.tv_usec + used.ru_stime.tv_usec) * 1000;
+    now.memory_bytes = used.ru_maxrss * 1024;
+    advance(meter, &now);
+    meter->ended = true;
+    pthread_mutex_unlock(&meter->lock);
+    return status;
+}

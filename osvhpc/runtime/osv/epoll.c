@@ -1,0 +1,165 @@
+/* epoll over a rank's own descriptors. */
+#include <sys/epoll.h>
+
+#include "files.h"
+#include "link.h"
+#include "memory.h"
+
+#define MOST_EVENTS 256
+
+struct interest {
+    struct interest *next;
+    int fd;
+    struct file *file; /* not held: closing the file ends the interest */
+    struct epoll_event event;
+    bool disabled, reported;
+    unsigned changes; /* when last reported */
+};
+
+struct harvest {
+    struct file *epoll;
+    int limit;
+    struct epoll_event events[MOST_EVENTS];
+};
+
+static unsigned changes_of(struct task *task, struct file *file)
+{
+    unsigned on_host = 0;
+    if (file->kind == FILE_HOST)
+        link_events(task->rank->link, file->host, &on_host);
+    return file->changes + on_host;
+}
+
+static uint32_t pending(struct task *task, struct interest *interest)
+{
+    if (interest->disabled || (interest->event.events & EPOLLET && interest->reported &&
+                               interest->changes == changes_of(task, interest->file)))
+        return 0;
+    return (uint16_t)poll_events(task, interest->file, interest->event.events);
+}
+
+bool epoll_ready(struct task *task, struct file *epoll)
+{
+    struct interest *interest = epoll->interests;
+    while (interest && !pending(task, interest))
+        interest = interest->next;
+    return interest;
+}
+
+static void remove_interests(struct file *epoll, struct file *file, int fd)
+{
+    for (struct interest **slot = &epoll->interests, *interest; (interest = *slot);) {
+        if ((!file || interest->file == file) && (fd < 0 || interest->fd == fd)) {
+            *slot = interest->next;
+            free(interest);
+        } else {
+            slot = &interest->next;
+        }
+    }
+}
+
+void epoll_forget(struct rank *rank, struct file *file)
+{
+    for (struct file **slot = &rank->epolls, *epoll; (epoll = *slot);) {
+        remove_interests(epoll, epoll == file ? NULL : file, -1);
+        if (epoll == file)
+            *slot = epoll->next_epoll;
+        else
+            slot = &epoll->next_epoll;
+    }
+}
+
+static long sys_epoll_create1(struct task *task, const uint64_t *arg)
+{
+    struct file *epoll = file_create(FILE_EPOLL, O_RDWR);
+    epoll->next_epoll = task->rank->epolls;
+    task->rank->epolls = epoll;
+    return descriptor_add(task, epoll, 0, arg[0] & EPOLL_CLOEXEC);
+}
+
+static long sys_epoll_create(struct task *task, const uint64_t *arg)
+{
+    return (int)arg[0] > 0 ? sys_epoll_create1(task, (uint64_t[]){0}) : -EINVAL;
+}
+
+static long sys_epoll_ctl(struct task *task, const uint64_t *arg)
+{
+    struct file *epoll = file_get(task, arg[0]), *file = file_get(task, arg[2]);
+    int operation = arg[1], fd = arg[2];
+    struct epoll_event event;
+    if (!epoll || !file)
+        return -EBADF;
+    if (epoll->kind != FILE_EPOLL || epoll == file)
+        return -EINVAL;
+    if (file->kind == FILE_HOST && !file_can_wait(file))
+        return -EPERM;
+    if (operation != EPOLL_CTL_DEL) {
+        if (copy_in(task, &event, arg[3], sizeof event))
+            return -EFAULT;
+        poll_watch(task, file, event.events);
+    }
+    struct interest *interest = epoll->interests;
+    while (interest && (interest->file != file || interest->fd != fd))
+        interest = interest->next;
+    if (!interest != (operation == EPOLL_CTL_ADD))
+        return interest ? -EEXIST : -ENOENT;
+    remove_interests(epoll, file, fd);
+    if (operation != EPOLL_CTL_DEL) {
+        interest = allocate(sizeof *interest);
+        *interest = (struct interest){.next = epoll->interests, .fd = fd, .file = file, .event = event};
+        epoll->interests = interest;
+        link_wake_pollers(task->rank->link);
+    }
+    return 0;
+}
+
+static long scan_interests(struct task *task, void *state)
+{
+    struct harvest *harvest = state;
+    struct interest **slot = &harvest->epoll->interests, *interest;
+    int count = 0;
+    for (; (interest = *slot) && count < harvest->limit; slot = &interest->next) {
+        unsigned changes = changes_of(task, interest->file);
+        uint32_t events = pending(task, interest);
+        if (!events)
+            continue;
+        harvest->events[count++] = (struct epoll_event){events, interest->event.data};
+        interest->reported = true;
+        interest->changes = changes;
+        interest->disabled = interest->event.events & EPOLLONESHOT;
+    }
+    if (interest) { /* those that did not fit come first next time */
+        struct interest *first = harvest->epoll->interests;
+        harvest->epoll->interests = interest;
+        *slot = NULL;
+        while (interest->next)
+            interest = interest->next;
+        interest->next = first;
+    }
+    return count;
+}
+
+static long sys_epoll_wait(struct task *task, const uint64_t *arg)
+{
+    struct harvest harvest;
+    if (!(harvest.epoll = file_get(task, arg[0])))
+        return -EBADF;
+    if (harvest.epoll->kind != FILE_EPOLL || (harvest.limit = LESSER((int)arg[2], MOST_EVENTS)) <= 0)
+        return -EINVAL;
+    long count = poll_until(task, scan_interests, &harvest, poll_deadline(arg[3]));
+    return count <= 0 ? count : copy_out(task, arg[1], harvest.events, count * sizeof *harvest.events) ?: count;
+}
+
+static long sys_epoll_pwait(struct task *task, const uint64_t *arg)
+{
+    return signal_mask_for_call(task, arg[4]) ?: sys_epoll_wait(task, arg);
+}
+
+const struct call epoll_calls[] = {
+    {SYS_epoll_create, sys_epoll_create},
+    {SYS_epoll_create1, sys_epoll_create1},
+    {SYS_epoll_ctl, sys_epoll_ctl},
+    {SYS_epoll_wait, sys_epoll_wait},
+    {SYS_epoll_pwait, sys_epoll_pwait},
+    {0},
+};

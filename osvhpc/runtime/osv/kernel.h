@@ -1,0 +1,32 @@
+/* What the runtime uses of OSv beyond POSIX. Every stock kernel that is not "hidden" has these. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+void *osv_alloc_contiguous(size_t size, size_t alignment, bool block)
+    __asm__("_ZN6memory29alloc_phys_contiguous_alignedEmmb");
+uint64_t osv_physical_address(void *memory) __asm__("_ZN3mmu12virt_to_physEPv");
+void *osv_virtual_address(uint64_t physical) __asm__("_ZN3mmu12phys_to_virtEm");
+/* Interrupts every other CPU that runs a program, and waits for them. */
+void osv_flush_all_cpus(void) __asm__("_ZN3mmu13flush_tlb_allEv");
+void osv_map_physical(void *at, uint64_t from, size_t size, const char *name, size_t page, int kind)
+    __asm__("_ZN3mmu10linear_mapEPvmmPKcmNS_5mattrE");
+void osv_power_off(void) __asm__("_ZN3osv8poweroffEv");
+/* The one way in C to take an interrupt. The handler runs in a kernel thread, whose TLB OSv
+ * lets go stale: it must never touch a rank's memory. */
+uint32_t osv_take_interrupt(uint32_t line, uint32_t (*handler)(void *), void *argument)
+    __asm__("AcpiOsInstallInterruptHandler");
+
+/* poll() allocates on each call, which a rank that spins cannot afford. */
+int osv_hold_file(int fd, void **file) __asm__("_Z4fgetiPP4file");
+int osv_release_file(void *file) __asm__("fdrop");
+int osv_poll_socket(void *file, int events) __asm__("_ZN11socket_file4pollEi");
+long osv_read_folder(int fd, void *entries, size_t size) __asm__("sys_getdents64");
+
+char *osv_version(void);
+char *osv_cmdline(void);
+int osv_run_app(const char *path, char **arguments, int count);
+int osv_execve(const char *path, char *const argv[], char *const envp[], long *thread, int eventfd);
+long osv_waittid(long thread, int *status, int options);

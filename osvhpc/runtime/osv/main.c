@@ -1,0 +1,90 @@
+/* The first program of an OSv guest: it sets the runtime up, then serves REST on its port.
+ * A composed image that osvhpc did not start runs its own boot script instead. */
+#include <unistd.h>
+
+#include "boot.h"
+#include "kernel.h"
+#include "local.h"
+#include "memory.h"
+#include "port.h"
+#include "routes.h"
+#include "system.h"
+
+const char system_name[] = "OSv", system_vendor[] = "Cloudius Systems";
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t arrived = PTHREAD_COND_INITIALIZER;
+static struct buffer input;
+static bool hung_up;
+
+const char *system_version(void)
+{
+    static const char *version;
+    return version = version ?: osv_version();
+}
+
+const char *system_command_line(void)
+{
+    static const char *line;
+    return line = line ?: osv_cmdline();
+}
+
+void system_power_off(void)
+{
+    osv_power_off();
+}
+
+static void on_rest_data(void *unused, const void *data, size_t size)
+{
+    (void)unused;
+    pthread_mutex_lock(&lock);
+    buffer_add(&input, data, size);
+    hung_up |= !data;
+    pthread_cond_signal(&arrived);
+    pthread_mutex_unlock(&lock);
+}
+
+static ssize_t read_rest(struct stream *stream, void *to, size_t size)
+{
+    (void)stream;
+    pthread_mutex_lock(&lock);
+    while (!input.size && !hung_up)
+        pthread_cond_wait(&arrived, &lock);
+    size = LESSER(size, input.size);
+    memcpy(to, input.data, size);
+    buffer_drop(&input, size);
+    hung_up &= size > 0;
+    pthread_mutex_unlock(&lock);
+    return size;
+}
+
+static bool write_rest(struct stream *stream, const void *data, size_t size)
+{
+    (void)stream;
+    bool connected = port_await_host(REST_PORT);
+    port_write(REST_PORT, data, size);
+    return connected;
+}
+
+__attribute__((visibility("default"))) int main(void)
+{
+    static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes,
+                                                 os_routes, lasting_routes, image_routes, NULL};
+    bool composed = !access(BOOT_SCRIPT, F_OK);
+    const char *secret = composed ? firmware_secret_if_any() : firmware_secret();
+    calls_start();
+    starving_watch();
+    if (composed) {
+        umask(0); /* each rank has its own */
+        writable_start();
+    } else {
+        image_start();
+    }
+    if (!secret)
+        boot_alone();
+    cpu_install();
+    ports_start();
+    port_open(REST_PORT, on_rest_data, NULL);
+    for (;;)
+        http_serve(&(struct stream){read_rest, write_rest}, routes, secret);
+}

@@ -1,0 +1,72 @@
+/* QEMU moves a serial port's data 4 KiB at a time. Large reads and writes of host files go through
+ * a window instead: memory that the guest and its stand-ins all map (ivshmem). */
+#include <unistd.h>
+
+#include "local.h"
+#include "memory.h"
+#include "pci.h"
+#include "routes.h"
+
+#define SLOTS 8
+#define SLOT_SIZE (1UL << 20)
+#define WORTH_IT (16 * 1024)
+
+enum { FREE, IN_USE, LOST };
+static atomic_int slots[SLOTS];
+static atomic_uint generation = 1; /* a rank's stand-in has the window of its own generation */
+static char *window;
+
+unsigned window_generation(void)
+{
+    window = window ?: pci_map_shared(WINDOW_SLOT, SLOTS * SLOT_SIZE);
+    return generation;
+}
+
+/* The guest's next QEMU will have another window, so the ranks that run now must do without. */
+void window_shut(const struct request *request, struct response *response)
+{
+    (void)request, (void)response;
+    generation++;
+    for (int slot = 0; slot < SLOTS; slot++)
+        while (slots[slot] == IN_USE)
+            usleep(1000);
+}
+
+static int take_slot(struct rank *rank)
+{
+    for (int slot = 0; slot < SLOTS; slot++) {
+        if (!atomic_compare_exchange_strong(&slots[slot], &(int){FREE}, IN_USE))
+            continue;
+        if (rank->window == generation)
+            return slot;
+        slots[slot] = FREE;
+        break;
+    }
+    return -1;
+}
+
+bool window_exchange(struct task *task, struct file *file, char *data, size_t *size, long offset,
+                     bool out, long *result)
+{
+    struct rank *rank = task->rank;
+    bool suits = *size >= WORTH_IT && S_ISREG(file->status.st_mode) && !is_local(file->host);
+    int slot = suits && rank->window ? take_slot(rank) : -1;
+    if (slot < 0)
+        return false;
+    char *room = window + slot * SLOT_SIZE;
+    bool in_rank = region_at(rank, (uint64_t)data);
+    *size = LESSER(*size, SLOT_SIZE);
+    *result = out && in_rank ? copy_in(task, room, (uint64_t)data, *size) : 0;
+    if (out && !in_rank)
+        memcpy(room, data, *size);
+    *result = *result ?: link_call(task, &(struct host_call){
+        .number = out ? CALL_WRITE_WINDOW : CALL_READ_WINDOW,
+        .arg = {VALUE(file->host), VALUE(slot * SLOT_SIZE), VALUE(*size), VALUE(offset)}});
+    if (!out && *result > 0 && in_rank)
+        *result = copy_out(task, (uint64_t)data, room, *result) ?: *result;
+    else if (!out && *result > 0)
+        memcpy(data, room, *result);
+    /* A rank that is ending has not waited for its answer, so its stand-in may yet write here. */
+    slots[slot] = rank->ending && *result == -EIO ? LOST : FREE;
+    return true;
+}
