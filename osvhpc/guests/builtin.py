@@ -1,0 +1,120 @@
+"""The built-in Linux guest: a distribution's kernel, our runtime as init, and the host's root."""
+
+from __future__ import annotations
+
+import contextlib
+import grp
+import ipaddress
+import os
+import pwd
+import socket
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from osvhpc.composer import linux_boot
+from osvhpc.core.errors import UsageError
+from osvhpc.core.values import MIB
+from osvhpc.guests import linux
+from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
+from osvhpc.net import addresses
+from osvhpc.packages import linux_kernels
+from osvhpc.vm import qemu
+from osvhpc.vm.spec import DirectBoot, Network, Share
+
+if TYPE_CHECKING:
+    from osvhpc.vm.machine import Machine
+    from plm_osvrest.client import RestClient
+
+SMALLEST_RAM = 128 * MIB
+_ROOT, _SOFTWARE = "/host", "/software"  # where the runtime's boot.c mounts the two shares
+_CACHED = ("/usr", "/opt", "/etc", "/bin", "/sbin", "/lib", "/lib64")
+_GUESTS_OWN = ("/dev", "/proc", "/sys")
+_COMMAND_LINE = (
+    *("console=ttyS0", "quiet", "panic=-1", "reboot=t"),
+    *linux_boot.QUICK_BOOT,
+    *("pci=noacpi,lastbus=0", "lpj=4000000"),
+    # Last, because it keeps words that this kernel does not know from becoming init's arguments.
+    f"rdinit={linux.LOADER} -- --library-path {linux.RUNTIME_FOLDER} {linux.RUNTIME}",
+)
+
+
+def _is_within(path: str, folders: tuple[str, ...] | list[str]) -> bool:
+    return any(Path(path).is_relative_to(folder) for folder in folders)
+
+
+def _hostname(request: GuestRequest) -> str:
+    return request.place.hostname or socket.gethostname()
+
+
+def _etc_files(hostname: str, *, network: bool) -> Iterator[tuple[str, str]]:
+    """Files that get a line in front. The guest cannot reach the host's directory services."""
+    yield "/etc/hosts", f"127.0.0.1 localhost\n127.0.0.1 {hostname}"
+    with contextlib.suppress(KeyError):
+        yield "/etc/passwd", ":".join(map(str, pwd.getpwuid(os.getuid())))
+    with contextlib.suppress(KeyError):
+        yield "/etc/group", f"{grp.getgrgid(os.getgid()).gr_name}:x:{os.getgid()}:"
+    if network:
+        yield "/etc/resolv.conf", f"nameserver {qemu.RESOLVER}"
+
+
+def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]:
+    cached = [folder for folder in _CACHED if os.path.isdir(folder) and not os.path.islink(folder)]
+    wanted = {path for rank in request.ranks for path in (rank.cwd, rank.env.get("HOME", "/"))}
+    working = sorted({os.path.realpath(path) for path in (*wanted, *request.settings.vm.share)})
+    working = [p for p in working if os.path.isdir(p) and _is_within(p, cached) and p not in cached]
+    # A working folder among the software is reached through the first share all the same.
+    yield from ((_ROOT + folder, _SOFTWARE + folder) for folder in working)
+    yield from ((_SOFTWARE + folder, _ROOT + folder) for folder in cached)
+    yield from ((folder, _ROOT + folder) for folder in _GUESTS_OWN)
+    for path, lines in _etc_files(_hostname(request), network=network):
+        real, copy = Path(path).resolve(), request.folder.resolve() / Path(path).name
+        with contextlib.suppress(FileNotFoundError):
+            theirs = real.read_bytes()
+            if not set(os.fsencode(lines).splitlines()) <= set(theirs.splitlines()):
+                copy.write_bytes(os.fsencode(f"{lines}\n") + theirs)
+                yield f"{_SOFTWARE}{copy}", f"{_ROOT}{real}"
+
+
+class _BuiltinLife(linux.LinuxLife):
+    host_rights = True
+
+    async def set_up(self, client: RestClient, machine: Machine) -> None:
+        await super().set_up(client, machine)
+        network = linux.has_network(self.request)
+        pairs = _binds(self.request, network=network)
+        fields: list[Field] = [("bind", path) for pair in pairs for path in pair]
+        fields.append(("folder", str(self.request.folder.resolve())))
+        if network:
+            own = ipaddress.IPv4Interface((qemu.ADDRESS, qemu.PREFIX))
+            numbers = (own.ip, own.netmask, ipaddress.IPv4Address(qemu.GATEWAY))
+            fields.append(("network", " ".join(str(int(number)) for number in numbers)))
+        if number := self.request.place.number:
+            fields.append(("network", f"{addresses.BASE + number} {addresses.MASK_BITS} 0"))
+        await client.json("POST", "/os/hostname", [("name", _hostname(self.request))])
+        await client.json("POST", "/setup", body=fields)
+
+
+def prepare(request: GuestRequest) -> GuestPlan:
+    if request.machine.ram < SMALLEST_RAM:
+        raise UsageError(
+            "a Linux guest needs more memory", f"give ram={SMALLEST_RAM // MIB}M or more"
+        )
+    kernel = linux_kernels.choose(request.settings.linux_kernel)
+    network = linux.has_network(request)
+    adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
+    drivers = (*linux_kernels.NEEDED, *adapters)
+    machine = replace(
+        linux.machine(request),
+        boot=DirectBoot(
+            linux_boot.kernel_file(kernel),
+            " ".join(_COMMAND_LINE),
+            linux_boot.initramfs(kernel, drivers, linux.runtime_files()),
+        ),
+        shares=(Share("host", "/"), Share("software", "/")),
+        network=Network(outbound=True) if network else None,
+    )
+    ranks = linux.ranks(request, host_rights=True)
+    life = _BuiltinLife(request)
+    return GuestPlan(f"Linux {kernel.version}", machine, ranks, life, serves_all=True)

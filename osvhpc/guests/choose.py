@@ -1,0 +1,109 @@
+"""Picks the kind of guest for a node's ranks, before any of them starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from osvhpc.composer.check import Report, check
+from osvhpc.core.errors import NotExecutableError, NotFoundError, OsvhpcError, UsageError
+from osvhpc.core.options import Settings
+from osvhpc.core.ranks import RankRequest
+from osvhpc.core.stubs import is_stub
+from osvhpc.guests import osv
+from osvhpc.guests.plan import GuestPlan, GuestRequest
+from osvhpc.packages import kernels
+
+_NEED_LINUX = ("vm_prologue", "vm_epilogue")
+_NEED_IMAGE = ("metadata", "disk", "share_by")
+
+
+def _reports(ranks: Sequence[RankRequest]) -> list[Report]:
+    known: dict[tuple[str | None, ...], Report] = {}
+    reports = []
+    for rank in ranks:
+        key = (rank.program, rank.cwd, rank.env.get("LD_LIBRARY_PATH"), rank.env.get("LD_PRELOAD"))
+        if key not in known:
+            known[key] = check(rank.program, rank.env, rank.cwd)
+        reports.append(known[key])
+    return reports
+
+
+def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
+    """The plan, or why there is none and what would help."""
+    use_linux = "run it with --guest auto or --guest linux"
+    for key in _NEED_LINUX:
+        if getattr(request.settings.vm, key):
+            return f"{key} is a script, and OSv has no processes to run it in", use_linux
+    kernel = kernels.choose(request.settings.kernel)
+    if not kernel:
+        return "there is no OSv kernel", kernels.GET_ONE
+    reports = [] if request.idle else _reports(request.ranks)
+    problems = [problem for report in reports for problem in report.problems]
+    for problem in problems:
+        if problem.kind == "missing-library":
+            raise NotFoundError(str(problem), "install it, or add its folder to LD_LIBRARY_PATH")
+        if problem.kind == "architecture":
+            raise NotExecutableError(str(problem), "build it for x86-64")
+    if problems:
+        return str(problems[0]), use_linux
+    return osv.prepare(request, kernel, [report.closure for report in reports if report.closure])
+
+
+def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
+    for key in _NEED_IMAGE:
+        if getattr(request.settings.vm, key):
+            raise UsageError(f"{key} is for cloud images", "give img= too, or leave it out")
+    for rank in request.ranks:
+        if rank.not_found and not request.idle:
+            message, hint, status = rank.not_found
+            raise (NotFoundError if status == NotFoundError.status else NotExecutableError)(
+                message, hint
+            )
+    outcome = ("--guest linux", "") if wanted == "linux" else _on_osv(request)
+    if isinstance(outcome, GuestPlan):
+        return outcome
+    if wanted == "osv":
+        raise OsvhpcError(f"cannot run on OSv: {outcome[0]}", outcome[1])
+    if wanted == "auto":
+        request.notify(f"using a Linux guest: {outcome[0]}")
+    from osvhpc.guests import builtin
+
+    return builtin.prepare(request)
+
+
+def _osv_image(settings: Settings) -> Path | None:
+    if not settings.vm.img:
+        return None
+    from osvhpc.guests import osv_image
+
+    return osv_image.named(settings)
+
+
+def has_own_system(settings: Settings) -> bool:
+    """Whether guests bring their own software, so that a job's script runs in the first."""
+    named = bool(settings.vm.img or settings.vm.distro) and settings.vm.distro != "osv"
+    return named and not _osv_image(settings)
+
+
+def prepare(request: GuestRequest) -> GuestPlan:
+    vm, wanted = request.settings.vm, request.settings.guest
+    for folder in vm.share:
+        if not os.path.isdir(folder):
+            raise UsageError(f"share={folder} is not a folder", "separate folders with colons")
+    if vm.distro and wanted != "auto" and (vm.distro == "osv") != (wanted == "osv"):
+        raise UsageError(f"distro={vm.distro} contradicts --guest {wanted}", "leave one out")
+    lacking = not request.idle and all(r.not_found or is_stub(r.program) for r in request.ranks)
+    if (path := _osv_image(request.settings)) or (lacking and not vm.img):
+        from osvhpc.guests import osv_image_ranks as composed
+
+        if plan := composed.prepare(request, path) if path else composed.from_store(request):
+            return plan
+    if not vm.img and vm.distro in (None, "osv"):
+        return _with_host_software(request, vm.distro or wanted)
+    if wanted == "osv" or vm.distro == "osv":
+        raise UsageError(f"{vm.img} is taken for a Linux image", "leave out img=, or ask for Linux")
+    from osvhpc.guests import cloud
+
+    return cloud.prepare(request)

@@ -1,0 +1,48 @@
+"""The words for a guest's failure. They name the node, the stage and the console log."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import time
+from pathlib import Path
+
+from osvhpc.core import cache, places
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.guests.plan import GuestPlan
+from osvhpc.vm import qemu
+from osvhpc.vm.process import QEMU_LOG
+
+_LOGS_KEPT = 32 << 20
+_TELLING = re.compile(
+    r"^(osvhpc runtime: .*|qemu-system\S*: (?!warning).*|No bootable device"
+    r"|.*Out of memory.*|.*Kernel panic.*)",
+    re.MULTILINE,
+)
+
+
+class GuestError(OsvhpcError):
+    """The guest never booted, or ended before its ranks did."""
+
+
+def explain(plan: GuestPlan, folder: Path, stage: str, reason: str, cure: str = "") -> GuestError:
+    logs = [folder / name for name in (qemu.CONSOLE_LOG, QEMU_LOG)]
+    text = "".join(log.read_text(errors="replace") for log in logs if log.exists())
+    node = socket.gethostname()
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{folder.name}-{os.getpid()}.log"
+    kept = Path(places.logs(), name)
+    try:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.touch(0o600)
+        kept.write_text(text)
+        cache.prune(kept.parent, _LOGS_KEPT)
+        hint = f"the console log is {kept}"
+    except OSError as error:
+        hint = f"the console log could not be kept ({error}); it ends: {text[-500:]}"
+    if telling := _TELLING.search(text):
+        reason += f" ({telling[1].strip()})"
+    if re.search("(?i)out of memory|deadlocked on memory", text):
+        cure = f"give it more than {plan.machine.ram >> 20} MiB with --vm ram=SIZE"
+    message = f"the {plan.title} guest on {node} failed at {stage}: {reason}"
+    return GuestError(message, f"{cure}; {hint}" if cure else hint)

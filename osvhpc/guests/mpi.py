@@ -1,0 +1,101 @@
+"""The settings that fit an MPI library to a guest. A user's own choice stands where it can."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from osvhpc.core.errors import UsageError
+from osvhpc.guests.plan import GuestRequest
+from osvhpc.net import addresses
+
+_DEFAULTS = {
+    # A guest has no fabric adapter, and looking for one takes long.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader,tcp",
+    "OMPI_MCA_osc": "^ucx",
+    "OMPI_MCA_shmem": "mmap",
+    # Started with no launcher, Open MPI would fork a daemon.
+    "OMPI_MCA_ess_singleton_isolated": "1",
+    # hwloc's plug-ins look for GPUs and displays.
+    "HWLOC_PLUGINS_PATH": "/dev/null",
+}
+ALONE = _DEFAULTS | {"HWLOC_COMPONENTS": "-linux"}  # OSv describes no CPUs in /sys
+"""For a program in an image, which may boot with no launcher and no osvhpc."""
+# Open MPI loads every component to ask it, and no rank ever chooses these.
+_NOT_FOR_RANKS = {
+    "OMPI_MCA_state": "^hnp,novm,orted,tool",
+    "OMPI_MCA_errmgr": "^default_hnp,default_orted,default_tool",
+    "OMPI_MCA_reachable": "^netlink",
+}
+# Nor, in Open MPI 4, these, unless the user asks for one of their kind.
+_UNLESS_ASKED = {
+    "OMPI_MCA_coll": "^adapt,han,monitoring,sm,sync",
+    "OMPI_MCA_osc": "^monitoring,ucx",
+    "OMPI_MCA_schizo": "^flux,jsm",
+    "OMPI_MCA_pmix": "^flux",
+}
+_ASKING = ("OMPI_MCA_coll_", "OMPI_MCA_pml_monitoring")
+# PMIx's other stores are memory shared with the launcher, which is outside the guest.
+_REQUIRED = {"PMIX_MCA_gds": "hash"}
+JOB_NETWORK = f"{addresses.SUBNET}/{addresses.PREFIX}"
+# Ranks that their launcher takes for one node's, and that share no memory.
+_APART = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_osc": "pt2pt", "OMPI_MCA_coll": "^sm,han"}
+_APART_IN_5 = _APART | {"OMPI_MCA_osc": "rdma"}  # which has no pt2pt
+_NO_PEEKING = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none", "OMPI_MCA_smsc": "^cma"}
+# MPI-IO would keep its shared file pointer in a mapped file, of which each guest has a copy.
+_LOCKED_POINTER = {"OMPI_MCA_sharedfp": "lockedfile"}
+_SEGMENT_FOLDERS = tuple(
+    f"OMPI_MCA_{part}_backing_directory" for part in ("btl_vader", "osc_sm", "osc_rdma")
+)
+
+
+def defaults(request: GuestRequest) -> dict[str, str]:
+    return _DEFAULTS | ({"OMPI_MCA_mpi_yield_when_idle": "1"} if request.layout.crowded else {})
+
+
+def _for_mpich(request: GuestRequest) -> dict[str, str]:
+    """Its network layers take the guests of one host for one machine, so they get TCP alone."""
+    if request.split:
+        raise UsageError(
+            "MPICH takes this node's ranks for neighbours, and they are in several guests",
+            "use one guest to a node, or leave out unclot= and mpiexec's list of hosts",
+        )
+    if not request.place.number:
+        return {}
+    interface = f"eth{int(bool(request.machine.network))}"
+    return {
+        "UCX_TLS": "self,tcp",
+        "UCX_NET_DEVICES": interface,
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": interface,
+    }
+
+
+def environment(
+    env: Mapping[str, str], request: GuestRequest, *, linked: bool, segments: str = ""
+) -> dict[str, str]:
+    """ENV as a rank gets it. It is unchanged unless it is LINKED to Open MPI or has a launcher.
+
+    SEGMENTS is the folder for shared memory, in a guest that has no /dev/shm of its own."""
+    if not linked and "PMIX_NAMESPACE" not in env:
+        return {**env, **(_for_mpich(request) if "PMI_RANK" in env else {})}
+    place, result = request.place, dict(env)
+    required = dict(_REQUIRED)
+    offered = defaults(request) | (_NOT_FOR_RANKS if "OMPI_COMM_WORLD_RANK" in env else {})
+    if "OMPI_MCA_orte_hnp_uri" in env and not any(name.startswith(_ASKING) for name in env):
+        offered |= _UNLESS_ASKED
+    if segments:
+        required |= dict.fromkeys(_SEGMENT_FOLDERS, segments)
+    if request.split:
+        apart = _APART_IN_5 if "PRTE_LAUNCHED" in env else _APART
+        required |= _NO_PEEKING if segments and request.machine.shared_memory else apart
+        required |= _LOCKED_POINTER
+    if place.number:
+        result.pop("OMPI_MCA_btl_tcp_if_exclude", None)
+        required["OMPI_MCA_btl_tcp_if_include"] = JOB_NETWORK
+    return result | {n: v for n, v in offered.items() if n not in env} | required
+
+
+def without_launcher(env: Mapping[str, str]) -> dict[str, str]:
+    """ENV for a process that is not a rank."""
+    return {n: value for n, value in env.items() if not n.startswith(("OMPI_", "PMIX_", "PMI_"))}

@@ -1,0 +1,132 @@
+"""An OSv guest: the user's stock kernel, our runtime, and a disk of the programs' libraries."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from osvhpc.composer import elf, image, ldcache, rofs
+from osvhpc.composer.closure import Closure
+from osvhpc.core import cache
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.guests import hardware, known, mpi, toolchain
+from osvhpc.guests.plan import Field, GuestPlan, GuestRequest, Life, process_fields, rank_fields
+from osvhpc.net import addresses
+from osvhpc.packages.kernels import Kernel
+from osvhpc.vm.spec import DirectBoot, Disk, MachineSpec
+
+if TYPE_CHECKING:
+    from osvhpc.vm.machine import Machine
+    from plm_osvrest.client import RestClient
+
+RUNTIME = "/osvhpc/runtime.so"
+# Hardening would add calls into glibc, and OSv's libc is not glibc.
+FLAGS = (
+    *("-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,now"),
+    *("-U_FORTIFY_SOURCE", "-fno-stack-protector", "-fcf-protection=none"),
+)
+COMMAND_LINE = f"--rootfs=rofs --console=serial --power-off-on-abort --norandom {RUNTIME}"
+_LARGEST_STACK = 4 << 30
+_LATE_DISKS = 6
+_WINDOW = 8 << 20  # as in window.c
+
+
+def build_runtime(kernel: Kernel) -> Path:
+    """The runtime, checked to need nothing that KERNEL lacks."""
+    runtime = toolchain.build("osv", FLAGS)
+
+    def find_missing(path: Path) -> None:
+        with elf.opened(str(runtime)) as ours, elf.opened(str(kernel.elf)) as theirs:
+            needed = {s.name for s in elf.dynamic_symbols(ours, defined=False) if not s.weak}
+            offered = {s.name for s in elf.dynamic_symbols(theirs) if s.defined}
+        path.write_text(json.dumps(sorted(needed - offered - {""})))
+
+    verdict = cache.cached("fit", (runtime.name, kernel.sha256), find_missing)
+    if missing := json.loads(verdict.read_bytes()):
+        raise OsvhpcError(
+            f"OSv kernel {kernel.name} lacks {', '.join(missing)}, which the runtime needs",
+            "use a release's kernel, or one built with OSv's default configuration",
+        )
+    return runtime
+
+
+def disk(kernel: Kernel, closures: Sequence[Closure], cache_size: int) -> Path:
+    files = {RUNTIME: build_runtime(kernel), **kernel.bootstrap_files()}
+    own: dict[str, rofs.Entry] = {
+        name: path.read_bytes() for name, path in files.items() if name.endswith(".so")
+    }
+    return image.compose(
+        image.plan(closures, own, filter(os.path.isfile, [ldcache.PATH])), cache_size
+    )
+
+
+class _OsvLife(Life):
+    def __init__(self, answers: bytes) -> None:
+        self.answers = answers
+
+    async def pausing(self, client: RestClient) -> None:
+        await client.json("DELETE", "/window")
+
+    async def admit(self, client: RestClient, machine: Machine, plan: GuestPlan) -> None:
+        """Once the late disks are used up, ranks read their libraries from the host."""
+        path = str(plan.machine.disks[0].path)
+        if path not in (str(machine.spec.disks[0].path), *machine.spec.late_disks) and (
+            number := await machine.insert(path)
+        ):
+            await client.json("POST", "/disks", [("number", number)])
+        await client.request("POST", "/known", body=self.answers)
+
+
+def bare_machine(request: GuestRequest, kernel: Kernel, options: str = "") -> MachineSpec:
+    """OPTIONS are for the kernel. The job's network comes after any other."""
+    machine, number = request.machine, request.place.number
+    if number:
+        interface = f"eth{int(bool(machine.network))}"
+        options += f" --ip={interface},{addresses.address(number)},{addresses.MASK}"
+    return replace(machine, boot=DirectBoot(kernel.elf, f"{options} {COMMAND_LINE}".lstrip()))
+
+
+def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, ...], ...]:
+    """LINKED says for each rank whether its program uses Open MPI."""
+    layout, place, shared = request.layout, request.place, request.machine.shared_memory
+    redirects = hardware.write(request.folder / "hardware", layout.vcpus)
+    common: list[Field] = [("redirect", path) for pair in redirects.items() for path in pair]
+    if place.number:
+        common.append(("subnet", f"{addresses.BASE + place.number} {addresses.MASK_BITS}"))
+    if place.hostname:
+        common.append(("hostname", place.hostname))
+    # Ranks that their launcher puts on one node must name one folder.
+    segments = request.folder.parent if request.split else request.folder
+    if shared and request.split:
+        common.append(("across", f"{shared[1]} {segments.resolve()}/"))
+    result = []
+    for rank, seat, uses_mpi in zip(request.ranks, layout.seats, linked, strict=True):
+        env = mpi.environment(rank.env, request, linked=uses_mpi, segments=str(segments))
+        stack = min(rank.limits[resource.RLIMIT_STACK][0] % 2**64, _LARGEST_STACK)
+        own: list[Field] = [("program", rank.program), ("cpu", seat.home), ("stack", stack)]
+        own += [("spawns", 1)] if rank.role == "daemon" else []
+        result.append(
+            (*rank_fields(rank, seat), *process_fields(rank, rank.argv, env), *own, *common)
+        )
+    return tuple(result)
+
+
+def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) -> GuestPlan:
+    """CLOSURES has one for each rank, unless the request is idle."""
+    if request.settings.vm.fabric == "host":
+        unwired = replace(request.machine, lan=None)
+        request = replace(request, machine=unwired, place=replace(request.place, number=0))
+    machine = replace(
+        bare_machine(request, kernel),
+        disks=(Disk(disk(kernel, closures, request.settings.cache_size)),),
+        window=_WINDOW,
+        late_disks=("",) * _LATE_DISKS if request.place.lasting else (),
+    )
+    fields = () if request.idle else ranks(request, [c.uses("libopen-pal*") for c in closures])
+    fields = tuple((*rank, ("window", 1)) for rank in fields)
+    return GuestPlan(f"OSv {kernel.name}", machine, fields, _OsvLife(known.table(closures)))

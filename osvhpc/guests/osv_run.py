@@ -1,0 +1,123 @@
+"""`osvhpc run`: an image's own boot, with this process's streams, signals and exit status."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import struct
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from osvhpc.composer import boot_script, contents, image_file
+from osvhpc.composer.boot_script import Step
+from osvhpc.composer.image_file import ImageFile
+from osvhpc.core.errors import UsageError, suggestion
+from osvhpc.core.options import Settings
+from osvhpc.guests import osv_image
+from osvhpc.guests.plan import GuestPlan, GuestRequest
+from osvhpc.guests.running import RunningGuest
+from osvhpc.packages.cmdline import Command
+from osvhpc.vm.machine import Machine
+from osvhpc.vm.process import Process
+
+# The runtime's streams.c is the other half.
+_FRAME = struct.Struct("<II")
+_INPUT, _OUTPUT, _ERRORS, _STATUS, _SIGNAL = range(5)
+_LARGEST_INPUT = 1 << 16
+_FORWARDED = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+    *(signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
+)
+
+
+@dataclass(frozen=True)
+class Order:
+    words: Sequence[str]
+    sets: Sequence[str]
+    env: Mapping[str, str]
+
+
+def _steps(image: ImageFile, order: Order, chosen: Settings) -> list[Step]:
+    made = replace(image.record, env=image.record.env | dict(order.env))
+    for name in order.sets:
+        if f"/run/{name}" not in image.tree:
+            known = sorted(path[5:] for path in image.tree if path.startswith("/run/"))
+            hint = suggestion(name, known) if known else "it has none; give a command"
+            raise UsageError(f"{image.path} has no set {name!r}", hint)
+    line = contents.boot_line(order.sets) or made.boot
+    if not order.words and not line:
+        raise UsageError(f"{image.path} has no boot line", "give a command, or --boot SET")
+    steps = osv_image.opening(made, chosen)
+    if not order.words:
+        return [*steps, *boot_script.steps(made, osv_image.boot_commands(image, line, made.env))]
+    before = osv_image.boot_commands(image, "", made.env)
+    before += osv_image.mounting(boot_script.commands(line, made.env, image.read))
+    command = Command(
+        (made.provides.get(order.words[0], order.words[0]), *order.words[1:]), made.env
+    )
+    return [
+        *steps,
+        *boot_script.steps(made, before),
+        *boot_script.steps(made, [command], literal=True),
+    ]
+
+
+async def _relay(line: socket.socket) -> int:
+    reader, writer = await asyncio.open_unix_connection(sock=line)
+    loop = asyncio.get_running_loop()
+
+    def send(kind: int, data: bytes) -> None:
+        writer.write(_FRAME.pack(kind, len(data)) + data)
+
+    def read_input() -> None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = os.read(0, _LARGEST_INPUT)
+        with contextlib.suppress(RuntimeError):  # the run is over
+            loop.call_soon_threadsafe(send, _INPUT, data)
+
+    for number in _FORWARDED:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            loop.add_signal_handler(number, send, _SIGNAL, bytes([number]))
+    with contextlib.closing(writer):
+        while True:
+            kind, size = _FRAME.unpack(await reader.readexactly(_FRAME.size))
+            data = await reader.readexactly(size)
+            if kind == _STATUS:
+                return data[0]
+            if kind == _INPUT:
+                threading.Thread(target=read_input, daemon=True).start()
+            try:
+                while data and kind in (_OUTPUT, _ERRORS):
+                    data = data[os.write(kind, data) :]
+            except BrokenPipeError:
+                return 128 + signal.SIGPIPE
+
+
+async def _unwired(_: Machine) -> None:
+    pass
+
+
+async def _run(request: GuestRequest, plan: GuestPlan, steps: list[Step]) -> int:
+    process = Process(plan.machine, request.folder, apart=True)
+    guest = RunningGuest(request, plan, process, _unwired)
+    try:
+        await guest.boot()
+        port, line = await guest.open_line()
+        start = guest.client.json("POST", "/image/run", body=[("port", port), *steps])
+        await guest.during("start", start, guest.limit)
+        return await guest.during("run", _relay(line))
+    finally:
+        await guest.close()
+
+
+def run(request: GuestRequest, path: Path, order: Order) -> int:
+    with image_file.opened(path) as image:
+        steps = _steps(image, order, request.settings)
+        plan = osv_image.plan(request, image, networked=True)
+    return asyncio.run(_run(request, plan, steps))

@@ -1,0 +1,126 @@
+"""What every kind of guest is asked for, and what it answers with."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from osvhpc.core.options import Settings
+from osvhpc.core.ranks import RankRequest
+from osvhpc.guests.layout import Layout, Seat
+from osvhpc.vm.spec import MachineSpec
+
+if TYPE_CHECKING:
+    from osvhpc.vm.machine import Machine
+    from plm_osvrest.client import RestClient
+
+REST_PORT = 1
+Field = tuple[str, str | int]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A guest's place in its job."""
+
+    name: str
+    number: int = 0
+    """On the job's network; zero without one."""
+    hostname: str = ""
+    """What its ranks call their node, if not by the host's name."""
+    first: bool = True
+    lasting: bool = False
+    """It serves one mpirun after another."""
+    guests: tuple[tuple[str, int, int], ...] = ()
+    """The name, number and slots of each of the job's guests, where those are planned."""
+    common: Path | None = None
+    """A folder that all the job's nodes see."""
+    disks: Path | None = None
+    """Where its disks are, if they need names."""
+
+
+@dataclass(frozen=True)
+class GuestRequest:
+    ranks: tuple[RankRequest, ...]
+    settings: Settings
+    layout: Layout
+    machine: MachineSpec
+    """What all kinds have in common."""
+    place: Place
+    folder: Path
+    """Private to the guest, and removed with its job."""
+    notify: Callable[[str], None]
+    """Shows a line on the job's stderr."""
+    split: bool = False
+    """The launcher takes ranks in other guests for neighbours of these."""
+    idle: bool = False
+    """No rank has come yet. RANKS describes the job's script."""
+
+
+class Life:
+    """What a kind of guest does around its ranks. By default, nothing."""
+
+    async def hopeless(self, console: Path) -> str:
+        """Returns, with the reason, if the console shows that the runtime will never answer."""
+        import asyncio  # slow to import, and composing an image needs none of it
+
+        return await asyncio.Future[str]()
+
+    async def set_up(self, client: RestClient, machine: Machine) -> None:
+        """Runs once the runtime answers, within the time that a boot may take."""
+
+    async def begin(self, client: RestClient) -> None:
+        """Runs next, before any rank starts, for as long as it takes."""
+
+    async def admit(self, client: RestClient, machine: Machine, plan: GuestPlan) -> None:
+        """Runs before PLAN's ranks start, in a guest that may have booted for another plan."""
+
+    async def pausing(self, client: RestClient) -> None:
+        """Runs before the guest's state is taken out of its QEMU."""
+
+    async def hold(self, client: RestClient) -> bool:
+        """Brings ranks to a point where new stand-ins could take over, if it can, until resumed."""
+        return False
+
+    async def resumed(self, client: RestClient) -> None:
+        """Runs when the guest goes on after a pause."""
+        await client.json("POST", "/os/date", [("nanoseconds", time.time_ns())])
+
+    async def finish(self, client: RestClient) -> None:
+        """Runs after the last rank."""
+
+    async def rescue(self, client: RestClient) -> None:
+        """Runs, for a few seconds at most, when the job is cut short."""
+
+
+@dataclass(frozen=True)
+class GuestPlan:
+    title: str
+    """For messages: "OSv v0.57.0"."""
+    machine: MachineSpec
+    ranks: tuple[tuple[Field, ...], ...]
+    """For each rank, the body of its POST /ranks."""
+    life: Life = field(default_factory=Life)
+    timeout: str = "boot_timeout"
+    """The setting that limits its boot."""
+    serves_all: bool = False
+    """Any program of the host's can run in it."""
+    relies_on: tuple[Path, ...] = ()
+    """Files that must not change between a save and a later job."""
+
+
+def process_fields(rank: RankRequest, argv: list[str], env: Mapping[str, str]) -> Iterator[Field]:
+    yield from (("uid", os.getuid()), ("gid", os.getgid()))
+    yield from (("blocked", rank.blocked), ("ignored", rank.ignored))
+    yield from (("arg", argument) for argument in argv)
+    yield from (("env", f"{name}={value}") for name, value in env.items())
+
+
+def rank_fields(rank: RankRequest, seat: Seat) -> Iterator[Field]:
+    """With the process's, the fields that every guest's runtime takes for a rank."""
+    yield from (("pid", rank.pid), ("cpus", sum(1 << vcpu for vcpu in seat.vcpus)))
+    yield from zip(("rank", "name"), rank.labels, strict=True)
+    yield from (("fd", " ".join(map(str, descriptor))) for descriptor in rank.descriptors)

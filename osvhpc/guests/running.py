@@ -1,0 +1,152 @@
+"""A guest from boot to end, whatever its kind, and through however many QEMU processes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.guests import failure
+from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
+from osvhpc.vm import qemu
+from osvhpc.vm.machine import Machine
+from osvhpc.vm.ports import Ports
+from osvhpc.vm.process import Process
+from plm_osvrest.client import RestClient
+
+T = TypeVar("T")
+Wiring = Callable[[Machine], Coroutine[Any, Any, None]]
+"""Joins a new QEMU to its node: CPUs and network. It is cancelled when that QEMU ends."""
+_RESCUE_SECONDS = 3
+
+
+async def _stop(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    await asyncio.gather(*[task for task in tasks if task.cancel()], return_exceptions=True)
+
+
+class RunningGuest:
+    def __init__(
+        self, request: GuestRequest, plan: GuestPlan, process: Process, wiring: Wiring
+    ) -> None:
+        self.request, self.plan, self._wiring = request, plan, wiring
+        self.limit: float = getattr(request.settings, plan.timeout)
+        self.machine = Machine(process)
+        """The latest, which has ended while the guest is suspended."""
+        self.has_machine = True
+        self.ports = Ports(process.ends)
+        self.client = RestClient(process.first_line, process.secret)
+        self.awake = asyncio.Event()
+        """It has booted, and is not being saved or moved."""
+        self.lost: asyncio.Future[str] = asyncio.Future()
+        """Gets the reason if the guest ends unasked."""
+        self._tasks: list[asyncio.Task[None]] = []
+        self.is_set_up = False
+
+    def lose(self, reason: str) -> None:
+        if not self.lost.done():
+            self.lost.set_result(reason)
+
+    def _watch(self, news: Coroutine[Any, Any, str]) -> asyncio.Task[None]:
+        def tell(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled() and not task.exception():
+                self.lose(task.result())
+
+        task: asyncio.Task[Any] = asyncio.create_task(news)
+        task.add_done_callback(tell)
+        self._tasks.append(task)
+        return task
+
+    def watch(self) -> None:
+        """From now on, an end of this QEMU is the guest's."""
+        self._watch(self.machine.ended())
+        self._watch(self.machine.halted())
+        self._tasks.append(asyncio.create_task(self._wiring(self.machine)))
+
+    async def during(
+        self, stage: str, work: Coroutine[Any, Any, T], limit: float | None = None
+    ) -> T:
+        """The result of WORK, unless the guest fails first or LIMIT seconds pass."""
+        task = asyncio.create_task(work)
+        watched: list[asyncio.Future[Any]] = [task, self.lost]
+        try:
+            await asyncio.wait(watched, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            if task.done() and not task.exception():
+                return task.result()
+            if task.done():  # a lost connection is mostly news of QEMU's end, which says more
+                await asyncio.wait([self.lost], timeout=1)
+            if self.lost.done():
+                raise self.failure(stage, self.lost.result())
+            if not task.done():
+                reason = f"no answer within {limit:g} s (the {self.plan.timeout} setting)"
+                raise self.failure(stage, reason)
+            error = task.exception()
+            raise self.failure(stage, str(error), getattr(error, "hint", ""))
+        finally:
+            await _stop([task])
+
+    def failure(self, stage: str, reason: str, cure: str = "") -> OsvhpcError:
+        return failure.explain(self.plan, self.machine.folder, stage, reason, cure)
+
+    async def boot(self) -> None:
+        life, machine = self.plan.life, self.machine
+        early = [
+            self._watch(life.hopeless(machine.folder / qemu.CONSOLE_LOG)),
+            self._watch(machine.ended()),
+        ]
+        await self.during("boot", machine.attach(), self.limit)
+        await _stop(early[1:])
+        self.watch()
+        # QEMU holds the request until the runtime opens its port.
+        await self.during("boot", self.client.version(), self.limit)
+        await _stop(early)
+        await self.during("set-up", life.set_up(self.client, machine), self.limit)
+        await self.during("set-up", life.begin(self.client))
+        self.is_set_up = True
+        self.awake.set()
+
+    async def admit(self, plan: GuestPlan) -> None:
+        """Readies the guest for PLAN's ranks."""
+        await self.during("start", self.awake.wait())
+        await self.during("start", plan.life.admit(self.client, self.machine, plan), self.limit)
+
+    async def open_line(self) -> tuple[int, socket.socket]:
+        """A port for a rank, and the line that its stand-in must have before the rank starts."""
+        await self.during("start", self.awake.wait())
+        return await self.during("start", self.ports.open(self.machine))
+
+    async def start_rank(self, fields: Iterable[Field], port: int) -> None:
+        await self.during("start", self.client.start_rank([*fields, ("port", port)]), self.limit)
+
+    async def end_machine(self) -> None:
+        """Ends QEMU. The guest's lines stay, for a QEMU that takes its state."""
+        self.awake.clear()
+        await _stop(self._tasks)
+        self._tasks.clear()
+        if self.has_machine:
+            self.has_machine = False
+            await self.machine.close()
+
+    def replace_machine(self, machine: Machine) -> None:
+        self.machine, self.has_machine = machine, True
+
+    async def finish(self) -> None:
+        """The orderly end, with the epilogues."""
+        try:
+            if self.awake.is_set():
+                await self.during("clean-up", self.plan.life.finish(self.client))
+                self.is_set_up = False
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        try:
+            if self.is_set_up and self.awake.is_set() and not self.lost.done():
+                with contextlib.suppress(OsvhpcError, asyncio.TimeoutError):
+                    await asyncio.wait_for(self.plan.life.rescue(self.client), _RESCUE_SECONDS)
+        finally:
+            await self.end_machine()
+            self.ports.close()
+            await self.client.close()

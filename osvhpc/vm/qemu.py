@@ -1,0 +1,207 @@
+"""The QEMU arguments that give a guest its hardware."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.values import MIB
+from osvhpc.vm.spec import DirectBoot, Lan, MachineSpec, Network
+
+CONSOLE_LOG = "console.log"
+MONITOR = "qmp"
+GATE = "gate"
+LATE_OFFSET = MIB
+"""A guest reads partition tables only at boot, so a late disk starts with its file system."""
+# QEMU's user-mode network, which is private to each guest.
+MAC, ADDRESS, PREFIX, GATEWAY, RESOLVER = (
+    "52:54:00:12:34:56",
+    "10.0.2.15",
+    24,
+    "10.0.2.2",
+    "10.0.2.3",
+)
+_WINDOW_SLOT, _ACROSS_SLOT = 30, 31  # the runtime's pci.h knows these
+# Kernels copy with `rep movsb` where the CPU claims to be fast at it, which an emulator is not.
+_EMULATED_CPU = "max,-erms,-fsrm"
+
+
+class Given(NamedTuple):
+    """The descriptors that QEMU inherits. No socket has a name, so nobody else can connect."""
+
+    secret: int
+    monitor: int
+    ports: dict[int, int]
+    lan: int
+    window: int = -1
+
+
+def find_qemu(name: str) -> str:
+    found = shutil.which(name)
+    if not found:
+        raise OsvhpcError(
+            f"QEMU was not found as {name}",
+            "install it (Debian: qemu-system-x86), or name it in the `qemu` setting",
+        )
+    return found
+
+
+def port_name(number: int) -> str:
+    return f"port{number}"
+
+
+def share_socket(index: int) -> str:
+    return f"share{index}"
+
+
+def _text(value: object) -> str:
+    """In QEMU's options, two commas stand for one."""
+    return str(value).replace(",", ",,")
+
+
+def bare_arguments(qemu: str, accel: str) -> list[str]:
+    """A machine with no devices but those asked for."""
+    return [
+        qemu,
+        "-accel",
+        accel,
+        "-nodefaults",
+        "-no-user-config",
+        "-display",
+        "none",
+        "-no-reboot",
+    ]
+
+
+def _boot(boot: DirectBoot | None) -> Iterator[str]:
+    if not boot:  # the firmware writes to the console, and ends QEMU if nothing boots
+        yield from ("-machine", "graphics=off", "-boot", "strict=on,reboot-timeout=0")
+        return
+    yield from ("-kernel", str(boot.kernel), "-append", boot.command_line)
+    if boot.initramfs:
+        yield from ("-initrd", str(boot.initramfs))
+
+
+def _disks(spec: MachineSpec) -> Iterator[str]:
+    how = {
+        "refused": "readonly=on,file.locking=off",
+        "dropped": "snapshot=on,file.locking=off",
+        "kept": "readonly=off",
+    }
+    for index in range(spec.io_threads):
+        yield from ("-object", f"iothread,id=io{index}")
+    threads = [f",iothread=io{index}" for index in range(spec.io_threads)] or [""]
+    for index, disk in enumerate(spec.disks):
+        source = f"file.driver=file,file.filename={_text(disk.path)},format={disk.format}"
+        first = ",bootindex=0" if not index and not spec.boot else ""
+        yield from ("-drive", f"if=none,id=disk{index},{source},{how[disk.writes]}")
+        options = f"serial={disk.serial}{first}{threads[index % len(threads)]}"
+        yield from ("-device", f"virtio-blk-pci,drive=disk{index},{options}")
+    for index, path in enumerate(spec.late_disks):
+        empty = f"file.driver=null-co,file.size={1 << 40},file.read-zeroes=on"
+        source = f"file.driver=file,file.filename={_text(path)},file.locking=off" if path else empty
+        node = f"node-name=late{index},read-only=on,offset={LATE_OFFSET}"
+        yield from ("-blockdev", f"driver=raw,{node},{source}")
+        yield from ("-device", f"virtio-blk-pci,drive=late{index}")
+
+
+def _shares(spec: MachineSpec) -> Iterator[str]:
+    for index, share in enumerate(spec.shares):
+        name = share_socket(index)
+        if share.by == "virtiofs":
+            yield from ("-chardev", f"socket,id={name},path={name}")
+            yield from ("-device", f"vhost-user-fs-pci,chardev={name},tag={share.tag}")
+        else:
+            options = "security_model=none,multidevs=remap"
+            yield from ("-fsdev", f"local,id={name},path={_text(share.folder)},{options}")
+            yield from ("-device", f"virtio-9p-pci,fsdev={name},mount_tag={share.tag}")
+
+
+def _network(network: Network | None) -> Iterator[str]:
+    if not network:
+        return
+    forward = f",hostfwd=tcp:127.0.0.1:0-{ADDRESS}:22" if network.ssh else ""
+    yield from (
+        "-netdev",
+        f"user,id=net,ipv6=off,restrict={'off' if network.outbound else 'on'}{forward}",
+    )
+    yield from ("-device", f"virtio-net-pci,netdev=net,mac={MAC},romfile=")
+    if network.gated:
+        yield from ("-object", f"filter-buffer,id={GATE},netdev=net,interval={2**32 - 1}")
+
+
+def _lan(lan: Lan | None, given: Given) -> Iterator[str]:
+    if not lan:
+        return
+    if lan.kind == "switch":
+        backend = f"socket,fd={given.lan}"
+    elif lan.kind == "tap":
+        vhost = "on" if os.access("/dev/vhost-net", os.R_OK | os.W_OK) else "off"
+        backend = f"tap,ifname={_text(lan.name)},script=no,downscript=no,vhost={vhost}"
+    else:
+        yield from ("-chardev", f"socket,id=lan,path={_text(lan.name)}")
+        backend = "vhost-user,chardev=lan"
+    yield from ("-netdev", f"{backend},id=lan")
+    yield from ("-device", f"virtio-net-pci,netdev=lan,mac={lan.mac},host_mtu={lan.mtu},romfile=")
+
+
+def _memory(spec: MachineSpec, given: Given) -> Iterator[str]:
+    yield from ("-m", f"{spec.ram // MIB}M")
+    by_others = any(share.by == "virtiofs" for share in spec.shares) or (
+        spec.lan and spec.lan.kind == "vhost-user"
+    )
+    kind = "memfd,share=on" if by_others else "ram"
+    near = "" if spec.numa_node is None else f",host-nodes={spec.numa_node},policy=preferred"
+    yield from ("-object", f"memory-backend-{kind},id=ram,size={spec.ram // MIB}M{near}")
+    yield from ("-machine", "memory-backend=ram")
+    window = (f"/proc/self/fd/{given.window}", spec.window) if spec.window else None
+    for slot, block in ((_WINDOW_SLOT, window), (_ACROSS_SLOT, spec.shared_memory)):
+        if block:
+            name, file = f"shared{slot}", f"mem-path={_text(block[0])},size={block[1]}"
+            yield from ("-object", f"memory-backend-file,id={name},{file},share=on")
+            yield from ("-device", f"ivshmem-plain,memdev={name},master=on,addr={slot:x}")
+
+
+def _ports(spec: MachineSpec, given: Given) -> Iterator[str]:
+    yield from ("-device", f"virtio-serial-pci,max_ports={spec.ports + 1},vectors=0,ioeventfd=off")
+    for number in range(1, spec.ports + 1):
+        name = port_name(number)
+        backend = f"socket,fd={given.ports[number]}" if number in given.ports else "null"
+        yield from ("-chardev", f"{backend},id={name}")
+        if number <= spec.ports_at_boot:
+            yield from ("-device", f"virtserialport,nr={number},chardev={name}")
+
+
+def arguments(spec: MachineSpec, given: Given) -> list[str]:
+    # An emulator that can have only one CPU does not make locked instructions atomic.
+    cores = max(spec.vcpus, 2) if spec.shared_memory else spec.vcpus
+    result = [
+        *bare_arguments(spec.qemu, spec.accel),
+        *("-machine", "pc,smm=off,usb=off,vmport=off"),
+        *("-cpu", "host" if spec.accel == "kvm" else _EMULATED_CPU),
+        *("-smp", f"{spec.vcpus},sockets=1,cores={cores},maxcpus={cores}"),
+        *_memory(spec, given),
+        *_boot(spec.boot),
+        *("-fw_cfg", f"name=opt/osvhpc/secret,file=/proc/self/fd/{given.secret}"),
+        *(
+            "-chardev",
+            f"file,id=console,path={CONSOLE_LOG},append=on",
+            "-serial",
+            "chardev:console",
+        ),
+        *("-chardev", f"socket,id={MONITOR},fd={given.monitor}"),
+        *("-mon", f"chardev={MONITOR},mode=control"),
+        *_ports(spec, given),
+        *_disks(spec),
+        *_shares(spec),
+        *_network(spec.network),
+        *_lan(spec.lan, given),
+    ]
+    if spec.smbios_serial:
+        result += ["-smbios", f"type=1,serial={_text(spec.smbios_serial)}"]
+    if spec.passed_through:
+        result += ["-device", f"vfio-pci,host={_text(spec.passed_through)}"]
+    return result
