@@ -1,0 +1,90 @@
+"""Hands over to the user's own mpirun, which then starts a stand-in for every rank."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+
+from mpirun_shim import kinds, openmpi
+from osvhpc.core import places
+from osvhpc.core.errors import NotFoundError, UsageError
+from osvhpc.core.options import Settings
+from osvhpc.job import rendezvous, standin
+
+_HOST_OPTIONS = {
+    "-H",
+    *(dashes + name for dashes in ("-", "--") for name in ("host", "hostfile", "machinefile")),
+}
+_HYDRAS_HOST_OPTIONS = {"-f", "-hosts", "--hosts", "-hostlist", "--hostlist"}
+
+
+def find_real(name: str, setting: str | None) -> str:
+    wanted = setting or name
+    for folder in [""] if "/" in wanted else os.get_exec_path():
+        path = os.path.join(folder, wanted)
+        if os.path.isfile(path) and os.access(path, os.X_OK) and not places.is_shim(path):
+            return path
+    raise NotFoundError(
+        f"{wanted} was not found",
+        "install Open MPI (Debian: openmpi-bin), load its module, or set OSVHPC_MPIRUN",
+    )
+
+
+def environment(guest: str | None, vm: list[str]) -> dict[str, str]:
+    ours = rendezvous.fork_agent()
+    if os.environ.get("OMPI_MCA_odls") == "pspawn" and rendezvous.JOB in os.environ:
+        ours = {}  # the job's daemons are in the guests, and start the ranks there
+    # Settings from the environment must reach the agents on other nodes too.
+    for name, value in os.environ.items():
+        if name.startswith("OSVHPC_"):
+            ours[rendezvous.SETTING_PREFIX + name] = value
+    if guest is not None:
+        ours[rendezvous.GUEST_FLAG] = guest
+    return {
+        **standin.given_environment(),
+        **ours,
+        rendezvous.VM_FLAG: ",".join(vm),
+        rendezvous.CWD: os.getcwd(),
+        rendezvous.LAUNCH: os.urandom(4).hex(),
+    }
+
+
+def command_line(
+    kind: str, chosen: Settings, real: str, arguments: list[str], env: dict[str, str]
+) -> list[str]:
+    """The real launcher's words. It refuses those that would start a rank on the host."""
+    if kind != kinds.ORTE and chosen.vm.orted == "guest":
+        raise UsageError(f"orted=guest is for Open MPI 4, and {real} is {kind}", "leave it out")
+    if kind == kinds.HYDRA:
+        from mpirun_shim import hydra
+
+        stand_in = [sys.executable, "-I", "-S", rendezvous.ENTRY, "rank"]
+        needed = [name for name in env if name.startswith(rendezvous.PRIVATE_PREFIX)]
+        return hydra.command_line(real, arguments, env, stand_in, needed)
+    openmpi.refuse_other_agents(arguments, os.environ)
+    if kind == kinds.PRRTE:
+        openmpi.refuse_running_daemons(arguments)
+    # By its full path, Open MPI would take the path's prefix for every node's installation.
+    return [os.path.basename(real), *arguments]
+
+
+def needs_a_job(kind: str, chosen: Settings, arguments: list[str]) -> bool:
+    """Whether guests must be up before mpirun starts: it is to see them as nodes, or to reach
+    Torque's nodes, which it cannot do unless it was built for Torque."""
+    if rendezvous.JOB in os.environ or not _HOST_OPTIONS.isdisjoint(arguments):
+        return False
+    if kind == kinds.HYDRA and not _HYDRAS_HOST_OPTIONS.isdisjoint(arguments):
+        return False
+    vm = chosen.vm
+    in_torque = "PBS_JOBID" in os.environ and os.environ.get("PBS_NUM_NODES", "1") != "1"
+    as_nodes = (vm.vms_per_node != 1 and not vm.unclot) or vm.orted == "guest" or vm.spare_nodes
+    return bool(in_torque or as_nodes) and (vm.distro == "osv" or not (vm.img or vm.distro))
+
+
+def start_agent_ahead(env: dict[str, str], words: list[str]) -> None:
+    """This node's agent loads, and perhaps boots a guest, while mpirun starts."""
+    if rendezvous.JOB not in env:
+        chosen = sorted(item for item in env.items() if item[0].startswith("OSVHPC_"))
+        guess = f"{zlib.crc32(os.fsencode(repr((words, os.getcwd(), chosen)))):08x}"
+        rendezvous.join(env[rendezvous.LAUNCH], env | {rendezvous.GUESS: guess}, ahead=True).close()

@@ -1,0 +1,59 @@
+"""The start of a node agent's process. There is one for each job and node."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+from pathlib import Path
+
+from osvhpc.job import early
+from osvhpc.job.folders import Workplace
+
+
+def _settle() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(OSError, ValueError):  # each rank takes a few
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _listener() -> socket.socket:
+    listener = socket.socket(fileno=os.dup(0))
+    os.dup2(1, 0)
+    return listener
+
+
+def for_launch(door: str) -> None:
+    """Descriptor 0 listens at DOOR."""
+    gc.disable()  # while modules load
+    _settle()
+    listener, workplace = _listener(), Workplace()
+    guess = early.boot(workplace.folder)
+    import asyncio
+    import logging
+
+    from osvhpc.job import lone
+
+    logging.disable()
+    gc.freeze()
+    gc.enable()
+    asyncio.run(lone.serve(listener, Path(door), workplace, guess))
+    if guess:
+        guess.kill()
+    workplace.close()
+    os._exit(0)  # the last stand-in is waiting, and Python's own clean-up has nothing to add
+
+
+def for_job(folder: str, not_on: str) -> None:
+    """FOLDER is the job's ledger. The job's leader has started the agent of NOT_ON itself."""
+    _settle()
+    import logging
+
+    from osvhpc.job import lasting
+
+    logging.disable()
+    lasting.main(Path(folder), not_on)

@@ -1,0 +1,31 @@
+"""Run by path to start one of a job's processes. `-I -S` then spares it Python's set-up."""
+
+import os
+import sys
+
+
+def main() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path = [path for path in sys.path if path != os.path.realpath(here)]
+    sys.path.append(os.path.dirname(os.path.dirname(here)))
+    role, *arguments = sys.argv[1:]
+    if role == "rank":
+        from osvhpc.job import standin
+
+        standin.run_under_mpirun(arguments)
+    elif role in ("script", "daemon"):
+        from osvhpc.job import standin
+
+        standin.run(arguments, "osv" if role == "daemon" else None, [], role=role)
+    elif role == "rsh":
+        from osvhpc.job import rsh
+
+        rsh.main(arguments)
+    else:
+        from osvhpc.job import agent
+
+        (agent.for_launch if role == "agent" else agent.for_job)(*arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""A site's health check marks a node as failing with a file. Its guests then move by themselves."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from typing import TYPE_CHECKING
+
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.options import Settings
+
+if TYPE_CHECKING:
+    from osvhpc.job.node import Node
+
+MARK = "failing"
+_LOOK_SECONDS = 2
+_RETRY_SECONDS = 60
+
+
+def is_failing(chosen: Settings) -> bool:
+    return os.path.exists(os.path.join(chosen.site.hook_folder, MARK))
+
+
+async def watch(node: Node) -> None:
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        if node.berths and is_failing(node.settings):
+            from osvhpc.job import steering
+
+            try:
+                await steering.migrate(node.ledger, node.name, None)
+            except OsvhpcError as error:
+                node.log("evacuation-failed", message=error.message)
+                await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,169 @@
+"""Makes a rank's file and socket calls on the host, as the user."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import stat
+import struct
+
+from osvhpc.job import wire
+
+libc = ctypes.CDLL(None, use_errno=True)
+_syscall = libc.syscall
+_syscall.restype = ctypes.c_long
+_syscall.argtypes = [ctypes.c_void_p] * 7
+_windows: list[memoryview] = []
+
+_FSTAT, _IOCTL, _OPENAT = 5, 16, 257
+_SIOCGIFCONF = 0x8912
+_AT_FDCWD = -100
+# x86-64 numbers of the calls that runtime/osv sends. None touches the stand-in's memory map,
+# threads or signal handlers.
+ALLOWED = frozenset(
+    (
+        *(0, 1, 4, 5, 6, 8, 16, 17, 18, 21, 22, 36, 37, 38),  # files, pipes, timers
+        *range(41, 46),  # sockets
+        *range(48, 56),
+        *(
+            61,
+            62,
+            63,
+            129,
+            157,
+            228,
+            302,
+            318,
+        ),  # wait, kill, uname, prctl, the date, limits, randomness
+        *range(72, 85),  # fcntl to rmdir
+        *(86, 87, 88, 90, 91, 92, 93, 94, 95, 97, 160),  # links, modes, owners, limits
+        *(102, 104, 107, 108, 109, 110, 111, 112, 115, 118, 120, 121, 124),  # identity
+        *(132, 133, 137, 138, 140, 141, 146, 147, 162),
+        *range(187, 200),  # extended attributes
+        *range(221, 227),  # POSIX timers
+        *(217, 235, 253, 254, 255, 257, 258, 259, 260),
+        *range(262, 270),  # calls relative to a folder
+        *(277, 280, 283, 285, 286, 287, 288, 293, 294, 306, 316, 319, 332, 439),
+    )
+)
+
+
+class Call:
+    """One request. An argument with input or output is a buffer; any other is a number."""
+
+    __slots__ = ("flags", "inputs", "number", "output_sizes", "tag", "trimmed", "values")
+
+    def __init__(self, fields: tuple[int, ...], inputs: list[bytes]) -> None:
+        self.tag, self.number, self.flags, self.trimmed = fields[:4]
+        self.values = fields[4:10]
+        self.output_sizes = fields[16:]
+        self.inputs = inputs
+
+    def may_wait(self) -> bool:
+        if self.number != _OPENAT:
+            return bool(self.flags & wire.BLOCKS)
+        folder = ctypes.c_int(self.values[0]).value
+        try:  # opening a named pipe waits for its other end
+            path = self.inputs[1].rstrip(b"\0")
+            return stat.S_ISFIFO(
+                os.stat(path, dir_fd=None if folder == _AT_FDCWD else folder).st_mode
+            )
+        except (OSError, ValueError):
+            return False
+
+
+def take_call(data: bytearray) -> Call | None:
+    """Removes the first call from DATA, if all of it is there."""
+    if len(data) < wire.CALL.size:
+        return None
+    fields = wire.CALL.unpack_from(data)
+    if max(fields[10:]) > wire.LARGEST_BUFFER:
+        raise ValueError("a call's buffer is too large")
+    if len(data) < wire.CALL.size + sum(fields[10:16]):
+        return None
+    inputs, at = [], wire.CALL.size
+    with memoryview(data) as view:
+        for size in fields[10:16]:
+            inputs.append(bytes(view[at : at + size]) if size else b"")
+            at += size
+    del data[:at]
+    return Call(fields, inputs)
+
+
+def _raw(number: int, *arguments: object) -> int:
+    result: int = _syscall(number, *arguments, *[0] * (6 - len(arguments)))
+    return -ctypes.get_errno() if result == -1 else result
+
+
+def _forward(call: Call) -> tuple[int, list[bytes]]:
+    arguments: list[object] = []
+    outputs = []
+    for index, (value, data, size) in enumerate(
+        zip(call.values, call.inputs, call.output_sizes, strict=True), 1
+    ):
+        if size:
+            buffer = ctypes.create_string_buffer(data, max(size, len(data)))
+            outputs.append((buffer, size, index == call.trimmed))
+            arguments.append(buffer)
+        else:
+            arguments.append(data or value)
+    result = _raw(call.number, *arguments)
+    if result < 0:
+        return result, []
+    parts = [
+        ctypes.string_at(each, min(size, result) if cut else size) for each, size, cut in outputs
+    ]
+    if call.flags & wire.OPENS:
+        status = ctypes.create_string_buffer(wire.STAT_SIZE)
+        _raw(_FSTAT, result, status)
+        parts.insert(0, status.raw)
+    return result, parts
+
+
+def _list_interfaces(fd: int, size: int) -> tuple[int, list[bytes]]:
+    entries = ctypes.create_string_buffer(size)
+    request = ctypes.create_string_buffer(
+        struct.pack("iP", size, ctypes.addressof(entries) if size else 0)
+    )
+    if (result := _raw(_IOCTL, fd, _SIOCGIFCONF, request)) < 0:
+        return result, []
+    (filled,) = struct.unpack_from("i", request)
+    return filled, [entries.raw[:filled]]
+
+
+def open_window(fd: int) -> None:
+    """Memory that the guest has too, for large reads and writes."""
+    import mmap
+
+    _windows.append(memoryview(mmap.mmap(fd, 0)))
+    os.close(fd)
+
+
+def _through_window(call: Call) -> int:
+    fd, start, size, offset = call.values[:4]
+    room, is_current = [_windows[0][start : start + size]], offset >> 63
+    if call.number == wire.READ_WINDOW:
+        return os.readv(fd, room) if is_current else os.preadv(fd, room, offset)
+    return os.writev(fd, room) if is_current else os.pwritev(fd, room, offset)
+
+
+def perform(call: Call) -> tuple[int, list[bytes]]:
+    """The result, negative for an errno, and the call's output."""
+    if call.number in ALLOWED:
+        return _forward(call)
+    try:
+        if call.number == wire.CLOSE:
+            os.close(call.values[0])
+            return 0, []
+        if call.number == wire.LOAD:
+            data = os.pread(call.values[0], call.output_sizes[1], call.values[3])
+            data = b"" if data == bytes(len(data)) else data.rstrip(b"\0")
+            return len(data), [data]
+        if call.number in (wire.READ_WINDOW, wire.WRITE_WINDOW):
+            return _through_window(call), []
+        if call.number == wire.INTERFACES:
+            return _list_interfaces(call.values[0], call.output_sizes[1])
+    except OSError as error:
+        return -(error.errno or errno.EIO), []
+    return -errno.ENOSYS, []

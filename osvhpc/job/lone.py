@@ -1,0 +1,118 @@
+"""The agent of a launch that is a job by itself. It boots guests for those ranks, and then ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+from osvhpc.batch import hardware, shapes
+from osvhpc.core import settings
+from osvhpc.core.options import Settings
+from osvhpc.guests.plan import Place
+from osvhpc.job import early, launch, ledger
+from osvhpc.job.door import Door, attend
+from osvhpc.job.folders import Workplace
+from osvhpc.job.ledger import Job, Ledger
+from osvhpc.job.members import Member, Members
+from osvhpc.job.node import Node
+from osvhpc.vm.process import Process
+
+_FIRST_RANK_SECONDS = 120
+
+
+def _open_ledger(members: Members, workplace: Workplace) -> tuple[Job, Ledger]:
+    member = members.all[0]
+    rank, (guest, vm, _) = member.rank, member.flags
+    name = os.path.basename(rank.argv[0])
+    job = Job(member.job, name, ledger.user(), rank.argv, rank.cwd, time.time(), guest=guest, vm=vm)
+    book = Ledger.of(job.id)
+    try:
+        book.create()
+        if not rank.world_rank:
+            book.write_job(job)
+    except OSError:
+        if rank.world_size > len(members.all):
+            raise
+        book = Ledger(workplace.folder / "ledger")  # on one node, a read-only home is no obstacle
+        book.create()
+    return job, book
+
+
+def _shapes(members: list[Member], chosen: Settings) -> tuple[shapes.Shape, ...]:
+    """A vCPU stands for each CPU that a rank is bound to. I/O may have the launcher's others."""
+    bindings = [member.rank.cpus for member in members]
+    cpus = {cpu for binding in bindings for cpu in binding}
+    is_bound = len(cpus) == 1 or any(len(binding) < len(cpus) for binding in bindings)
+    site = chosen.site._replace(host_cores=0)
+    node = hardware.survey(os.sched_getaffinity(0) if chosen.vm.iocm else cpus)
+    return shapes.plan(len(members), node, chosen._replace(site=site), ours=is_bound)
+
+
+def _furnish(node: Node, members: Members, *, spans_nodes: bool) -> None:
+    planned, places, seated = _shapes(members.all, node.settings)[: len(members.all)], [], 0
+    for index, shape in enumerate(planned):
+        # No other guest has this rank, so the number is unique with no word between nodes.
+        number = members.all[min(seated, len(members.all) - 1)].rank.world_rank + 1
+        number = number if spans_nodes else index + 1
+        places.append(Place(node.name_of(index + 1), number, first=number == 1))
+        seated += shape.slots
+    wired = spans_nodes or len(planned) > 1
+    node.add_berths(node.bare_machine(members.notify), planned, places, wired=wired)
+
+
+async def _run(members: Members, workplace: Workplace, door: Path, guess: Process | None) -> None:
+    try:
+        await members.gather()
+    finally:
+        door.unlink(missing_ok=True)
+    first = members.all[0]
+    # The launcher bound the first stand-in, and with it this process, to that rank's core.
+    os.sched_setaffinity(
+        0, {cpu for each in members.all for cpu in each.spare_cpus + each.rank.cpus}
+    )
+    chosen = settings.load(*first.flags)
+    spans_nodes = first.rank.world_size > len(members.all)
+    job, book = _open_ledger(members, workplace)
+    node = Node(socket.gethostname(), job, book, chosen, workplace, tcp=spans_nodes)
+    node.early = guess
+    try:
+        _furnish(node, members, spans_nodes=spans_nodes)
+        await launch.run(node, members)
+        if len(node.berths) == 1 and (guest := node.berths[0].guest):
+            early.remember(guest.plan.machine)
+        await node.vacate(orderly=True)
+    except Exception as error:
+        node.log("failure", message=str(error))
+        raise
+    finally:
+        await node.close()
+        ledger.trim()
+
+
+async def serve(
+    listener: socket.socket, door: Path, workplace: Workplace, guess: Process | None
+) -> None:
+    loop, this = asyncio.get_running_loop(), asyncio.current_task()
+    assert this
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, this.cancel)
+    arrivals: asyncio.Queue[Members] = asyncio.Queue()
+    Door(listener, arrivals.put_nowait)
+
+    async def run_and_tidy(members: Members) -> None:
+        try:
+            await _run(members, workplace, door, guess)
+        finally:
+            workplace.close()
+
+    with contextlib.suppress(asyncio.CancelledError, asyncio.TimeoutError):
+        with early.while_launcher_lives(this.cancel):
+            members = await asyncio.wait_for(arrivals.get(), _FIRST_RANK_SECONDS)
+        await attend(members, run_and_tidy(members))
+    if workplace.folder.exists():
+        door.unlink(missing_ok=True)

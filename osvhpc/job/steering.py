@@ -1,0 +1,135 @@
+"""Suspends, checkpoints, resumes and moves a job's guests, from any node that sees its ledger."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
+from osvhpc.job import catching, saves
+from osvhpc.job.launch import together
+from osvhpc.job.ledger import Ledger, Whereabouts
+from osvhpc.job.saves import Save
+from osvhpc.net import lines
+from osvhpc.net.lines import Line, Message
+
+
+class Move(NamedTuple):
+    guest: str
+    origin: str
+    target: str
+    pause: float
+
+
+def _agents(book: Ledger) -> dict[str, lines.Address]:
+    if not (agents := book.agents()):
+        job = book.job().id
+        later = any(save.job == job and save.restartable for save in saves.listed())
+        hint = f"submit it again with -vm restore={job}" if later else "`osvhpc ps` lists live jobs"
+        raise OsvhpcError(f"job {job} has ended", hint)
+    return agents
+
+
+@contextlib.asynccontextmanager
+async def _everyone(book: Ledger, do: str, **request: object) -> AsyncIterator[list[Line]]:
+    """An agent whose line closes early puts things back as they were."""
+    with contextlib.ExitStack() as stack:
+
+        async def call(address: lines.Address) -> Line:
+            line = stack.enter_context(await lines.call(address, do, **request))
+            line.break_on_silence()
+            return line
+
+        yield await together(map(call, _agents(book).values()))
+
+
+async def _step(agents: list[Line], **order: object) -> list[Message]:
+    return await together(line.ask(**order) for line in agents)
+
+
+async def save(book: Ledger, phase: str) -> Save:
+    """PHASE is "suspend", which ends the guests' QEMUs, or "checkpoint", which lets them run on."""
+    job = book.job().id
+    _agents(book)
+    folder = saves.begin(job)
+    try:
+        async with _everyone(book, "save", phase=phase, folder=str(folder)) as agents:
+            checked = await together(line.receive() for line in agents)
+            reason = next(filter(None, (each["not_restartable"] for each in checked)), None)
+            if reason and phase == "checkpoint":
+                raise OsvhpcError(
+                    f"job {job} cannot be checkpointed: {reason}", "it can be suspended"
+                )
+            await _step(agents, disks=not reason)
+            guests = [guest for each in await _step(agents) for guest in each["guests"]]
+            saves.commit(job, folder, guests, restartable=not reason)
+            await _step(agents)
+    finally:
+        saves.abandon(folder)
+    return saves.find(job)
+
+
+async def resume(book: Ledger) -> None:
+    job = book.job().id
+    async with _everyone(book, "resume") as agents:
+        loaded = await together(line.receive() for line in agents)
+        if not any(each["guests"] for each in loaded):
+            raise UsageError(f"job {job} is not suspended", "`osvhpc ps` shows its state")
+        await _step(agents)
+    with contextlib.suppress(OsvhpcError):
+        if not saves.find(job).restartable:
+            saves.delete(job)
+
+
+def _spare_nodes(book: Ledger) -> list[str]:
+    """Nodes that have never had a guest."""
+    hosts, working = book.job().hosts or [], {number >> 8 for number in book.roster()}
+    busy, live = {guest.node for guest in book.guests()}, book.agents()
+    unused = [host for index, (host, _) in enumerate(hosts) if index not in working]
+    return [host for host in unused if host in live and host not in busy]
+
+
+async def _move(book: Ledger, guest: Whereabouts, target: str, *, alone: bool) -> Move:
+    agents = _agents(book)
+    request = {"guest": guest.name, "to": agents[target], "alone": alone}
+    with await lines.call(guest.agent, "send", **request) as line:
+        pause = (await line.receive())["pause"]
+    catching.write_hostfile(book, None)
+    with contextlib.suppress(OsvhpcError):  # the old node passes frames on for those that miss it
+        async with _everyone(book, "forget", number=guest.number) as told:
+            await together(line.receive() for line in told)
+    return Move(guest.name, guest.node, target, pause)
+
+
+def _chosen(book: Ledger, subject: str) -> list[Whereabouts]:
+    guests = book.guests()
+    if not (found := [g for g in guests if g.name == subject or lines.same_host(g.node, subject)]):
+        known = sorted({name for guest in guests for name in (guest.name, guest.node)})
+        raise UsageError(f"the job has no guest named or on {subject}", suggestion(subject, known))
+    return found
+
+
+async def migrate(book: Ledger, subject: str, to: str | None) -> list[Move]:
+    """Moves the guest named SUBJECT, or all on the node of that name. By default, to a spare."""
+    agents = _agents(book)
+    if not book.job().system:
+        raise UsageError("a lone mpirun has no nodes to move to", "use vsub or `osvhpc job run`")
+    guests = _chosen(book, subject)
+    targets = [node for node in agents if lines.same_host(node, to)] if to else _spare_nodes(book)
+    if to and not targets:
+        raise UsageError(f"{to} is not one of the job's nodes", suggestion(to, sorted(agents)))
+    if not targets:
+        raise OsvhpcError(
+            "the job has no spare node", "name one with --to, or submit with spare_nodes=1"
+        )
+    if guests[0].node in targets:
+        raise UsageError(f"{guests[0].name} is on {to} already", "name another node")
+    moves: list[Move] = []
+    while len(moves) < len(guests):
+        try:
+            moves.append(await _move(book, guests[len(moves)], targets[0], alone=not to))
+        except OsvhpcError:
+            if not (targets := targets[1:]):
+                raise
+    return moves
