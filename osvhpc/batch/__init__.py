@@ -1,0 +1,1 @@
+"""Batch systems: their allocations, submission and hooks."""

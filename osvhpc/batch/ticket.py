@@ -1,0 +1,65 @@
+"""What a job tells the hooks, which get none of its environment.
+
+It travels as one word, in Torque's `-l other=` or Slurm's `--comment`. Anyone can write one, so
+root reads it as untrusted text, and hands its parts only to processes that run as the user.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from typing import NamedTuple
+
+_PREFIX = "osvhpc1-"
+_LONGEST = 1400  # Torque gives hooks 2048 bytes for all resources
+_SETTING = re.compile(r"OSVHPC_[A-Z_]+|XDG_[A-Z]+_HOME")
+
+
+class Ticket(NamedTuple):
+    flags: list[str]
+    env: dict[str, str]
+    guests: int | str
+    """On each node, or "numa"."""
+    taps: bool
+    ramdisk: bool
+    complete: bool = True
+    """False if the flags did not fit, so that a prologue cannot know what to boot."""
+
+
+def encode(ticket: Ticket) -> str:
+    for each in (
+        ticket,
+        ticket._replace(flags=[], complete=False),
+        ticket._replace(flags=[], env={}, complete=False),
+    ):
+        data = json.dumps(each, separators=(",", ":")).encode()
+        word = _PREFIX + base64.urlsafe_b64encode(data).decode().rstrip("=")
+        if len(word) <= _LONGEST:
+            break
+    return word
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", value)
+
+
+def _is_sound(ticket: Ticket) -> bool:
+    return (
+        isinstance(ticket.flags, list)
+        and isinstance(ticket.env, dict)
+        and all(map(_is_text, [*ticket.flags, *ticket.env.values()]))
+        and all(flag.startswith(("--guest=", "--vm=")) for flag in ticket.flags)
+        and all(map(_SETTING.fullmatch, ticket.env))
+        and (ticket.guests == "numa" or (type(ticket.guests) is int and ticket.guests > 0))
+    )
+
+
+def find(text: str) -> Ticket | None:
+    """The last ticket in TEXT. A job whose ticket is not sound is treated as one without."""
+    words = re.findall(rf"{_PREFIX}([\w-]{{1,{_LONGEST}}})", text, re.ASCII)
+    try:
+        ticket = Ticket(*json.loads(base64.urlsafe_b64decode(words[-1] + "==")))
+    except (IndexError, ValueError, TypeError, RecursionError):
+        return None
+    return ticket if _is_sound(ticket) else None

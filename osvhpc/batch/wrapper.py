@@ -1,0 +1,51 @@
+"""The script that the batch system gets: the user's directives, one command, and the task as data.
+
+The user's script travels inside it, so a job runs the script as it was when it was submitted.
+"""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from osvhpc.batch import installation
+from osvhpc.core.errors import OsvhpcError
+
+FORMAT = 1
+_DATA = "#| "
+_START = "# The job, as data:"
+
+
+class Task(NamedTuple):
+    name: str
+    script: str | None
+    """None asks for a shell."""
+    arguments: list[str]
+    shell: str | None
+    flags: list[str] | None
+    """`--guest` and `--vm`. None asks for no guests."""
+    env: dict[str, str]
+    folder: str | None
+    """Where it starts, if that is not where the batch system starts it."""
+
+
+def render(task: Task, head: Sequence[str]) -> str:
+    lines = None if task.script is None else task.script.splitlines(keepends=True)
+    data = json.dumps({"format": FORMAT, **task._asdict(), "script": lines}, indent=1)
+    start = shlex.join(installation.call("osvhpc.cli.vsub_start", "main"))
+    parts = ["#!/bin/sh", *head, f'exec {start} "$0" "$@"', _START]
+    return "\n".join([*parts, *(_DATA + line for line in data.splitlines()), ""])
+
+
+def read(text: str) -> Task:
+    lines = text.rpartition(f"\n{_START}\n")[2].splitlines()
+    try:
+        record = json.loads("".join(line[len(_DATA) :] for line in lines if line.startswith(_DATA)))
+        if record.pop("format") == FORMAT:
+            script = record.pop("script")
+            return Task(script=None if script is None else "".join(script), **record)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise OsvhpcError("this job's script is damaged, or from another osvhpc", "submit it again")
