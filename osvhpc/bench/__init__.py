@@ -1,0 +1,1 @@
+"""Measurements, always beside bare metal's from the same run."""

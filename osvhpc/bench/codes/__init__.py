@@ -1,0 +1,1 @@
+"""Real programs, run on bare metal and in guests, and their results compared."""

@@ -1,0 +1,86 @@
+"""Finds what dead jobs left in the user's home. A job that may be alive is left alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from osvhpc.core import places
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.job import saves
+from osvhpc.job.ledger import Ledger
+from osvhpc.telemetry import presence, status
+from osvhpc.telemetry.presence import Agent, Sign
+
+_UNCLAIMED_SECONDS = 24 * 3600
+"""Files with no job's record may be those of a job that is about to write one."""
+
+
+class Leftovers(NamedTuple):
+    paths: list[Path]
+    silent: list[tuple[str, Agent]]
+    """Agents that may be dead or alive, each with its job's id."""
+
+
+def _age(folder: Path) -> float:
+    """Of the newest thing in it."""
+    newest = 0.0
+    for path in (folder, *folder.glob("*"), *folder.glob("*/*")):
+        with contextlib.suppress(OSError):
+            newest = max(newest, path.lstat().st_mtime)
+    return time.time() - newest
+
+
+def _folders(parent: str | Path) -> list[Path]:
+    return sorted(path for path in Path(parent).glob("[!.]*") if path.is_dir())
+
+
+def _uncommitted(home: Path) -> list[Path]:
+    if not (home / "save.json").exists():
+        return [home]
+    try:
+        kept = saves.find(home.name).folder
+    except OsvhpcError:  # damaged or from a newer osvhpc, so any folder may be the save
+        return []
+    return [folder for folder in _folders(home) if folder != kept]
+
+
+def _of_dead_job(book: Ledger, agents: list[Agent], older_than: float | None) -> Iterator[Path]:
+    if older_than is not None and _age(book.folder) >= older_than:
+        yield book.folder
+        return
+    yield from (agent.record for agent in agents)
+    yield from filter(os.path.lexists, (book.folder / "disks", book.folder / "keys"))
+
+
+def find(older_than: float | None) -> Leftovers:
+    """With OLDER_THAN, also the ledgers in which nothing has changed for so many seconds."""
+    homes = _folders(places.saves())  # first, so that a job that starts meanwhile has none here
+    books = [Ledger(folder) for folder in _folders(places.jobs())]
+    jobs = dict(status.readable(books))
+    surveyed = dict(zip(books, presence.survey(books), strict=True))
+    spared: set[str] = set()
+    for book, agents in surveyed.items():
+        job = jobs.get(book)
+        if job:
+            may_start = not agents and status.is_starting(book, job)
+        else:
+            may_start = _age(book.folder) < _UNCLAIMED_SECONDS
+        if may_start or any(agent.sign is not Sign.DEAD for agent in agents):
+            # A requeued job's script is in the ledger of its first run.
+            batch_id = job and job.batch_id
+            spared |= {book.folder.name, Ledger.of(batch_id).folder.name if batch_id else ""}
+    found = Leftovers([], [])
+    for book, agents in surveyed.items():
+        found.silent.extend((book.folder.name, each) for each in agents if each.sign is Sign.SILENT)
+        if book.folder.name not in spared:
+            found.paths.extend(_of_dead_job(book, agents, older_than))
+    dead = {book.folder.name for book in books} - spared
+    for home in homes:
+        if home.name in dead or (home.name not in spared and _age(home) > _UNCLAIMED_SECONDS):
+            found.paths.extend(_uncommitted(home))
+    return found

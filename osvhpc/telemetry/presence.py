@@ -1,0 +1,93 @@
+"""Whether a job's agents live. A node that crashes leaves their records behind."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import enum
+import json
+import os
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.job.ledger import Ledger
+from osvhpc.job.sampling import HEARTBEAT_SECONDS
+from osvhpc.net import lines
+
+_ANSWER_SECONDS = 3
+_MISSED_BEATS = 3
+_AT_ONCE = 256
+
+
+class Sign(enum.Enum):
+    ALIVE = enum.auto()
+    SILENT = enum.auto()
+    """Its node may be down or cut off, or it may be stopped."""
+    DEAD = enum.auto()
+
+
+class Agent(NamedTuple):
+    node: str
+    record: Path
+    sign: Sign
+
+    @property
+    def pid(self) -> int:
+        return _pid(self.record)
+
+
+def _pid(record: Path) -> int:
+    return int(record.stem.rpartition(".")[2])
+
+
+async def _call(record: Path, address: lines.Address, sample: bool) -> Sign | None:
+    """None if the call shows nothing either way."""
+    is_here = lines.same_host(address.host, socket.gethostname())
+    if not is_here and not address.port:
+        return None
+    try:
+        line = await asyncio.wait_for(lines.connect(address), _ANSWER_SECONDS)
+    except (ConnectionRefusedError, lines.LineError):  # or another program has the port now
+        return Sign.DEAD
+    except FileNotFoundError:  # a batch system may give the job a /tmp of its own
+        return None if os.path.exists(f"/proc/{_pid(record)}") else Sign.DEAD
+    except (OSError, asyncio.TimeoutError):
+        return None
+    with line, contextlib.suppress(OsvhpcError, asyncio.TimeoutError):
+        if sample:
+            await asyncio.wait_for(line.ask(do="sample"), _ANSWER_SECONDS)
+    return Sign.ALIVE
+
+
+async def _probe(record: Path, turn: asyncio.Semaphore, sample: bool) -> Agent | None:
+    try:
+        with record.open("rb") as file:  # opening makes NFS fetch the time anew
+            node, given = json.load(file)
+            quiet = time.time() - os.fstat(file.fileno()).st_mtime
+        address = lines.Address(*given)
+        _pid(record)
+    except (OSError, ValueError, TypeError):
+        return None
+    async with turn:
+        sign = await _call(record, address, sample)
+    beats = quiet < (_MISSED_BEATS + 0.5) * HEARTBEAT_SECONDS
+    return Agent(node, record, sign or (Sign.ALIVE if beats else Sign.SILENT))
+
+
+def survey(books: Sequence[Ledger], *, sample: bool = False) -> list[list[Agent]]:
+    """The agents of each job. With SAMPLE, those that can be called take a sample first."""
+
+    async def of_job(book: Ledger, turn: asyncio.Semaphore) -> list[Agent]:
+        records = sorted(book.folder.glob("agents/[!.]*"))
+        found = await asyncio.gather(*(_probe(record, turn, sample) for record in records))
+        return list(filter(None, found))
+
+    async def of_all() -> list[list[Agent]]:
+        turn = asyncio.Semaphore(_AT_ONCE)
+        return await asyncio.gather(*(of_job(book, turn) for book in books))
+
+    return asyncio.run(of_all())

@@ -1,0 +1,142 @@
+"""A job as it is now: its state, its guests, and what they have used."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.job import ledger
+from osvhpc.job.ledger import Job, Ledger
+from osvhpc.job.sampling import GUEST_GAUGES
+from osvhpc.telemetry import presence, usage
+from osvhpc.telemetry.presence import Agent, Sign
+from osvhpc.telemetry.usage import Record
+
+LIVE = ("starting", "running", "suspended")
+_STARTING_SECONDS = 60
+
+
+class Guest(NamedTuple):
+    name: str
+    node: str
+    kind: str
+    state: str
+    figures: Record
+    phases: dict[str, float]
+    """The seconds that it has spent in each, counted when a phase ends."""
+    ranks: list[Record]
+
+
+class Status(NamedTuple):
+    job: Job
+    book: Ledger
+    state: str
+    exit_status: int | None
+    until: float
+    """Now, or the last that was heard of it."""
+    guests: list[Guest]
+    events: list[Record]
+
+    @property
+    def seconds(self) -> float:
+        return max(self.until - self.job.started, 0)
+
+    def to_json(self) -> Record:
+        job = self.job
+        guests = [guest._asdict() for guest in self.guests]
+        return {
+            **{key: getattr(job, key) for key in ("id", "name", "user", "command", "cwd")},
+            "state": self.state,
+            "status": self.exit_status,
+            "started": job.started,
+            "seconds": self.seconds,
+            "nodes": sorted({guest.node for guest in self.guests}),
+            "guests": [guest.pop("figures") | guest for guest in guests],
+        }
+
+
+def is_starting(book: Ledger, job: Job) -> bool:
+    """Its record comes a moment before its first agent's."""
+    is_new = time.time() - job.started < _STARTING_SECONDS
+    return is_new and not any(book.folder.glob("events/*"))
+
+
+def _outcome(job: Job, events: list[Record]) -> tuple[str, int | None]:
+    """How a job that has no agent left came to its end."""
+    last = "job-end" if job.system else "launch-end"
+    statuses = [event["status"] for event in events if event["event"] == last]
+    kinds = {event["event"] for event in events}
+    if "failure" in kinds:
+        return "failed", next(filter(None, statuses), OsvhpcError.status)
+    if statuses:
+        return "ended", next(filter(None, statuses), 0)
+    # An mpirun that is interrupted, or sees a rank fail, kills the rest before they can report.
+    return "ended" if "guest-end" in kinds and not job.system else "lost", None
+
+
+def _guests(book: Ledger, events: list[Record], alive: set[str], otherwise: str) -> list[Guest]:
+    accounts = dict(usage.replay(usage.records(book, events)))
+    phases: dict[str, dict[str, float]] = {}
+    for event in events:
+        if event["event"] == "phase":
+            spent = phases.setdefault(event["guest"], {})
+            spent[event["phase"]] = round(spent.get(event["phase"], 0) + event["seconds"], 6)
+    found = []
+    for place in book.guests():
+        state = place.state if place.node in alive else otherwise
+        account = accounts.get(place.name) or usage.Account()
+        figures, ranks = account.figures(), account.ranks()
+        if place.node not in alive:
+            figures = {name: value for name, value in figures.items() if name not in GUEST_GAUGES}
+            ranks = [rank | {"running": False} for rank in ranks]
+        spent = phases.get(place.name, {})
+        found.append(Guest(place.name, place.node, place.kind, state, figures, spent, ranks))
+    return found
+
+
+def _status(book: Ledger, job: Job, agents: list[Agent]) -> Status:
+    events, exit_status = book.events(), None
+    alive = {agent.node for agent in agents if agent.sign is Sign.ALIVE}
+    if alive:
+        states = {guest.state for guest in book.guests() if guest.node in alive}
+        state = next((each for each in ("suspended", "running") if each in states), "starting")
+    elif not agents and is_starting(book, job):
+        state = "starting"
+    else:
+        state, exit_status = _outcome(job, events)
+        if state == "lost" and any(agent.sign is Sign.SILENT for agent in agents):
+            state = "unreachable"
+    guests = _guests(book, events, alive, "lost" if state in LIVE else state)
+    heard = (record["time"] for record in [*events, *usage.records(book, [])])
+    until = time.time() if state in LIVE else max(heard, default=job.started)
+    return Status(job, book, state, exit_status, until, guests, events)
+
+
+def of(word: str) -> Status:
+    book = ledger.find(word)
+    return _status(book, book.job(), presence.survey([book], sample=True)[0])
+
+
+def readable(books: Sequence[Ledger]) -> list[tuple[Ledger, Job]]:
+    """One damaged ledger must not hide the others."""
+    found = []
+    for book in books:
+        try:
+            found.append((book, book.job()))
+        except OsvhpcError:
+            continue
+    return found
+
+
+def listing(*, ended: bool) -> list[Status]:
+    """The user's live jobs, oldest first, and with ENDED all the others too."""
+    jobs = sorted(readable(ledger.every()), key=lambda pair: pair[1].started)
+    surveyed = presence.survey([book for book, _ in jobs], sample=True)
+    found = [
+        _status(book, job, agents)
+        for (book, job), agents in zip(jobs, surveyed, strict=True)
+        if ended or agents or is_starting(book, job)
+    ]
+    return [status for status in found if ended or status.state in LIVE]
