@@ -1,0 +1,5 @@
+"""`python -m osvhpc` is the `osvhpc` command."""
+
+from osvhpc.cli.main import main
+
+main()

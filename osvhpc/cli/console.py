@@ -1,0 +1,67 @@
+"""`osvhpc console`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+import click
+
+from osvhpc.core import places
+from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
+from osvhpc.job import ledger
+from osvhpc.job.ledger import Ledger, Whereabouts
+from osvhpc.net import lines
+from osvhpc.telemetry import presence, text
+
+_MOVE_SECONDS = 30
+
+
+def _choose(book: Ledger, word: str | None) -> Whereabouts:
+    job = book.folder.name
+    if all(agent.sign is presence.Sign.DEAD for agent in presence.survey([book])[0]):
+        raise OsvhpcError(
+            f"job {job} is not running, and a console ends with its guest",
+            f"those of guests that failed are kept in {places.logs()}",
+        )
+    if not (guests := book.guests()):
+        raise OsvhpcError(f"job {job} has no guest yet", "try again in a moment")
+    for guest in guests:
+        if word in (None, guest.name):
+            return guest
+    names = [guest.name for guest in guests]
+    raise UsageError(f"job {job} has no guest {word!r}", suggestion(str(word), names))
+
+
+async def _show(guest: Whereabouts, follow: bool) -> bool:
+    """Says whether the guest has moved to another node."""
+    with await lines.call(guest.agent, "console", guest=guest.name, follow=follow) as line:
+        line.break_on_silence()
+        try:
+            while "output" in (message := await line.receive()):
+                click.echo(text.console(message["output"]), nl=False)
+        except lines.LineError:
+            if follow:  # the agent ends with the job
+                return False
+            raise
+        return bool(message["moved"])
+
+
+async def _follow(book: Ledger, guest: Whereabouts, follow: bool) -> None:
+    while await _show(guest, follow):
+        for _ in range(_MOVE_SECONDS):
+            if (now := book.locate(guest.number)) and now.node != guest.node:
+                guest = now
+                break
+            await asyncio.sleep(1)
+
+
+@click.command("console")
+@click.argument("job")
+@click.argument("guest", required=False)
+@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+def command(job: str, guest: str | None, follow: bool) -> None:
+    """Print the console of a guest of JOB, by default the first."""
+    book = ledger.find(job)
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(_follow(book, _choose(book, guest), follow))

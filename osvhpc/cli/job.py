@@ -1,0 +1,77 @@
+"""`osvhpc job`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import click
+
+from osvhpc.batch import allocation
+from osvhpc.job import early_job, folders, lasting, leader
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def _guest_options(function: F) -> F:
+    vm = click.option("--vm", multiple=True, metavar="KEY=VALUE,...", help="As for mpirun.")
+    return click.option("--guest", metavar="auto|osv|linux", help="The kind of guest.")(
+        vm(function)
+    )
+
+
+def lead(
+    words: list[str],
+    guest: str | None,
+    vm: list[str],
+    nodes: str | None = None,
+    name: str | None = None,
+) -> None:
+    given = allocation.detect(os.environ)
+    if nodes:
+        given = given._replace(hosts=allocation.hosts(nodes))
+    logging.disable()
+    job = leader.describe(given, words, name, guest, vm)
+    sys.exit(leader.run(given, job, lambda text: click.echo(f"osvhpc: {text}", err=True)))
+
+
+@click.group("job")
+def command() -> None:
+    """Keep guests up for a whole script."""
+
+
+@command.command(context_settings={"allow_interspersed_args": False})
+@_guest_options
+@click.option("--nodes", metavar="HOST:SLOTS,...", help="By default, the batch job's or this one.")
+@click.option("--name", help="The job's name in listings and reports.")
+@click.argument("words", metavar="COMMAND [ARGS]...", nargs=-1, required=True)
+def run(
+    guest: str | None,
+    vm: tuple[str, ...],
+    nodes: str | None,
+    name: str | None,
+    words: tuple[str, ...],
+) -> None:
+    """Boot guests on every node, and run COMMAND with all its mpirun lines in them."""
+    lead(list(words), guest, list(vm), nodes, name)
+
+
+@command.command()
+@_guest_options
+@click.option("--id", "job", required=True, help="The batch job's id.")
+@click.option("--nodes", required=True, metavar="HOST:SLOTS,...", help="All the job's nodes.")
+def boot(guest: str | None, vm: tuple[str, ...], job: str, nodes: str) -> None:
+    """For a prologue: start this node's guests ahead of the job's script."""
+    given = allocation.Allocation("prologue", job, allocation.hosts(nodes))
+    early_job.start(leader.describe(given, ["true"], None, guest, list(vm)))
+
+
+@command.command()
+@click.argument("job")
+def stop(job: str) -> None:
+    """For an epilogue: end this node's guests of JOB, and remove what they left."""
+    lasting.stop(job)
+    folders.sweep()

@@ -1,0 +1,65 @@
+"""`osvhpc mpirun` and `osvhpc exec`: our options come first, and the rest is not ours to read."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from osvhpc.core.errors import UsageError
+
+
+def split_options(arguments: list[str]) -> tuple[str | None, list[str], list[str]]:
+    """`--guest`, every `--vm`, and what follows them."""
+    given: dict[str, list[str]] = {"--guest": [], "--vm": []}
+    rest = list(arguments)
+    while rest and (flag := rest[0].partition("=")[0]) in given:
+        _, equals, value = rest.pop(0).partition("=")
+        if not equals and not rest:
+            raise UsageError(f"{flag} needs a value", "write --guest KIND or --vm KEY=VALUE")
+        given[flag].append(value if equals else rest.pop(0))
+    return next(reversed(given["--guest"]), None), given["--vm"], rest[rest[:1] == ["--"] :]
+
+
+def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) -> None:
+    from mpirun_shim import guest_commands, kinds, launch
+    from osvhpc.core import settings
+
+    chosen = settings.load(guest, vm)
+    real = launch.find_real(name, chosen.mpirun)
+    kind = kinds.identify(real)
+    flags, arguments = guest_commands.admit(chosen, vm, arguments)
+    if flags != vm:
+        vm, chosen = flags, settings.load(guest, flags)
+    env = launch.environment(guest, vm)
+    if "PATH" in os.environ:  # it may have gained stubs
+        env["PATH"] = os.environ["PATH"]
+    words = launch.command_line(kind, chosen, real, arguments, env)
+    if launch.needs_a_job(kind, chosen, arguments):
+        import shutil
+
+        from osvhpc.cli import job
+
+        by_name = shutil.which(base := os.path.basename(real)) == real
+        plain = [base if by_name else real, *arguments]
+        job.lead(words if kind == kinds.HYDRA else plain, guest, vm)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
+        signal.signal(number, signal.SIG_DFL)
+    launch.start_agent_ahead(env, [str(guest), *vm, *arguments])
+    os.execve(real, words, env)
+
+
+def run(verb: str, arguments: list[str]) -> bool:
+    """Replaces or ends this process, unless the user asks for help: then it returns False."""
+    if arguments[:1] in (["--help"], ["-h"]):
+        return False
+    guest, vm, rest = split_options(arguments)
+    if not rest or (verb == "exec" and rest[0].startswith("-") and "--" not in arguments):
+        problem = f"unknown option {rest[0]}" if rest else "no program was given"
+        raise UsageError(problem, f"see `osvhpc {verb} --help`")
+    if verb == "mpirun":
+        mpirun("mpirun", guest, vm, rest)
+    else:
+        from osvhpc.job import standin
+
+        standin.run(rest, guest, vm)
+    return True

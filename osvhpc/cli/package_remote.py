@@ -1,0 +1,107 @@
+"""The verbs of `osvhpc package` that deal with repositories."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from pathlib import Path
+
+import click
+
+from osvhpc.cli import package_output as output
+from osvhpc.cli import package_subjects as subjects
+from osvhpc.cli.package_output import notify
+from osvhpc.composer import recipes
+from osvhpc.core.errors import UsageError
+from osvhpc.packages import archive, intake, pack, package, repository_index, store
+from osvhpc.packages.manifest import Manifest
+
+_from_option = click.option(
+    "--from",
+    "addresses",
+    multiple=True,
+    metavar="REPOSITORY",
+    help="A folder, a web address, github:OWNER/REPOSITORY[@TAG] or s3://BUCKET. May be repeated.",
+)
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[REQUIREMENT|FOLDER]...")
+@_from_option
+def pull(words: tuple[str, ...], addresses: tuple[str, ...]) -> None:
+    """Download packages and all that they require.
+
+    For a FOLDER, by default this one, get what it requires or what its lock file pins.
+    """
+    from osvhpc.cli import progress  # these two are slow to import, and few verbs need them
+    from osvhpc.packages import pulling
+
+    remote = pulling.Remote(addresses, notify)
+    folders = [Path(word) for word in words or ["."] if subjects.is_path(word)]
+    wants = [word for word in words if not subjects.is_path(word)]
+    done: list[store.Stored] = []
+    try:
+        with progress.downloads() as report:
+            for_folders = (pulling.pull_for(folder, remote, report) for folder in folders)
+            for stored in itertools.chain(pulling.pull(wants, remote, report), *for_folders):
+                done.append(stored)
+    finally:  # while the bars show, they would send these lines to stderr
+        for stored in done:
+            output.announce("stored", stored.manifest.label, stored.sha256)
+
+
+@click.command()
+@click.argument("text", default="")
+@_from_option
+@output.json_option
+def search(text: str, addresses: tuple[str, ...], as_json: bool) -> None:
+    """List the packages in repositories that have TEXT in their names."""
+    from osvhpc.packages import pulling
+
+    remote = pulling.Remote(addresses, notify)
+    rows = [
+        each.manifest.to_json()
+        | {key: getattr(each, key) for key in ("name", "sha256", "size", "repository", "release")}
+        for each in remote.search(text)
+    ]
+    columns = ("name", "version", "release", "repository", "title")
+    output.table(rows, columns, as_json=as_json, if_empty=f"no such package in {remote}")
+
+
+def _archive(word: str, scratch: Path) -> tuple[Manifest, Path]:
+    if not subjects.is_path(word):
+        stored = subjects.stored(word)
+        return stored.manifest, stored.archive
+    path = Path(word)
+    if path.is_dir():
+        pack.write(package.entries(package.from_folder(path, notify), notify), scratch)
+        path = scratch
+    return archive.examine(intake.check_file(path), word, notify).manifest, path
+
+
+def _requirements(word: str, manifest: Manifest) -> list[tuple[Manifest, Path]]:
+    is_folder = subjects.is_path(word) and Path(word).is_dir()
+    root = Path(word) if is_folder else [str(each) for each in manifest.require]
+    found = recipes.resolve(root, notify).packages
+    kept = (store.find(each.name, each.sha256) for each in found if each.sha256)
+    return [(each.manifest, each.archive) for each in kept if each]
+
+
+@click.command()
+@click.argument("words", nargs=-1, required=True, metavar="NAME|FOLDER|FILE.mpm...")
+@click.option("--to", "folder", required=True, metavar="FOLDER", help="The repository's folder.")
+@click.option("--with-requirements", is_flag=True, help="Publish all that they require too.")
+@click.option("--replace", is_flag=True, help="Replace a version that has other contents.")
+def publish(words: tuple[str, ...], folder: str, with_requirements: bool, replace: bool) -> None:
+    """Add packages to a repository in a folder, which any web server can serve."""
+    if "://" in folder or folder.startswith("github:"):
+        raise UsageError("only a folder can be published to", "publish to one, then upload it")
+    with tempfile.TemporaryDirectory() as scratch:
+        archives: dict[Path, Manifest] = {}
+        for number, word in enumerate(words):
+            manifest, path = _archive(word, Path(scratch, f"{number}.mpm"))
+            required = _requirements(word, manifest) if with_requirements else []
+            archives |= {path: each for each, path in (*required, (manifest, path))}
+        pairs = [(manifest, path) for path, manifest in archives.items()]
+        for row in repository_index.publish(pairs, Path(folder), replace=replace):
+            output.announce("published", row.manifest.label, row.sha256)

@@ -1,0 +1,51 @@
+"""`osvhpc suspend`, `resume`, `checkpoint` and `migrate`."""
+
+from __future__ import annotations
+
+import asyncio
+
+import click
+
+from osvhpc.core.values import MIB
+from osvhpc.job import ledger, steering
+
+
+def _save(job: str, phase: str) -> str:
+    save = asyncio.run(steering.save(ledger.find(job), phase))
+    guests = f"{len(save.guests)} guest{'s' * (len(save.guests) != 1)}"
+    return f"saved {guests} of job {save.job} ({save.size / MIB:.0f} MiB)"
+
+
+@click.command()
+@click.argument("job")
+def suspend(job: str) -> None:
+    """Save all of JOB's guests to disk, and end their QEMU processes."""
+    click.echo(f"{_save(job, 'suspend')}; it waits for `osvhpc resume`")
+
+
+@click.command()
+@click.argument("job")
+def checkpoint(job: str) -> None:
+    """Save JOB for a later job to go on from, and let it run on."""
+    click.echo(f"{_save(job, 'checkpoint')}; a later job takes it with restore=")
+
+
+@click.command()
+@click.argument("job")
+def resume(job: str) -> None:
+    """Carry on with a suspended JOB."""
+    asyncio.run(steering.resume(book := ledger.find(job)))
+    click.echo(f"resumed job {book.job().id}")
+
+
+@click.command()
+@click.argument("job")
+@click.argument("subject", metavar="GUEST|NODE")
+@click.option("--to", metavar="NODE", help="One of the job's nodes; by default, a spare one.")
+def migrate(job: str, subject: str, to: str | None) -> None:
+    """Move one of JOB's guests, or all that are on a node, while they run."""
+    for move in asyncio.run(steering.migrate(ledger.find(job), subject, to)):
+        click.echo(
+            f"moved {move.guest} from {move.origin} to {move.target}; "
+            f"it paused for {move.pause * 1000:.0f} ms"
+        )

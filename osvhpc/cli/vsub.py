@@ -1,0 +1,153 @@
+"""`vsub`, and the `qsub` shim: submits a job whose mpirun lines run in guests."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from osvhpc.batch import qsub, script, submission, systems
+from osvhpc.batch.submission import PIPED, Request, Submission
+from osvhpc.cli.main import guarded
+from osvhpc.core import files, places, settings
+from osvhpc.core.errors import UsageError
+from osvhpc.core.options import SECTIONS, Settings
+
+_HELP = """\
+Usage: vsub [QSUB_OPTIONS] [-vm [KEY=VALUE,...]]... [SCRIPT [ARGS]...]
+
+  Submit a job to Torque or Slurm, and run its mpirun lines in guests.
+  Without -vm, here or on a `#PBS -vm` line, the job gets no guests.
+
+Options:
+  -vm [KEY=VALUE,...]     Use guests, for example -vm distro=osv,ram=2G.
+  --guest auto|osv|linux  The kind of guest.
+  -gf                     Write the generated script here, and submit nothing.
+  --dry-run               Print the command and the script, and submit nothing.
+
+Every other option is qsub's. Under Slurm, --NAME=VALUE goes to sbatch.
+
+Keys:
+"""
+
+
+def _notify(*notices: str) -> None:
+    sys.stderr.write("".join(f"osvhpc: {notice}\n" for notice in notices))
+
+
+def _read(words: qsub.Words) -> tuple[Request, bytes | None]:
+    """The request, and the input if the script came from there."""
+    path, piped = next(iter(words.operands), "-"), None
+    if path != "-":
+        if not os.path.isfile(path):
+            hint = "check the path" + ("; -vm takes KEY=VALUE,KEY=VALUE" if words.vm else "")
+            raise UsageError(f"the script {path} is not a file", hint)
+        data = Path(path).read_bytes()
+    elif qsub.last(words.options, "I") is not None:
+        data = b""
+    else:
+        data = piped = sys.stdin.buffer.read()
+    prefix = qsub.last(words.options, "C")
+    name, text = PIPED if path == "-" else os.path.basename(path), script.decode(data)
+    head = script.read_head(
+        text, name, os.environ.get("PBS_DPREFIX", "#PBS") if prefix is None else prefix
+    )
+    return Request(words, name, text, head), piped
+
+
+def _checked(request: Request, flags: list[str]) -> Settings:
+    chosen = submission.load(flags)
+    submission.check(request, chosen)
+    if (name := chosen.vm.img or chosen.vm.distro) and name != "osv":
+        from osvhpc.guests import images
+
+        images.find(name, chosen.cloud.image_pool)
+    _notify(*chosen.notices, *submission.cores_notice(request, chosen))
+    return chosen
+
+
+def _run(command: list[str], data: bytes | None = None, *, quiet: bool = False) -> int:
+    # Ctrl-C is for the command, which may ask whether to give up a waiting job.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    output = subprocess.DEVNULL if quiet else None
+    status = subprocess.run(command, input=data, stdout=output).returncode
+    return status if status >= 0 else 128 - status
+
+
+@contextlib.contextmanager
+def _written(request: Request, plan: Submission, system: str) -> Iterator[Path]:
+    """The wrapper, under the script's own name, from which the job and its output take theirs."""
+    shared = None
+    if request.has("I"):  # the first node reads it where it is
+        shared = os.path.join(os.path.dirname(places.jobs()), "interactive")
+        os.makedirs(shared, 0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="vsub-", dir=shared) as folder:
+        path = Path(folder, request.name)
+        if shared and system == "torque" and shlex.quote(str(path)) != str(path):
+            raise UsageError(
+                f"Torque cannot start an interactive job from {shared}, as it does not quote that",
+                "set XDG_STATE_HOME to a shared folder whose path has no spaces or quotes",
+            )
+        _write(path, plan)
+        yield path
+
+
+def _write(path: Path, plan: Submission) -> None:
+    with files.replacing(path) as partial:
+        partial.write_bytes(os.fsencode(plan.wrapper))
+        partial.chmod(0o700)
+
+
+def _as_it_is(program: str, words: qsub.Words, piped: bytes | None) -> int:
+    operands = ["--"] * any(each.startswith("-") and each != "-" for each in words.operands)
+    command = [program, *words.passed, *operands, *words.operands]
+    if not (words.dry_run or words.generate):
+        return _run(command, piped)
+    print(shlex.join(command))
+    return 0
+
+
+def submit(arguments: list[str]) -> int:
+    words = qsub.parse(arguments)
+    if "--help" in words.passed:
+        import textwrap
+
+        keys = ", ".join(SECTIONS["vm"])
+        print(_HELP + textwrap.fill(keys, 80, initial_indent="  ", subsequent_indent="  "))
+        return 0
+    chosen = settings.load(held=False)
+    system, program = systems.find(chosen.batch)
+    if {"--version", "--about"} & set(words.passed):
+        return _run([program, *words.passed])
+    request, piped = _read(words)
+    _notify(*request.head.notices)
+    flags = submission.guest_flags(request) if request.wants_guests else None
+    if flags is not None:
+        chosen = _checked(request, flags)
+    if system == "slurm":
+        plan = submission.for_slurm(program, request, flags, chosen)
+    elif flags is None:
+        return _as_it_is(program, words, piped)
+    else:
+        plan = submission.for_torque(program, request, flags, chosen)
+    if words.dry_run:
+        text = f"{shlex.join([*plan.command, request.name])}\n{plan.wrapper}"
+        sys.stdout.buffer.write(os.fsencode(text))
+        return 0
+    if words.generate:
+        _write(path := Path(f"{request.name}.vsub").absolute(), plan)
+        sys.stdout.buffer.write(os.fsencode(shlex.join([*plan.command, str(path)]) + "\n"))
+        return 0
+    with _written(request, plan, system) as path:
+        return _run([*plan.command, str(path)], quiet=request.has("z") and not request.has("I"))
+
+
+def main() -> None:
+    with guarded():
+        sys.exit(submit(sys.argv[1:]))

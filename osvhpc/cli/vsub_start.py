@@ -1,0 +1,74 @@
+"""The first thing that a job from vsub runs: unpacks the user's script, and starts it."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from osvhpc.batch import allocation, installation, sbatch, script, submission, wrapper
+from osvhpc.cli.main import guarded
+from osvhpc.core import places
+from osvhpc.job import standin
+from osvhpc.job.ledger import Ledger
+
+_KEEP_ALIVE = """\
+"$@"
+echo "osvhpc: the script ended with status $?; its guests stay until you delete the job" >&2
+while sleep 3600; do :; done"""
+_THEN_REMOVE = """trap 'rm -rf -- "$0"' EXIT; trap 'exit 143' TERM; "$@\""""
+
+
+def _unpack(task: wrapper.Task, folder: Path, arguments: list[str]) -> list[str]:
+    """The command that runs the user's script."""
+    shell = task.shell or pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
+    if task.script is None:
+        return [shell, "-i"]
+    (folder / "script").mkdir(0o700, exist_ok=True)
+    path = folder / "script" / task.name
+    path.write_bytes(os.fsencode(task.script))
+    path.chmod(0o700)
+    return [*script.interpreter(task.script, shell), str(path), *task.arguments, *arguments]
+
+
+def _as_under_torque(nodes: allocation.Allocation, folder: Path) -> dict[str, str]:
+    (path := folder / "nodes").write_text("".join(f"{h.name}\n" * h.slots for h in nodes.hosts))
+    slots = [host.slots for host in nodes.hosts]
+    return sbatch.torque_variables(os.environ, slots) | {"PBS_NODEFILE": str(path)}
+
+
+def _start(path: str, arguments: list[str]) -> None:
+    task = wrapper.read(os.fsdecode(Path(path).read_bytes()))
+    os.environ.update(task.env)
+    env = standin.given_environment() | task.env
+    env.pop("OSVHPC_VM", None)  # it is among the flags, with its paths made absolute
+    os.environ.pop("OSVHPC_VM", None)
+    nodes = allocation.detect(os.environ)
+    if task.flags is None:
+        os.makedirs(places.jobs(), 0o700, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=".plain-", dir=places.jobs()))
+        command = ["/bin/sh", "-c", _THEN_REMOVE, str(folder), *_unpack(task, folder, arguments)]
+    else:
+        ledger = Ledger.of(nodes.id)
+        ledger.create()
+        command = _unpack(task, folder := ledger.folder, arguments)
+        if submission.load(task.flags).vm.keep_alive:
+            command = ["/bin/sh", "-c", _KEEP_ALIVE, "sh", *command]
+        ours = ["job", "run", *task.flags, f"--name={task.name}", "--"]
+        command = [*installation.command(), *ours, *command]
+    if nodes.system == "slurm":
+        env |= _as_under_torque(nodes, folder)
+    if task.folder:
+        os.chdir(task.folder)
+        env["PWD"] = task.folder
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(command[0], command, env)
+
+
+def main() -> None:
+    with guarded():
+        _start(sys.argv[1], sys.argv[2:])
