@@ -1,0 +1,1 @@
+from tests.batch.fixtures import *  # noqa: F403

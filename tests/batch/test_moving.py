@@ -1,0 +1,137 @@
+"""Guests that move between a real cluster's nodes while they run."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from osvhpc.bench import foam
+from tests.batch.cluster import wait_for
+from tests.guests import osv  # noqa: F401
+from tests.vm.harness import run
+from tests.vm.steering import assert_whole, await_progress
+
+SCRIPT = """#!/bin/sh
+#PBS -l nodes=3:ppn=1
+cd "$PBS_O_WORKDIR"
+mpirun -np 2 /srv/programs/steady
+mpirun -np 2 /srv/programs/ranks sum >later
+"""
+
+
+@pytest.fixture
+def running(slurm_of_three, osv):  # noqa: F811
+    cluster = slurm_of_three
+    cluster.configure(kernel=osv.env["OSVHPC_KERNEL"])
+    job = cluster.submit(SCRIPT, "-vm", "distro=osv,ram=256M,spare_nodes=1")
+    job.await_files("steps-1")
+    await_progress(job.folder)
+    return cluster, job
+
+
+@contextlib.contextmanager
+def slow_link(cluster, node, rate):
+    cluster.shell(f"tc qdisc add dev eth0 root tbf rate {rate} burst 256k latency 20ms", node)
+    try:
+        yield
+    finally:
+        cluster.shell("tc qdisc del dev eth0 root", node)
+
+
+def guests_on(cluster):
+    return [len(cluster.pids_of("qemu-system", node)) for node in cluster.nodes]
+
+
+def assert_ends_whole(cluster, job):
+    await_progress(job.folder, lambda: job.status() is None)
+    (job.folder / "go").touch()
+    assert job.ended() == 0, job.describe()
+    assert_whole(job.folder, job.stdout)
+    assert (job.folder / "later").read_text().count("received") == 2
+    cluster.assert_clean()
+
+
+def test_a_guest_moves_and_moves_again(running):
+    cluster, job = running
+    assert guests_on(cluster) == [1, 1, 0]
+    with slow_link(cluster, "n2", "200mbit"):  # so that the guest works on through the copy
+        assert "from n2 to n3" in cluster.run("osvhpc", "migrate", job.id, "n2").stdout
+    assert guests_on(cluster) == [1, 0, 1]
+    await_progress(job.folder)
+    cluster.run("osvhpc", "suspend", job.id)
+    assert guests_on(cluster) == [0, 0, 0]
+    cluster.run("osvhpc", "resume", job.id)
+    cluster.run("osvhpc", "migrate", job.id, "vn2-1", "--to", "n1")
+    assert guests_on(cluster) == [2, 0, 0]
+    assert_ends_whole(cluster, job)
+
+
+def test_guests_leave_a_failing_node_by_themselves(running):
+    cluster, job = running
+    mark = "/run/osvhpc/failing"
+    cluster.shell(f"mkdir -p /run/osvhpc; touch {mark}", "n2")
+    try:
+        wait_for(lambda: guests_on(cluster) == [1, 0, 1], explain=job.describe)
+        refused = cluster.run("osvhpc", "migrate", job.id, "n1", "--to", "n2", check=False)
+        assert "n2 is marked as failing" in refused.stderr
+    finally:
+        cluster.shell(f"rm {mark}", "n2")
+    assert_ends_whole(cluster, job)
+
+
+def test_a_move_that_fails_leaves_the_guest_running(running):
+    cluster, job = running
+    with slow_link(cluster, "n2", "20mbit"):
+        words = cluster.command("osvhpc", "migrate", job.id, "n2")
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as moving:
+            received = "cat /sys/class/net/eth0/statistics/rx_bytes"
+            before = int(cluster.shell(received, "n3"))
+            wait_for(lambda: int(cluster.shell(received, "n3")) > before + 2**21)
+            cluster.end("qemu-system", "n3")
+            stderr = moving.communicate()[1]
+    assert (moving.returncode, "Traceback" in stderr) == (125, False)
+    assert guests_on(cluster) == [1, 1, 0]
+    assert_ends_whole(cluster, job)
+
+
+@pytest.mark.parametrize("disturbance", [["suspend", "resume"], ["migrate"]], ids="-".join)
+def test_openfoam_writes_the_same_fields(slurm_of_three, osv, tmp_path, disturbance):  # noqa: F811
+    cluster, case = slurm_of_three, slurm_of_three.workplace()
+    env = foam.prepare("simpleFoam", tmp_path, 2, 4)
+    shutil.copytree(tmp_path, case, dirs_exist_ok=True)
+    solve = ["mpirun", "-np", "2", "simpleFoam", "-parallel"]
+    as_root = ["--allow-run-as-root", "--oversubscribe"]
+    bare = run([solve[0], *as_root, *solve[1:]], tmp_path, os.environ | env)
+
+    cluster.configure(kernel=osv.env["OSVHPC_KERNEL"])
+    script = f'#PBS -l nodes=3:ppn=1\ncd "$PBS_O_WORKDIR"\n{" ".join(solve)}\n'
+    job = cluster.submit(script, "-vm", "distro=osv,ram=512M,spare_nodes=1", folder=case, env=env)
+    wait_for(lambda: "Time = 1" in job.stdout, explain=job.describe)
+    for verb in disturbance:
+        assert "Time = 4" not in job.stdout
+        cluster.run("osvhpc", verb, job.id, *["n2"] * (verb == "migrate"))
+    assert job.ended() == 0, job.describe()
+
+    def solved(output):
+        return [
+            line for line in output.splitlines() if line.startswith("Time") or "Solving" in line
+        ]
+
+    assert solved(job.stdout) == solved(bare.stdout.decode())
+    fields = [name for name in bare.files if "/4/" in name and bare.files[name][1]]
+    assert {"processor0/4/U", "processor1/4/p"} <= set(fields)
+    assert [name for name in fields if (case / name).read_bytes() != bare.files[name][1]] == []
+
+
+def test_a_linux_guest_moves_with_the_script_in_it(slurm):
+    count = "for step in $(seq 400); do echo $step; sleep 0.02; done"
+    options = "--vm img=/srv/debian.qcow2,share_by=none,spare_nodes=1,ram=384M"
+    script = f"#PBS -l nodes=2:ppn=1\ncd /; osvhpc job run {options} sh -c '{count}'\n"
+    job = slurm.submit(script)
+    wait_for(lambda: job.stdout, 300, job.describe)
+    slurm.run("osvhpc", "migrate", job.id, "n1")
+    assert (guests_on(slurm), "400" in job.stdout) == ([0, 1], False)
+    assert job.ended() == 0, job.describe()
+    assert job.stdout.split() == [str(step) for step in range(1, 401)]

@@ -1,0 +1,278 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from osvhpc.composer import rules
+from osvhpc.composer.check import check
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.files import Identity
+from osvhpc.core.programs import find_program
+from tests.unit import native
+
+HERE = "-Wl,-rpath,$ORIGIN"
+TOOLS = """
+#include <stdlib.h>
+#include <unistd.h>
+int compute(void) { return getpid() + 1; }
+int detach(void) { return fork() + 1; }
+int both(void) { return fork() + system("true"); }
+"""
+MPI = "#include <mpi.h>\nint main(int c, char **v) { MPI_Init(&c, &v); %s MPI_Finalize(); }"
+SPAWN = 'MPI_Comm_spawn("x", 0, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, 0, 0);'
+
+
+@pytest.fixture(scope="module")
+def shared_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(autouse=True)
+def _read_system_libraries_once(home, shared_home, monkeypatch):
+    monkeypatch.setenv("OSVHPC_HOME", str(shared_home))
+
+
+def calling(path, name, *flags):
+    source = f"int {name}(); int main(void) {{ return {name}(); }}"
+    return native.program(path, source, "-fno-builtin", HERE, *flags)
+
+
+def problems(program, **env):
+    """Each without its reason."""
+    return [str(each).partition(":")[0] for each in check(program, env, "/").problems]
+
+
+def kinds(program):
+    return [each.kind for each in check(program, {}, "/").problems]
+
+
+@pytest.mark.parametrize("name", ["simpleFoam", "NPopenmpi"])
+def test_debians_programs_pass(name):
+    if not shutil.which(name):
+        pytest.skip(f"{name} is not installed")
+    assert problems(find_program(name)) == []
+
+
+def test_an_mpi_program_passes_though_open_mpi_imports_fork(tmp_path):
+    report = check(native.program(tmp_path / "app", MPI % "", compiler="mpicc"), {}, "/")
+    assert report.problems == ()
+    assert any("libopen-pal" in note.file and "fork" in note.message for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("body", "level", "expected"),
+    [("", "-O0", []), ("", "-O2", []), (SPAWN, "-O0", ["app calls MPI_Comm_spawn"])],
+)
+def test_mpis_cpp_header_is_not_a_call_to_spawn(tmp_path, body, level, expected):
+    app = native.program(tmp_path / "app", MPI % body, level, compiler="mpicxx", language="c++")
+    assert problems(app) == expected
+
+
+def test_spawning_ranks_fails(tmp_path):
+    app = native.program(tmp_path / "app", MPI % SPAWN, compiler="mpicc")
+    assert problems(app) == ["app calls MPI_Comm_spawn"]
+
+
+@pytest.mark.parametrize("name", ["fork", "system", "popen", "posix_spawn", "execvp", "shmget"])
+def test_an_unserved_call_fails_by_name(tmp_path, name):
+    assert problems(calling(tmp_path / "app", name)) == [f"app calls {name}"]
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("print *, 1", []),
+        ("call execute_command_line('true')", ["app calls _gfortran_execute_command_line_i4"]),
+        ("call system('true')", ["app calls _gfortran_system_sub"]),
+    ],
+)
+def test_fortran(tmp_path, statement, expected):
+    app = native.program(tmp_path / "app", f"{statement}\nend\n", "-ffree-form", language="f95")
+    assert problems(app) == expected
+
+
+def test_a_program_with_no_sections_is_still_read(tmp_path):
+    path = Path(calling(tmp_path / "app", "fork"))
+    path.write_bytes(native.without_sections(path.read_bytes()))
+    assert problems(str(path)) == ["app calls fork"]
+
+
+@pytest.mark.parametrize("flags", ["-O0", "-O2", "-O2 -fno-plt", "-O2 -s"])
+def test_a_librarys_import_counts_only_if_it_is_reached(tmp_path, flags):
+    tools = native.library(tmp_path / "libtools.so", TOOLS, *flags.split())
+    report = check(calling(tmp_path / "a", "compute", tools), {}, "/")
+    assert report.problems == ()
+    assert [str(note) for note in report.notes] == ["libtools.so imports fork, system"]
+    app = calling(tmp_path / "b", "detach", tools)
+    assert problems(app) == ["libtools.so calls fork in detach"]
+
+
+@pytest.mark.parametrize("name", ["libmpitools.so", "libevents.so", "libfabrication.so"])
+def test_a_name_like_a_well_known_one_is_still_traced(tmp_path, name):
+    app = calling(tmp_path / "app", "detach", native.library(tmp_path / name, TOOLS))
+    assert problems(app) == [f"{name} calls fork in detach"]
+
+
+def test_every_call_is_followed_through_a_chain_of_libraries(tmp_path):
+    tools = native.library(tmp_path / "libtools.so", TOOLS)
+    source = "int both(), compute(); int risky() { both(); } int safe() { compute(); }"
+    outer = native.library(tmp_path / "libouter.so", source, tools, HERE)
+    assert problems(calling(tmp_path / "a", "safe", outer)) == []
+    assert problems(calling(tmp_path / "b", "risky", outer)) == [
+        "libtools.so calls fork in risky",
+        "libtools.so calls system in risky",
+    ]
+
+
+def test_a_constructor_counts_even_when_preloaded(tmp_path):
+    source = 'extern "C" int fork(); struct Early { Early() { fork(); } } early;'
+    early = native.library(tmp_path / "libearly.so", source, "-O2", language="c++")
+    expected = ["libearly.so calls fork as it loads"]
+    assert problems(calling(tmp_path / "a", "getpid", early)) == expected
+    assert problems(calling(tmp_path / "b", "getpid"), LD_PRELOAD=early) == expected
+
+
+def test_code_that_cannot_be_traced_is_refused(tmp_path):
+    tools = native.library(tmp_path / "libtools.so", TOOLS, "-fno-asynchronous-unwind-tables")
+    found = problems(calling(tmp_path / "app", "compute", tools))
+    assert "libtools.so calls fork in code that cannot be traced" in found
+
+
+def test_a_librarys_own_function_may_share_a_calls_name(tmp_path):
+    genes = native.library(tmp_path / "libgenes.so", "int splice(void) { return 0; }")
+    assert problems(calling(tmp_path / "a", "splice", genes)) == []
+    assert problems(calling(tmp_path / "b", "splice")) == ["b calls splice"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "kind"), [("-no-pie", "not-pie"), ("-static", "static"), ("-static-pie", "static")]
+)
+def test_how_it_is_linked(tmp_path, flag, kind):
+    assert kinds(native.build(tmp_path / "app", "int main() {}", flag)) == [kind]
+
+
+def test_another_architecture(tmp_path):
+    path = Path(native.program(tmp_path / "app"))
+    path.write_bytes(native.foreign(path.read_bytes()))
+    assert kinds(str(path)) == ["architecture"]
+
+
+@pytest.mark.parametrize("text", ["#!/bin/sh\ntrue\n", "true\n", ""])
+def test_scripts(tmp_path, text):
+    (tmp_path / "job").write_text(text)
+    assert kinds(str(tmp_path / "job")) == ["script"]
+
+
+@pytest.mark.parametrize("name", [sys.executable, "perl", "bash"], ids=os.path.basename)
+def test_interpreters(name):
+    assert "interpreter" in kinds(find_program(name))
+
+
+def test_an_interpreter_counts_only_if_the_program_itself_calls_it(tmp_path):
+    python = native.library(tmp_path / "libpython3.so", "int Py_Main(void) { return 0; }")
+    source = "int Py_Main(void); int on_request(void) { return Py_Main(); }"
+    embedder = native.library(tmp_path / "libsolver.so", source, HERE, python)
+    assert kinds(calling(tmp_path / "direct", "Py_Main", python)) == ["interpreter"]
+    report = check(calling(tmp_path / "app", "on_request", embedder), {}, "/")
+    assert (report.problems, report.closure.uses("libpython*")) == ((), True)
+
+
+def test_interpreters_are_known_by_their_whole_name():
+    interpreters = ["libpython3.11.so.1.0", "libtcl8.6.so", "libruby-3.1.so", "libR.so", "lua5.4"]
+    others = ["libperlin.so", "libtclap.so", "libRandom.so", "perlin", "dashboard"]
+    assert [n for n in interpreters + others if rules.INTERPRETERS.match(n)] == interpreters
+
+
+def test_sanitizers(tmp_path):
+    stand_in = native.library(tmp_path / "libasan.so.8")
+    assert kinds(calling(tmp_path / "app", "getpid", stand_in)) == ["sanitizer"]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    calling(folder / "app", "detach", native.library(folder / "libtools.so", TOOLS, "-O2", "-s"))
+    return {name: (folder / name).read_bytes() for name in ("app", "libtools.so")}
+
+
+# The headers and tables are at a file's two ends.
+places = st.integers(0, 0x600) | st.integers(-0x1300, -1) | st.integers(0x2000, 0x2100)
+junk = st.sampled_from([b"\0" * 8, b"\xff" * 8, b"\xff\xff\xff\x7f"]) | st.binary(max_size=4)
+
+
+@settings(max_examples=150)
+@given(
+    victim=st.sampled_from(["app", "libtools.so"]),
+    changes=st.lists(st.tuples(places, junk), max_size=6),
+    kept=st.none() | places,
+)
+def test_damaged_files_give_a_report_or_an_error(
+    tmp_path, monkeypatch, pair, victim, changes, kept
+):
+    monkeypatch.setattr(Identity, "settle", lambda _: None)
+    data = bytearray(pair[victim])
+    for at, new in changes:
+        data[at % len(data) : at % len(data) + len(new)] = new
+    folder = tmp_path / os.urandom(8).hex()
+    folder.mkdir()
+    for name, content in (pair | {victim: data[:kept]}).items():
+        (folder / name).write_bytes(content)
+    try:
+        outcome = check(str(folder / "app"), {}, str(folder)).program
+    except OsvhpcError as error:
+        outcome = error.hint and error.message
+    assert str(folder) in outcome
+
+
+def test_the_verb_on_a_program_that_runs(cli, tmp_path, monkeypatch):
+    app = native.program(tmp_path / os.fsdecode(b"caf\xe9 app"))
+    monkeypatch.chdir(tmp_path)
+    result = cli("check", os.path.basename(app))
+    assert (result.exit_code, result.stdout_bytes) == (0, os.fsencode(f"{app} runs on OSv.\n"))
+    report = json.loads(cli("check", app, "--json").stdout)
+    assert (report["program"], report["ok"], report["problems"]) == (app, True, [])
+    assert any("/libc.so" in path for path in report["libraries"])
+
+
+def test_the_verb_on_a_program_that_needs_linux(cli, tmp_path):
+    app = calling(tmp_path / "app", "fork")
+    text, data = cli("check", app), cli("check", "--json", app)
+    assert (text.exit_code, data.exit_code) == (1, 1)
+    assert "app calls fork" in text.stdout
+    assert "--guest linux" in text.stdout
+    report = json.loads(data.stdout)
+    assert report["ok"] is False
+    assert [(each["kind"], each["file"]) for each in report["problems"]] == [("call", app)]
+
+
+def test_linux_is_no_cure_for_a_missing_library(cli, tmp_path, monkeypatch):
+    app = calling(tmp_path / "app", "getpid", native.library(tmp_path / "lib/libx.so"))
+    result = cli("check", app)
+    assert result.exit_code == 1
+    assert "app needs libx.so" in result.stdout
+    assert "--guest linux" not in result.stdout
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path / "lib"))
+    assert cli("check", app).exit_code == 0
+
+
+@pytest.mark.parametrize(("words", "status"), [(["./none"], 127), (["./cut"], 126), ([], 2)])
+def test_the_verbs_failures(tmp_path, pair, words, status):
+    (tmp_path / "cut").write_bytes(pair["app"][:100])
+    (tmp_path / "cut").chmod(0o755)
+    command = [sys.executable, "-m", "osvhpc", "check", *words]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["libopen-pal.so.80", "libmpi_gnu_91.so.12", "libOpenFOAM.so"])
+def test_a_well_known_library_passes_wherever_it_is_installed(tmp_path, name):
+    app = calling(tmp_path / "app", "detach", native.library(tmp_path / name, TOOLS))
+    assert problems(app) == []

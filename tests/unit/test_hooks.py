@@ -1,0 +1,153 @@
+"""What hooks read, and their installer. tests/batch runs them as root on a node."""
+
+import base64
+import json
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from osvhpc.batch import hook_calls, hook_install, hook_network, hook_user, installation, ticket
+from osvhpc.core.errors import OsvhpcError, UsageError
+
+TICKET = ticket.Ticket(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
+
+
+def forged(*fields):
+    return "osvhpc1-" + base64.urlsafe_b64encode(json.dumps(fields).encode()).decode()
+
+
+def test_a_ticket_is_one_plain_word():
+    word = ticket.encode(TICKET)
+    assert word.replace("-", "").replace("_", "").isalnum()
+    assert ticket.find(f"nodes=2:ppn=2,other=mine:{word},neednodes=2") == TICKET
+
+
+def test_a_long_ticket_keeps_what_root_needs():
+    found = ticket.find(ticket.encode(TICKET._replace(flags=["--vm=disk=/" + "a" * 3000])))
+    assert found == TICKET._replace(flags=[], complete=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"env": {"LD_PRELOAD": "/x"}},
+        {"env": {"OSVHPC_HOME": "\0"}},
+        {"flags": ["--id=7"]},
+        {"flags": "--vm=a"},
+        {"guests": -1},
+        {"guests": 1.5},
+    ],
+)
+def test_an_unsound_ticket_is_none(change):
+    assert ticket.find(forged(*TICKET)) == TICKET
+    assert ticket.find(forged(*TICKET._replace(**change))) is None
+
+
+JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner))
+
+
+@given(st.lists(JSON, max_size=7), st.text())
+def test_no_text_makes_a_ticket_by_chance(fields, text):
+    assert ticket.find(forged(*fields)) is None
+    assert ticket.find(f"osvhpc1-{text}") is None
+
+
+@pytest.mark.parametrize("job", ["", "..", "1/../../etc", "1.a/b", "-rf", "1\n"])
+def test_a_job_id_is_never_a_path(job):
+    with pytest.raises(UsageError):
+        hook_calls.job_id(job)
+
+
+def test_jobs_that_run_together_get_different_networks():
+    jobs = [f"{n}.n1" for n in range(5000)]
+    jobs += [f"{n}[{member}].n1" for n in range(100, 200) for member in range(1000)]
+    numbers = set(map(hook_network.number_of, jobs))
+    assert (len(numbers), max(numbers) < 1 << 24) == (len(jobs), True)
+
+
+def test_node_lists():
+    assert hook_user.torque_nodes("    exec_host = n2/0-1,5+n1/3\n") == "n2:3,n1:1"
+    assert hook_user.slurm_nodes("   Nodes=n[1-2] CPU_IDs=0-3 Mem=0\n") == "n1:4,n2:4"
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A folder in which every hook, ours included, only notes its call."""
+    monkeypatch.setattr(installation, "command", lambda **_: ["echo", "ours"])
+    (folder := tmp_path / "it's here").mkdir()
+    return folder
+
+
+def put(path, body):
+    path.write_text(f'#!/bin/sh\necho "${{0##*/}}" "$@"\n{body}\n')
+    path.chmod(0o755)
+
+
+def call(path, *arguments):
+    done = subprocess.run([path, *arguments], capture_output=True, text=True)
+    return done.returncode, done.stdout.splitlines()
+
+
+def contents(folder):
+    return {path.name: (path.read_bytes(), path.stat().st_mode) for path in folder.iterdir()}
+
+
+def test_torques_own_hooks_keep_running_and_come_back(site):
+    put(site / "prologue", '[ "$1" = fine ] || exit "$1"')
+    put(site / "prologue.parallel", "kill -9 $$")
+    put(site / "epilogue", "exit 3")
+    before = contents(site)
+    hook_install.install_torque(site)
+    once = contents(site)
+    hook_install.install_torque(site)
+    assert contents(site) == once
+    assert call(site / "prologue", "fine") == (0, ["prologue.site fine", "ours hook prologue fine"])
+    assert call(site / "prologue", "2") == (2, ["prologue.site 2"])
+    assert call(site / "prologue.parallel")[0] == 0
+    assert call(site / "epilogue") == (3, ["ours hook epilogue", "epilogue.site"])
+    assert call(site / "epilogue.parallel", "a") == (0, ["ours hook epilogue.parallel a"])
+    hook_install.uninstall_torque(site)
+    assert contents(site) == before
+    assert hook_install.uninstall_torque(site) == []
+
+
+def test_a_hook_succeeds_when_osvhpc_has_gone(site, monkeypatch):
+    monkeypatch.setattr(installation, "command", lambda **_: ["/nonexistent"])
+    hook_install.install_torque(site)
+    assert [call(site / name)[0] for name in hook_install.TORQUE_HOOKS] == [0] * 4
+
+
+def test_a_hook_that_others_can_write_is_not_adopted(site):
+    put(site / "epilogue", "")
+    (site / "epilogue").chmod(0o777)
+    with pytest.raises(OsvhpcError, match="can be changed"):
+        hook_install.install_torque(site)
+    assert list(contents(site)) == ["epilogue"]
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_slurms_own_hooks_keep_running_and_come_back(site, ending):
+    for name in ("pro-1", "pro-2"):
+        put(site / name, "")
+    config = site / "slurm.conf"
+    config.write_text(f'TaskProlog=/t\n prolog = "{site}/pro-*" # ours\n#Epilog=/old{ending}')
+    before = contents(site)
+    hook_install.install_slurm(config)
+    hook_install.install_slurm(config)
+    active = [line for line in config.read_text().splitlines() if not line.startswith("#")]
+    assert [line.partition("=")[0] for line in active] == ["TaskProlog", "Prolog", "Epilog"]
+    assert call(site / "osvhpc-prolog") == (0, ["pro-2", "pro-1", "ours hook slurm-prolog"])
+    assert call(site / "osvhpc-epilog") == (0, ["ours hook slurm-epilog"])
+    hook_install.uninstall_slurm(config)
+    assert contents(site) == before
+
+
+def test_a_hook_in_an_included_file_is_not_overridden(site):
+    (site / "slurm.conf").write_text("Include more.conf\n")
+    (site / "more.conf").write_text("Epilog=/theirs\n")
+    before = contents(site)
+    with pytest.raises(UsageError, match=r"more\.conf sets a hook"):
+        hook_install.install_slurm(site / "slurm.conf")
+    assert contents(site) == before

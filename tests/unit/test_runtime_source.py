@@ -1,0 +1,24 @@
+"""The C that ships."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import osvhpc
+from osvhpc.guests import osv, toolchain
+
+
+@pytest.mark.parametrize("kind", ["osv", "linux", "host"])
+def test_the_runtime_builds_without_a_warning(kind, tmp_path):
+    sources = [path for path in toolchain.files_of(kind) if path.suffix != ".h"]
+    flags = osv.FLAGS if kind == "osv" else ("-shared", "-fPIC")
+    assert toolchain.compile_with([*flags, *sources, "-o", tmp_path / kind]) == ""
+
+
+def test_the_benchmarks_build_without_a_warning():
+    sources = list(Path(osvhpc.__file__).parent.glob("bench/**/*.c"))
+    assert sources
+    command = ["mpicc", "-O2", "-Wall", "-Wextra", "-fopenmp", "-fsyntax-only", *sources]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

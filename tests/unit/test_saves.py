@@ -1,0 +1,49 @@
+"""The store of saved jobs."""
+
+import json
+
+import pytest
+
+from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.job import saves
+
+GUESTS = [{"number": 1, "files": {"state": {"name": "1.state", "size": 5, "sha256": ""}}}]
+
+
+def saved(job, data):
+    (folder := saves.begin(job)).joinpath("1.state").write_bytes(data)
+    saves.commit(job, folder, GUESTS, restartable=True)
+    return folder
+
+
+def test_the_last_good_save_stays_until_the_next_is_whole(home):
+    first = saved("21.server", b"first")
+    unfinished = saves.begin("21.server")
+    assert saves.find("21").folder == first
+    for folder in (unfinished, first):
+        saves.abandon(folder)
+    assert (unfinished.exists(), first.exists()) == (False, True)
+    waiting = saves.begin("21.server")
+    second = saved("21.server", b"later")
+    assert waiting.exists(), "another save was under way"
+    assert [(save.folder, save.size) for save in saves.listed()] == [(second, 5)]
+    assert not first.exists()
+    saves.delete("21")
+    with pytest.raises(UsageError, match="no saved state"):
+        saves.find("21")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("", "damaged"), ("[]", "damaged"), (json.dumps({"format": 2}), "newer osvhpc")],
+)
+def test_a_record_that_cannot_be_read(home, text, words):
+    (saved("7", b"").parent / "save.json").write_text(text)
+    with pytest.raises(OsvhpcError, match=words):
+        saves.find("7")
+    saves.delete("7")
+    assert saves.listed() == []
+
+
+def test_a_job_id_cannot_leave_the_store(home):
+    assert saves.begin("../../x").parents[1].name == "saves"

@@ -1,0 +1,115 @@
+"""The suite's own small programs, other MPI libraries, and what they needed of the runtime."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from mpirun_shim import kinds
+from osvhpc.bench.codes import own, suite
+from osvhpc.bench.codes.case import Case, Command
+from tests.vm.harness import empty, lines, run
+
+PREFIXES = [Path(each) for each in os.environ.get("OSVHPC_TEST_MPI", "").split(":") if each]
+NO_OTHER = pytest.mark.skip(reason="OSVHPC_TEST_MPI lists no prefixes of other MPI installations")
+PATIENCE = 140
+
+
+def results(kind, case, folder):
+    """On bare metal and in a guest of that kind."""
+    mpirun, found = case.mpirun or "mpirun", []
+    words = ("-np", 2, *case.prepare(empty(folder)).words)
+    for command in ([mpirun, *words], kind.command("mpirun", *words, vm=case.vm)):
+        (folder / "data").unlink(missing_ok=True)
+        found.append(run(command, folder, kind.environment(OSVHPC_MPIRUN=mpirun)))
+    return found
+
+
+def assert_same(bare, guest):
+    assert (bare.status, bool(bare.stdout)) == (0, True)
+    assert (guest.status, guest.stdout) == (0, bare.stdout), guest.stderr
+    assert guest.stderr in (b"", bare.stderr)  # Open MPI 5 may warn of the host's own interfaces
+    assert guest.files == bare.files
+
+
+@pytest.mark.parametrize("case", own.cases()[1:], ids=lambda case: case.name)
+def test_own_program(osv, tmp_path, case):
+    assert_same(*results(osv, case, tmp_path))
+
+
+def test_a_file_pointer_is_shared_by_guests_that_are_one_node(osv, tmp_path):
+    (case,) = suite.choose(["mpiio"], [])
+    assert_same(*results(osv, replace(case, vm="vms_per_node=2,unclot=true"), tmp_path))
+
+
+def test_the_suite_reports_a_fallback_and_a_difference(tmp_path):
+    script = tmp_path / "memory"
+    script.write_text("#!/bin/sh\nexec head -n1 /proc/meminfo\n")
+    script.chmod(0o755)
+    row = suite.run(Case("memory", lambda _: Command((str(script),)), own.read), PATIENCE)
+    assert (row.verdict, row.guest) == (suite.DIFFERS, "Linux")
+    assert "is a script" in row.fallback or "no OSv kernel" in row.fallback
+    assert "MemTotal" in row.detail
+
+
+def test_segments_and_other_ranks_descriptors(osv, programs, tmp_path):
+    words = ("-np", 2, programs / "segments")
+    bare = run(["mpirun", *words], tmp_path)
+    guest = run(osv.command("mpirun", *words), tmp_path, osv.environment())
+    assert b"1 reads 13: the file of 0" in bare.stdout
+    assert (guest.status, lines(guest.stdout)) == (0, lines(bare.stdout))
+
+
+def test_a_segment_with_a_key_ends_the_job_by_name(osv, programs, tmp_path):
+    guest = run(osv.command("exec", programs / "segments", "key"), tmp_path, osv.environment())
+    assert (guest.status, b"called shmget with a key" in guest.stderr) == (125, True)
+
+
+@pytest.fixture(params=PREFIXES or [pytest.param(None, marks=NO_OTHER)], ids=str)
+def prefix(request):
+    return request.param
+
+
+@pytest.mark.parametrize("name", ["messages", "mpiio"])
+def test_another_mpi(quick_guest, prefix, tmp_path, name):
+    (case,) = [case for case in own.cases(prefix) if case.name.endswith(name)]
+    assert_same(*results(quick_guest, case, tmp_path))
+
+
+def assert_in_guests(outcome, ranks):
+    assert outcome.status == 0, outcome.stderr
+    sizes = [int(line.split()[1]) for line in outcome.stdout.splitlines()]
+    assert [2**18 < size <= 2**20 for size in sizes] == [True] * ranks, "not a guest's 1 GiB"
+
+
+MEMORY = ("-np", 1, "head", "-n1", "/proc/meminfo")
+
+
+def test_every_program_of_a_line_is_in_the_guest(quick_guest, prefix, tmp_path):
+    mpirun = own.launcher_of(prefix)
+    options = ["-genvnone"] if kinds.identify(mpirun) == kinds.HYDRA else []
+    command = quick_guest.command("mpirun", *options, *MEMORY, ":", *MEMORY)
+    assert_in_guests(run(command, tmp_path, quick_guest.environment(OSVHPC_MPIRUN=mpirun)), 2)
+
+
+def in_a_job(kind, folder, prefix, *words, vm=""):
+    command = kind.command("job", *words, vm=vm)
+    command.insert(command.index("job") + 1, "run")
+    return run(command, folder, kind.environment(PATH=f"{prefix}/bin:{os.environ['PATH']}"))
+
+
+@pytest.mark.parametrize("vm", ["", "vms_per_node=2"])
+def test_a_job_catches_another_mpirun(quick_guest, prefix, tmp_path, vm):
+    words = ("mpirun", *MEMORY, ":", *MEMORY)
+    assert_in_guests(in_a_job(quick_guest, tmp_path, prefix, *words, vm=vm), 2)
+
+
+def test_a_job_lets_no_mpirun_past_it(quick_guest, prefix, tmp_path):
+    mpirun = own.launcher_of(prefix)
+    outcome = in_a_job(quick_guest, tmp_path, prefix, mpirun, *MEMORY)
+    if kinds.identify(mpirun) == kinds.HYDRA:
+        assert (outcome.status != 0, b"MemTotal" in outcome.stdout) == (True, False)
+        assert b"outside the guests" in outcome.stderr
+    else:
+        assert_in_guests(outcome, 1)
