@@ -17,6 +17,8 @@ TO_TEST = $(TO_RUN) g++ gfortran git iproute2 procps netpipe-openmpi python3-mpi
 export OSVHPC_OFFLINE = 1
 FETCH = OSVHPC_OFFLINE=
 AS_ANY_USER = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+# Every rank starts a Python, which should not compile our modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test image-tests other-tests lint to-run to-test linux-kernel
 

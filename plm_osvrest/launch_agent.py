@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from osvhpc.core.processes import shell_status
 from osvhpc.net import lines
 
 
@@ -17,5 +18,4 @@ async def start_daemon(
         line.break_on_silence()
         while "status" not in (message := await line.receive()):
             show(os.fsencode(message["output"]))
-    status: int = message["status"]
-    return 128 - status if status < 0 else status
+    return shell_status(message["status"])

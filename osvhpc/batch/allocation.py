@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from osvhpc.core import tools
 from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.core.values import slurm_counts
 
 _HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
@@ -44,12 +45,6 @@ def _expand(item: str) -> Iterator[str]:
 def slurm_hosts(text: str) -> list[str]:
     """From a list such as n[01-03,7],gpu1."""
     return [name for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text) for name in _expand(item)]
-
-
-def slurm_counts(text: str) -> list[int]:
-    """From a list such as 2(x3),1."""
-    parts = (part.partition("(x") for part in text.split(","))
-    return [int(count) for count, _, times in parts for _ in range(int(times.rstrip(")") or 1))]
 
 
 def hosts(text: str) -> tuple[Host, ...]:

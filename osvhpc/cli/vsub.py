@@ -15,7 +15,7 @@ from pathlib import Path
 from osvhpc.batch import qsub, script, submission, systems
 from osvhpc.batch.submission import PIPED, Request, Submission
 from osvhpc.cli.main import guarded
-from osvhpc.core import files, places, settings
+from osvhpc.core import files, places, processes, settings
 from osvhpc.core.errors import UsageError
 from osvhpc.core.options import SECTIONS, Settings
 
@@ -77,7 +77,7 @@ def _run(command: list[str], data: bytes | None = None, *, quiet: bool = False) 
     signal.signal(signal.SIGINT, lambda *_: None)
     output = subprocess.DEVNULL if quiet else None
     status = subprocess.run(command, input=data, stdout=output).returncode
-    return status if status >= 0 else 128 - status
+    return processes.shell_status(status)
 
 
 @contextlib.contextmanager

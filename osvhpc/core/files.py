@@ -7,7 +7,7 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,10 @@ class Identity(NamedTuple):
         remaining = self.changed + tick - time.time_ns()
         if remaining > 0:
             time.sleep(min(remaining, tick) / _SECOND_NS)
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(Path(path).is_relative_to(folder) for folder in folders)
 
 
 @contextlib.contextmanager

@@ -41,6 +41,11 @@ def reap_orphans(own: Iterable[subprocess.Popen[bytes]]) -> None:
                 os.waitpid(ended.si_pid, 0)
 
 
+def shell_status(returncode: int) -> int:
+    """As a shell gives it. Python's is negative after a signal."""
+    return 128 - returncode if returncode < 0 else returncode
+
+
 def cpu_seconds(pid: int) -> float:
     """By the clock that clock_getcpuclockid would name, which is finer than /proc's."""
     return time.clock_gettime(~pid << 3 | 2)

@@ -40,6 +40,12 @@ def count_or_zero(text: str) -> int:
     return int(text)
 
 
+def slurm_counts(text: str) -> list[int]:
+    """A count for each node, from a list such as 2(x3),1."""
+    parts = (part.partition("(x") for part in text.split(","))
+    return [int(count) for count, _, times in parts for _ in range(int(times.rstrip(")") or 1))]
+
+
 def boolean(text: str) -> bool:
     if text in ("0", "1"):
         raise ValueError(

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from osvhpc.composer import linux_boot
 from osvhpc.core.errors import UsageError
+from osvhpc.core.files import is_within
 from osvhpc.core.values import MIB
 from osvhpc.guests import linux
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
@@ -40,10 +41,6 @@ _COMMAND_LINE = (
 )
 
 
-def _is_within(path: str, folders: tuple[str, ...] | list[str]) -> bool:
-    return any(Path(path).is_relative_to(folder) for folder in folders)
-
-
 def _hostname(request: GuestRequest) -> str:
     return request.place.hostname or socket.gethostname()
 
@@ -63,7 +60,7 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
     cached = [folder for folder in _CACHED if os.path.isdir(folder) and not os.path.islink(folder)]
     wanted = {path for rank in request.ranks for path in (rank.cwd, rank.env.get("HOME", "/"))}
     working = sorted({os.path.realpath(path) for path in (*wanted, *request.settings.vm.share)})
-    working = [p for p in working if os.path.isdir(p) and _is_within(p, cached) and p not in cached]
+    working = [p for p in working if os.path.isdir(p) and is_within(p, cached) and p not in cached]
     # A working folder among the software is reached through the first share all the same.
     yield from ((_ROOT + folder, _SOFTWARE + folder) for folder in working)
     yield from ((_SOFTWARE + folder, _ROOT + folder) for folder in cached)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from osvhpc.core import tools
 from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.core.files import is_within
 from osvhpc.guests import images, linux, metadata, mpi, seed, ssh
 from osvhpc.guests.cloud_life import DATA, CloudLife
 from osvhpc.guests.plan import GuestPlan, GuestRequest
@@ -42,15 +43,11 @@ def _account(home: str) -> Account:
     return Account(user, os.getuid(), group, os.getgid(), home)
 
 
-def _within(path: str, folders: tuple[str, ...] | list[str]) -> bool:
-    return any(Path(path).is_relative_to(folder) for folder in folders)
-
-
 def shared_folders(request: GuestRequest) -> list[str]:
     """Those asked for, and the ranks' working folders, homes and programs' folders."""
     asked = request.settings.vm.share
     for folder in asked:
-        if folder in _NOT_COVERED or _within(folder, _NOT_ENTERED):
+        if folder in _NOT_COVERED or is_within(folder, _NOT_ENTERED):
             raise UsageError(f"share={folder} would hide the image's own system", "leave it out")
     wanted = set(asked)
     for rank in request.ranks:
@@ -59,7 +56,7 @@ def shared_folders(request: GuestRequest) -> list[str]:
     by_nfs = [mount.target for mount in request.settings.cloud.nfs]
     folders: list[str] = []
     for folder in sorted(os.path.normpath(each) for each in wanted if os.path.isabs(each)):
-        covered = folder in _NOT_COVERED or _within(folder, [*_NOT_ENTERED, *by_nfs, *folders])
+        covered = folder in _NOT_COVERED or is_within(folder, [*_NOT_ENTERED, *by_nfs, *folders])
         if not covered and os.path.isdir(folder):
             folders.append(folder)
     if len(folders) > _MOST_SHARES:

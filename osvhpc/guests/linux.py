@@ -6,7 +6,6 @@ import asyncio
 import ipaddress
 import os
 import re
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -16,7 +15,7 @@ from osvhpc.core import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import mpi, toolchain
-from osvhpc.guests.plan import Field, GuestRequest, Life, process_fields, rank_fields
+from osvhpc.guests.plan import Field, GuestRequest, Life, process_fields, rank_fields, set_date
 from osvhpc.vm.spec import MachineSpec
 
 if TYPE_CHECKING:
@@ -133,7 +132,7 @@ class LinuxLife(Life):
             raise OsvhpcError(f"{key} {path} ended with status {status}")
 
     async def set_up(self, client: RestClient, machine: Machine) -> None:
-        await client.json("POST", "/os/date", [("nanoseconds", time.time_ns())])
+        await set_date(client)
 
     async def hold(self, client: RestClient) -> bool:
         return bool(await client.json("POST", "/hold"))

@@ -60,6 +60,10 @@ class GuestRequest:
     """No rank has come yet. RANKS describes the job's script."""
 
 
+async def set_date(client: RestClient) -> None:
+    await client.json("POST", "/os/date", [("nanoseconds", time.time_ns())])
+
+
 class Life:
     """What a kind of guest does around its ranks. By default, nothing."""
 
@@ -87,7 +91,7 @@ class Life:
 
     async def resumed(self, client: RestClient) -> None:
         """Runs when the guest goes on after a pause."""
-        await client.json("POST", "/os/date", [("nanoseconds", time.time_ns())])
+        await set_date(client)
 
     async def finish(self, client: RestClient) -> None:
         """Runs after the last rank."""

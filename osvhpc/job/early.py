@@ -42,8 +42,10 @@ def remember(machine: spec.MachineSpec) -> None:
     harmless = not (writes or machine.lan or machine.passed_through) and machine.boot
     with contextlib.suppress(OSError):
         if (note := _note()) and harmless:
-            write_text(note, json.dumps(spec.to_json(machine)))
-            cache.prune(note.parent, _KEPT)
+            text = json.dumps(spec.to_json(machine))
+            if not note.exists() or note.read_text() != text:
+                write_text(note, text)
+                cache.prune(note.parent, _KEPT)
 
 
 @contextlib.contextmanager

@@ -23,18 +23,6 @@ class Position:
         self.launched = launched
 
 
-def slurm_tasks(text: str, node: int) -> int:
-    """The tasks on one node, from a list such as 2(x3),1."""
-    if node < 0:
-        raise ValueError(f"node {node}")
-    for part in text.split(","):
-        tasks, _, repeats = part.partition("(x")
-        node -= int(repeats.rstrip(")") or 1)
-        if node < 0:
-            return int(tasks)
-    raise ValueError(f"{text} has too few nodes")
-
-
 def _hydra_proxy(env: dict[str, str]) -> int:
     """The process that started this node's ranks. It made the PMI socket, and is not the parent
     if a script stands between."""
@@ -65,10 +53,12 @@ def _read(env: dict[str, str]) -> Position:
         return Position(f"hydra {_hydra_proxy(env)}", int(rank), int(size), launched=True)
     # An interactive allocation's shell is a step too, with a reserved id.
     if "SLURM_STEP_TASKS_PER_NODE" in env and 0 <= int(env["SLURM_STEP_ID"]) < 0xFFFFFFF0:
+        from osvhpc.core.values import slurm_counts
+
         node = int(env["SLURM_NODEID"])
         step = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}"
         key = f"slurm {step} {node}"
-        tasks = slurm_tasks(env["SLURM_STEP_TASKS_PER_NODE"], node)
+        tasks = dict(enumerate(slurm_counts(env["SLURM_STEP_TASKS_PER_NODE"])))[node]
         return Position(key, int(env["SLURM_LOCALID"]), tasks, launched=True, job=step)
     return Position(f"alone {os.getpid()}", 0, 1, launched=False)
 

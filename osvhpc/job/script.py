@@ -53,7 +53,7 @@ class Script:
             await self._until_ended()
         self._failed = False
         status = self.process.wait()
-        return 128 - status if status < 0 else status
+        return processes.shell_status(status)
 
     async def _until_ended(self) -> None:
         loop, ended, fd = (

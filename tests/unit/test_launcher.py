@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job.launcher import position, slurm_tasks
+from osvhpc.core.values import slurm_counts
+from osvhpc.job.launcher import position
 
 OMPI = {
     "OMPI_COMM_WORLD_LOCAL_RANK": "1",
@@ -122,7 +123,7 @@ def test_wrong_variables(env):
 def test_slurms_task_lists(runs):
     text = ",".join(f"{tasks}(x{nodes})" if nodes > 1 else str(tasks) for tasks, nodes in runs)
     expected = [tasks for tasks, nodes in runs for _ in range(nodes)]
-    assert [slurm_tasks(text, node) for node in range(len(expected))] == expected
+    assert slurm_counts(text) == expected
 
 
 @given(st.sampled_from([OMPI, HYDRA, SLURM]), st.data(), st.text("0123-(x), é", max_size=6))
