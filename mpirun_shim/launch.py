@@ -84,7 +84,15 @@ def needs_a_job(kind: str, chosen: Settings, arguments: list[str]) -> bool:
 
 def start_agent_ahead(env: dict[str, str], words: list[str]) -> None:
     """This node's agent loads, and perhaps boots a guest, while mpirun starts."""
-    if rendezvous.JOB not in env:
-        chosen = sorted(item for item in env.items() if item[0].startswith("OSVHPC_"))
-        guess = f"{zlib.crc32(os.fsencode(repr((words, os.getcwd(), chosen)))):08x}"
-        rendezvous.join(env[rendezvous.LAUNCH], env | {rendezvous.GUESS: guess}, ahead=True).close()
+    if rendezvous.JOB in env:
+        return
+    chosen = sorted(item for item in env.items() if item[0].startswith("OSVHPC_"))
+    command = f"{zlib.crc32(os.fsencode(repr((words, os.getcwd(), chosen)))):08x}"
+    key, launcher = env[rendezvous.LAUNCH], os.getpid()
+
+    def serve() -> None:
+        from osvhpc.job import agent
+
+        agent.for_launch(rendezvous.door(key), command, launcher)
+
+    rendezvous.join(key, serve).close()

@@ -14,11 +14,18 @@ from osvhpc.core.values import MIB
 
 _SMALL = "ram=256M"
 _TWO_RANKS = "2 ranks"
+_WARM_UPS = 2  # the first composes a guest, and the second saves it
 _GUEST_COUNTS = (1, 2, 4, 8, 16)
 
 
+def _hello(bed: Bed, subject: Subject) -> list[str]:
+    """It ends once the file "over" is there."""
+    return subject.mpirun(2, [bed.program("hello"), "over"], _SMALL)
+
+
 def _launch(bed: Bed, subject: Subject) -> float:
-    *output, (seconds, _) = bed.timed_lines(subject.mpirun(2, [bed.program("hello")], _SMALL))
+    (bed.folder / "over").touch()
+    *output, (seconds, _) = bed.timed_lines(_hello(bed, subject))
     if [line for _, line in output] != [_TWO_RANKS]:
         raise OsvhpcError(f"the job on {subject.name} printed {output}", "see `osvhpc doctor`")
     return seconds
@@ -26,7 +33,7 @@ def _launch(bed: Bed, subject: Subject) -> float:
 
 def _memory(bed: Bed, subject: Subject) -> float:
     (over := bed.folder / "over").unlink(missing_ok=True)
-    with bed.running(subject.mpirun(2, [bed.program("hello"), over], _SMALL)) as job:
+    with bed.running(_hello(bed, subject)) as job:
         assert job.stdout
         job.stdout.readline()
         held = bed.memory()
@@ -36,16 +43,16 @@ def _memory(bed: Bed, subject: Subject) -> float:
 
 def launch(bed: Bed) -> Iterator[Figure]:
     """Subjects take turns, so that a change in the host's load falls on all."""
-    memory = {subject: _memory(bed, subject) for subject in bed.subjects}  # which also warms up
+    quick = [subject for subject in bed.subjects if not subject.is_image]
+    for subject in quick * _WARM_UPS:
+        _launch(bed, subject)
     times: dict[Subject, list[float]] = {subject: [] for subject in bed.subjects}
-    for run in range(bed.runs + 1):
-        for subject in bed.subjects:
-            if run == 1 or not subject.is_image:
-                times[subject] += [_launch(bed, subject)][:run]
+    for subject in bed.subjects + quick * (bed.runs - 1):
+        times[subject].append(_launch(bed, subject))
     for subject in bed.subjects:
         yield Figure("two-rank job, whole process", "s", subject.name, times[subject])
     for subject in bed.subjects:
-        yield Figure("two-rank job, peak host memory", "MiB", subject.name, [memory[subject]])
+        yield Figure("two-rank job, peak host memory", "MiB", subject.name, [_memory(bed, subject)])
 
 
 def second(bed: Bed) -> Iterator[Figure]:

@@ -34,6 +34,8 @@ _UNLESS_ASKED = {
     "OMPI_MCA_schizo": "^flux,jsm",
     "OMPI_MCA_pmix": "^flux",
 }
+# OSv gives out shared memory 2 MiB at a time, and the usual 4 MiB get a header.
+_WHOLE_CHUNKS = {"OMPI_MCA_btl_vader_segment_size": str((4 << 20) - 4096)}
 _ASKING = ("OMPI_MCA_coll_", "OMPI_MCA_pml_monitoring")
 # PMIx's other stores are memory shared with the launcher, which is outside the guest.
 _REQUIRED = {"PMIX_MCA_gds": "hash"}
@@ -83,7 +85,7 @@ def environment(
     required = dict(_REQUIRED)
     offered = defaults(request) | (_NOT_FOR_RANKS if "OMPI_COMM_WORLD_RANK" in env else {})
     if "OMPI_MCA_orte_hnp_uri" in env and not any(name.startswith(_ASKING) for name in env):
-        offered |= _UNLESS_ASKED
+        offered |= _UNLESS_ASKED | (_WHOLE_CHUNKS if segments else {})
     if segments:
         required |= dict.fromkeys(_SEGMENT_FOLDERS, segments)
     if request.split:

@@ -33,7 +33,7 @@ FLAGS = (
 COMMAND_LINE = f"--rootfs=rofs --console=serial --power-off-on-abort --norandom {RUNTIME}"
 _LARGEST_STACK = 4 << 30
 _LATE_DISKS = 6
-_WINDOW = 8 << 20  # as in window.c
+_WINDOW = 16 << 20  # as in window.c
 
 
 def build_runtime(kernel: Kernel) -> Path:
@@ -129,4 +129,5 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
     )
     fields = () if request.idle else ranks(request, [c.uses("libopen-pal*") for c in closures])
     fields = tuple((*rank, ("window", 1)) for rank in fields)
-    return GuestPlan(f"OSv {kernel.name}", machine, fields, _OsvLife(known.table(closures)))
+    life = _OsvLife(known.table(closures))
+    return GuestPlan(f"OSv {kernel.name}", machine, fields, life, boots_alike=True)

@@ -112,6 +112,8 @@ class GuestPlan:
     """The setting that limits its boot."""
     serves_all: bool = False
     """Any program of the host's can run in it."""
+    boots_alike: bool = False
+    """Until its first request, nothing in it depends on the job or the date."""
     relies_on: tuple[Path, ...] = ()
     """Files that must not change between a save and a later job."""
 

@@ -15,6 +15,8 @@ from osvhpc.job.folders import Workplace
 
 
 def _settle() -> None:
+    Path("/proc/self/comm").write_text("osvhpc-agent")
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(OSError, ValueError):  # each rank takes a few
@@ -27,12 +29,13 @@ def _listener() -> socket.socket:
     return listener
 
 
-def for_launch(door: str) -> None:
-    """Descriptor 0 listens at DOOR."""
+def for_launch(door: str, command: str = "", launcher: int = 0) -> None:
+    """Descriptor 0 listens at DOOR. Ahead of its ranks, it has a name for their COMMAND, and the
+    pid of their LAUNCHER."""
     gc.disable()  # while modules load
     _settle()
-    listener, workplace = _listener(), Workplace()
-    guess = early.boot(workplace.folder)
+    listener, ahead, workplace = _listener(), early.Ahead(command, launcher), Workplace()
+    ahead.boot(workplace.folder)
     import asyncio
     import logging
 
@@ -41,9 +44,9 @@ def for_launch(door: str) -> None:
     logging.disable()
     gc.freeze()
     gc.enable()
-    asyncio.run(lone.serve(listener, Path(door), workplace, guess))
-    if guess:
-        guess.kill()
+    asyncio.run(lone.serve(listener, Path(door), workplace, ahead))
+    if ahead.guess:
+        ahead.guess.kill()
     workplace.close()
     os._exit(0)  # the last stand-in is waiting, and Python's own clean-up has nothing to add
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import socket
 import threading
 import time
@@ -112,11 +111,10 @@ class Berth:
 
     async def _join(self, machine: Machine) -> None:
         shape = self.shape
-        if shape.pinned or shape.io_cpus or set(shape.cpus) != os.sched_getaffinity(0):
-            own = [{shape.cpus[vcpu % len(shape.cpus)]} for vcpu in range(machine.spec.vcpus)]
-            vcpus = own if shape.pinned else [set(shape.cpus)] * machine.spec.vcpus
-            with contextlib.suppress(OsvhpcError, OSError):  # QEMU has ended, which is reported
-                await machine.pin(vcpus, shape.io_cpus or shape.cpus)
+        own = [{shape.cpus[vcpu % len(shape.cpus)]} for vcpu in range(machine.spec.vcpus)]
+        vcpus = own if shape.pinned else [set(shape.cpus)] * machine.spec.vcpus
+        with contextlib.suppress(OsvhpcError, OSError):  # QEMU has ended, which is reported
+            await machine.pin(vcpus, shape.io_cpus or shape.cpus)
         if machine.spec.lan and machine.spec.lan.kind == "switch":
             await self.node.switch.carry_guest(self.number, machine.process.lan)
 
@@ -125,16 +123,26 @@ class Berth:
         guest.lost.add_done_callback(lambda _: self.node.on_lost(guest))
         return guest
 
+    async def _boot(self, request: GuestRequest, plan: GuestPlan, process: Process) -> RunningGuest:
+        guest = self.install(request, plan, process)
+        self.record("booting")
+        try:
+            await guest.boot()
+        except BaseException:
+            await self.vacate(orderly=False)
+            raise
+        return guest
+
     async def boot(self, request: GuestRequest, plan: GuestPlan) -> RunningGuest:
         with self.phase("boot", kind=plan.title):
             process = self.node.take_early(plan.machine) or Process(plan.machine, self.folder)
-            guest = self.install(request, plan, process)
-            self.record("booting")
             try:
-                await guest.boot()
-            except BaseException:
-                await self.vacate(orderly=False)
-                raise
+                guest = await self._boot(request, plan, process)
+            except OsvhpcError:
+                if not process.booted:
+                    raise
+                process.booted.unlink(missing_ok=True)  # damaged, or saved with other firmware
+                guest = await self._boot(request, plan, Process(plan.machine, self.folder))
         self.record("running")
         return guest
 

@@ -13,52 +13,61 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from osvhpc.core import cache
+from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import write_text
-from osvhpc.job.rendezvous import GUESS, LAUNCHER
 from osvhpc.net.addresses import guest_name
-from osvhpc.vm import spec
+from osvhpc.vm import booted, spec
 from osvhpc.vm.process import Process
 
-_FORMAT = 1
+_FORMAT = 2
 _KEPT = 1 << 20
+_SAVING_SECONDS = 5
 
 
-def _note() -> Path | None:
-    key = os.environ.get(GUESS)
-    return cache.entry("guesses", (_FORMAT, key)) if key else None
+class Ahead:
+    """With no COMMAND, the agent started with its first rank, and this does nothing."""
 
+    def __init__(self, command: str, launcher: int) -> None:
+        self._note = cache.entry("guesses", (_FORMAT, command)) if command else None
+        self._launcher = os.pidfd_open(launcher) if launcher else None
+        self.guess: Process | None = None
 
-def boot(folder: Path) -> Process | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if note := _note():
-            machine = spec.from_json(json.loads(note.read_bytes()))
-            return Process(machine, folder / guest_name(socket.gethostname(), 1))
-    return None
+    def boot(self, folder: Path) -> None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if self._note:
+                machine = spec.from_json(json.loads(self._note.read_bytes()))
+                state = booted.place(machine)
+                self.guess = Process(
+                    machine,
+                    folder / guest_name(socket.gethostname(), 1),
+                    booted=state if state and state.exists() else None,
+                )
 
+    async def remember(self, machine: spec.MachineSpec, folder: Path, *, boots_alike: bool) -> None:
+        """Only a guest that can change nothing outside itself may be booted on a guess. One that
+        was guessed right is likely to come again, so it is worth saving."""
+        import asyncio
 
-def remember(machine: spec.MachineSpec) -> None:
-    """Only a guest that can change nothing outside itself may be booted on a guess."""
-    writes = any(disk.writes != "refused" for disk in machine.disks)
-    harmless = not (writes or machine.lan or machine.passed_through) and machine.boot
-    with contextlib.suppress(OSError):
-        if (note := _note()) and harmless:
-            text = json.dumps(spec.to_json(machine))
-            if not note.exists() or note.read_text() != text:
-                write_text(note, text)
-                cache.prune(note.parent, _KEPT)
+        writes = any(disk.writes != "refused" for disk in machine.disks)
+        harmless = not (writes or machine.lan or machine.passed_through) and machine.boot
+        if not (self._note and harmless):
+            return
+        with contextlib.suppress(OSError, OsvhpcError, asyncio.TimeoutError):
+            if not self.guess or self.guess.spec != machine:
+                write_text(self._note, json.dumps(spec.to_json(machine)))
+                cache.prune(self._note.parent, _KEPT)
+            elif boots_alike and (state := booted.place(machine)) and not state.exists():
+                saving = booted.keep(machine, folder / "booted", state)
+                await asyncio.wait_for(saving, _SAVING_SECONDS)
 
+    @contextlib.contextmanager
+    def while_launcher_lives(self, otherwise: Callable[[], object]) -> Iterator[None]:
+        """An mpirun may end without starting a rank here."""
+        import asyncio
 
-@contextlib.contextmanager
-def while_launcher_lives(otherwise: Callable[[], object]) -> Iterator[None]:
-    """An mpirun may end without starting a rank here."""
-    import asyncio
-
-    if LAUNCHER not in os.environ:
-        yield
-        return
-    loop, launcher = asyncio.get_running_loop(), int(os.environ[LAUNCHER])
-    loop.add_reader(launcher, otherwise)
-    try:
-        yield
-    finally:
-        loop.remove_reader(launcher)
+        with contextlib.ExitStack() as stack:
+            if self._launcher is not None:
+                loop = asyncio.get_running_loop()
+                loop.add_reader(self._launcher, otherwise)
+                stack.callback(loop.remove_reader, self._launcher)
+            yield

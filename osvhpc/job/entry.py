@@ -24,7 +24,10 @@ def main() -> None:
     else:
         from osvhpc.job import agent
 
-        (agent.for_launch if role == "agent" else agent.for_job)(*arguments)
+        if role == "agent":
+            agent.for_launch(arguments[0])
+        else:
+            agent.for_job(*arguments)
 
 
 if __name__ == "__main__":

@@ -132,12 +132,13 @@ def _list_interfaces(fd: int, size: int) -> tuple[int, list[bytes]]:
     return filled, [entries.raw[:filled]]
 
 
-def open_window(fd: int) -> None:
-    """Memory that the guest has too, for large reads and writes."""
+def open_window(fd: int, port: int) -> memoryview:
+    """Maps memory that the guest has too, and returns PORT's box for replies."""
     import mmap
 
     _windows.append(memoryview(mmap.mmap(fd, 0)))
     os.close(fd)
+    return _windows[0][wire.BOXES_AT + port * wire.BOX_SIZE :][: wire.BOX_SIZE]
 
 
 def _through_window(call: Call) -> int:

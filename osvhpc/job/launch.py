@@ -60,7 +60,7 @@ async def _run_in(berth: Berth, block: list[Member], members: Members) -> None:
                 restored, berth.waiting_line = berth.waiting_line, None
                 port, line = (0, restored) if restored else await guest.open_line()
                 with line:
-                    member.tell("go", fds=[line.fileno(), *window])
+                    member.tell("go", port, fds=[line.fileno(), *window])
                 if port:
                     await guest.start_rank(fields, port)
 

@@ -14,13 +14,13 @@ from osvhpc.batch import hardware, shapes
 from osvhpc.core import settings
 from osvhpc.core.options import Settings
 from osvhpc.guests.plan import Place
-from osvhpc.job import early, launch, ledger
+from osvhpc.job import launch, ledger
 from osvhpc.job.door import Door, attend
+from osvhpc.job.early import Ahead
 from osvhpc.job.folders import Workplace
 from osvhpc.job.ledger import Job, Ledger
 from osvhpc.job.members import Member, Members
 from osvhpc.job.node import Node
-from osvhpc.vm.process import Process
 
 _FIRST_RANK_SECONDS = 120
 
@@ -65,7 +65,7 @@ def _furnish(node: Node, members: Members, *, spans_nodes: bool) -> None:
     node.add_berths(node.bare_machine(members.notify), planned, places, wired=wired)
 
 
-async def _run(members: Members, workplace: Workplace, door: Path, guess: Process | None) -> None:
+async def _run(members: Members, workplace: Workplace, door: Path, ahead: Ahead) -> None:
     try:
         await members.gather()
     finally:
@@ -79,13 +79,16 @@ async def _run(members: Members, workplace: Workplace, door: Path, guess: Proces
     spans_nodes = first.rank.world_size > len(members.all)
     job, book = _open_ledger(members, workplace)
     node = Node(socket.gethostname(), job, book, chosen, workplace, tcp=spans_nodes)
-    node.early = guess
+    node.early = ahead.guess
     try:
         _furnish(node, members, spans_nodes=spans_nodes)
         await launch.run(node, members)
-        if len(node.berths) == 1 and (guest := node.berths[0].guest):
-            early.remember(guest.plan.machine)
+        guest = node.berths[0].guest if len(node.berths) == 1 else None
         await node.vacate(orderly=True)
+        if guest:
+            await ahead.remember(
+                guest.machine.process.spec, node.folder, boots_alike=guest.plan.boots_alike
+            )
     except Exception as error:
         node.log("failure", message=str(error))
         raise
@@ -94,9 +97,7 @@ async def _run(members: Members, workplace: Workplace, door: Path, guess: Proces
         ledger.trim()
 
 
-async def serve(
-    listener: socket.socket, door: Path, workplace: Workplace, guess: Process | None
-) -> None:
+async def serve(listener: socket.socket, door: Path, workplace: Workplace, ahead: Ahead) -> None:
     loop, this = asyncio.get_running_loop(), asyncio.current_task()
     assert this
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -106,12 +107,12 @@ async def serve(
 
     async def run_and_tidy(members: Members) -> None:
         try:
-            await _run(members, workplace, door, guess)
+            await _run(members, workplace, door, ahead)
         finally:
             workplace.close()
 
     with contextlib.suppress(asyncio.CancelledError, asyncio.TimeoutError):
-        with early.while_launcher_lives(this.cancel):
+        with ahead.while_launcher_lives(this.cancel):
             members = await asyncio.wait_for(arrivals.get(), _FIRST_RANK_SECONDS)
         await attend(members, run_and_tidy(members))
     if workplace.folder.exists():

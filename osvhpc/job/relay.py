@@ -10,6 +10,7 @@ import signal
 import socket
 import struct
 
+from osvhpc.core import turns
 from osvhpc.job import hostcalls, wire
 from osvhpc.job.hostcalls import Call
 
@@ -33,17 +34,20 @@ def _signal_descriptor() -> int:
 
 
 class Relay:
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
+    def __init__(self, channel: socket.socket, box: memoryview | None = None) -> None:
+        self._channel, self._box = channel, box
+        self._boxed = (0, b"")  # the tag and the messages that are in the box
+        self._changes = 0
         self._signals = _signal_descriptor()
         self._received = bytearray()
-        self._lock = _thread.allocate_lock()  # sending, and all that follows
+        self._lock = _thread.RLock()  # sending, and all that follows
         self._watched: dict[int, int] = {}  # descriptor: the events asked for
         self._told: dict[int, int] = {}  # descriptor: the events that the rank knows of
         self._watcher = select.poll()
         self._waiting: dict[int, int] = {}  # tag: the thread that makes the call
         self._cancelled: set[int] = set()
         self._nudge = os.eventfd(0, os.EFD_CLOEXEC)
+        turns.shorten()
 
     def run(self, others: list[int]) -> Call | None:
         """Returns the rank's last call or a FORK; None if the line or OTHERS need a look."""
@@ -102,12 +106,15 @@ class Relay:
         subject = call.values[0]
         if call.number == wire.CANCEL:
             self._cancelled.add(subject)
+        elif call.number == wire.REPEAT:
+            if subject == self._boxed[0]:
+                self._write(self._boxed[1])
         elif call.number == wire.WATCH:
             with self._lock:
                 self._watched[subject] = self._watched.get(subject, 0) | call.values[1]
                 self._told[subject] = -1
                 self._watcher.register(subject, self._watched[subject])
-            self._send(wire.REPLY, call.tag, 0, [])
+            self._reply(call, 0, [])
         elif call.may_wait():
             with self._lock:
                 self._waiting[call.tag] = _thread.start_new_thread(self._wait_for, (call,))
@@ -116,30 +123,49 @@ class Relay:
                 with self._lock:
                     del self._watched[subject], self._told[subject]
                     self._watcher.unregister(subject)
-            self._send(wire.REPLY if call.tag else None, call.tag, *hostcalls.perform(call))
+            self._reply(call, *hostcalls.perform(call))
 
     def _wait_for(self, call: Call) -> None:
         result = hostcalls.perform(call)
         with self._lock:
             del self._waiting[call.tag]
-        if self._send(wire.REPLY, call.tag, *result):
-            os.eventfd_write(self._nudge, 1)
+            before = self._changes
+            self._send(wire.REPLY, call.tag, *result)
+            if self._changes != before:
+                os.eventfd_write(self._nudge, 1)
 
-    def _send(self, kind: int | None, subject: int, value: int, data: list[bytes]) -> bool:
-        """Sends changes of readiness first, so a rank that has its reply sees what its call did.
-        True if there were any."""
+    def _reply(self, call: Call, value: int, data: list[bytes]) -> None:
         with self._lock:
-            ready = dict(self._watcher.poll(0)) if self._watched else {}
-            changed = {
-                fd: now for fd, told in self._told.items() if (now := ready.get(fd, 0)) != told
-            }
-            self._told.update(changed)
-            parts = [wire.MESSAGE.pack(wire.READY, 0, fd, now) for fd, now in changed.items()]
-            if kind is not None:
-                parts += [wire.MESSAGE.pack(kind, sum(map(len, data)), subject, value), *data]
-            try:
-                if parts:
-                    self._channel.sendall(b"".join(parts))
-            except ConnectionError:
-                pass  # the main loop finds the line closed
-        return bool(changed)
+            messages = self._pack(wire.REPLY if call.tag else None, call.tag, value, data)
+            if self._box and call.flags & wire.BOXED:
+                # A waiting call's reply could overtake the news that belongs with it, in the box.
+                fits = len(messages) <= wire.BOX_SIZE - wire.BOX_HEAD and not self._waiting
+                boxed, messages = (messages, b"") if fits else (b"", messages)
+                self._boxed = (call.tag, boxed)
+                self._box[4 : wire.BOX_HEAD + len(boxed)] = struct.pack("<I", len(boxed)) + boxed
+                self._box[:4] = struct.pack("<I", call.tag)
+            self._write(messages)
+
+    def _send(self, kind: int | None, subject: int, value: int, data: list[bytes]) -> None:
+        with self._lock:
+            self._write(self._pack(kind, subject, value, data))
+
+    def _pack(self, kind: int | None, subject: int, value: int, data: list[bytes]) -> bytes:
+        """Changes of readiness come first, so a rank that has its reply sees what its call did."""
+        ready, parts = dict(self._watcher.poll(0)) if self._watched else {}, []
+        for fd, told in self._told.items():
+            if (now := ready.get(fd, 0)) != told:
+                self._told[fd] = now
+                self._changes += 1
+                parts.append(wire.MESSAGE.pack(wire.READY, 0, fd, self._changes << 16 | now))
+        if kind is not None:
+            parts += [wire.MESSAGE.pack(kind, sum(map(len, data)), subject, value), *data]
+        return b"".join(parts)
+
+    def _write(self, messages: bytes) -> None:
+        try:
+            if messages:
+                with self._lock:
+                    self._channel.sendall(messages)
+        except ConnectionError:
+            pass  # the main loop finds the line closed

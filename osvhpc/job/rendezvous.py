@@ -12,6 +12,10 @@ import zlib
 
 from osvhpc.core import places
 
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
 LENGTH = struct.Struct("<I")
 SUFFIX = ".door"
@@ -29,9 +33,6 @@ LAUNCH = f"{PRIVATE_PREFIX}LAUNCH"
 """The id of a lone mpirun."""
 IN_GUEST = f"{PRIVATE_PREFIX}IN_GUEST"
 """The guest that a launcher's daemon stands for."""
-GUESS = f"{PRIVATE_PREFIX}GUESS"
-LAUNCHER = f"{PRIVATE_PREFIX}LAUNCHER"
-"""For an agent that starts ahead of its ranks: a descriptor that tells when mpirun has ended."""
 
 
 def fork_agent(python: str = sys.executable, entry: str = ENTRY) -> dict[str, str]:
@@ -93,10 +94,9 @@ def knock(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket 
         os.close(folder)
 
 
-def _start_agent(listener: socket.socket, key: str, env: dict[str, str], *, ahead: bool) -> None:
+def _fork_agent(listener: socket.socket, serve: Callable[[], object]) -> None:
     """It gets a session of its own, for launchers signal a rank's whole process group. It must
     hold none of the rank's descriptors, or the launcher would wait for it."""
-    launcher = os.getpid()
     if pid := os.fork():
         os.waitpid(pid, 0)
         return
@@ -109,20 +109,18 @@ def _start_agent(listener: socket.socket, key: str, env: dict[str, str], *, ahea
             os.dup2(nowhere, 1)
             os.dup2(nowhere, 2)
             os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-            env = {name: value for name, value in env.items() if name != "LD_PRELOAD"}
-            if ahead:
-                os.set_inheritable(fd := os.pidfd_open(launcher), True)
-                env[LAUNCHER] = str(fd)
-            os.execve(sys.executable, [sys.executable, ENTRY, "agent", door(key)], env)
+            os.environ.pop("LD_PRELOAD", None)
+            serve()
     finally:
         os._exit(0)
 
 
-def join(key: str, env: dict[str, str], *, ahead: bool = False) -> socket.socket:
-    """A line to the agent for KEY, which gets ENV if it has to be started."""
+def join(key: str, serve: Callable[[], object] | None = None) -> socket.socket:
+    """A line to the agent for KEY. A new one is a child that calls SERVE, or else a new Python."""
     line, listener = knock(key, stay=True)
     if listener:
+        words = [sys.executable, ENTRY, "agent", door(key)]
         with listener:
-            _start_agent(listener, key, env, ahead=ahead)
+            _fork_agent(listener, serve or (lambda: os.execv(sys.executable, words)))
     assert line
     return line

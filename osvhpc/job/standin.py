@@ -135,7 +135,7 @@ def _join(position: launcher.Position) -> tuple[socket.socket, str]:
         )
     launch = os.environ.get(rendezvous.LAUNCH)
     key = launch if launch and launcher.is_beside_mpirun(os.environ) else position.key
-    return rendezvous.join(key, dict(os.environ)), launch or position.job or os.urandom(4).hex()
+    return rendezvous.join(key), launch or position.job or os.urandom(4).hex()
 
 
 def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], role: str) -> int:
@@ -160,10 +160,10 @@ def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], 
 
     from osvhpc.job import hostcalls, relay, wire  # while the guest boots
 
-    channel, *window = _hear(agent, parent)[1]
-    for fd in window:
-        hostcalls.open_window(fd)
-    line = relay.Relay(socket.socket(fileno=channel))
+    (port,), (channel, *window) = _hear(agent, parent)
+    assert isinstance(port, int)
+    box = hostcalls.open_window(window[0], port) if window else None
+    line = relay.Relay(socket.socket(fileno=channel), box)
     while not (last := line.run([agent.fileno(), *parent])) or last.number == wire.FORK:
         if not last:
             _hear(agent, parent)

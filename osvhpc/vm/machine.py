@@ -10,12 +10,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from osvhpc.core import turns
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.vm import qemu
 from osvhpc.vm.process import Process
 
 if TYPE_CHECKING:
     from qemu.qmp import QMPClient
+
+_POLL_SECONDS = 0.005
 
 
 class MonitorError(OsvhpcError):
@@ -36,6 +39,13 @@ class Machine:
 
         self._monitor = QMPClient()
         await self._monitor.connect(self.process.monitor)
+        if self.process.booted:
+            while (await self.execute("query-status"))["status"] == "inmigrate":
+                await asyncio.sleep(_POLL_SECONDS)
+            if window := self.process.window:  # loading its zeros took memory for them all
+                window.truncate(0)
+                window.truncate(self.spec.window)
+            await self.execute("cont")
 
     async def execute(self, command: str, arguments: dict[str, Any] | None = None) -> Any:
         from qemu.qmp import QMPError
@@ -107,6 +117,8 @@ class Machine:
         for thread in map(int, os.listdir(f"/proc/{self.process.qemu.pid}/task")):
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(thread, threads.get(thread, others))
+                if thread not in threads:
+                    turns.shorten(thread)
 
     async def ended(self) -> str:
         """Waits until QEMU ends, and says how."""

@@ -20,7 +20,8 @@ class Process:
     """Its logs are in FOLDER, which must be private. It never outlives its parent.
 
     It boots, unless it is given the SECRET and the port ENDS of a guest whose state it is to take.
-    A QEMU that is not running reads nothing from those. APART keeps a terminal's signals away."""
+    A QEMU that is not running reads nothing from those. APART keeps a terminal's signals away.
+    BOOTED is a state to load instead of booting, which Machine.attach sets going."""
 
     def __init__(
         self,
@@ -30,8 +31,10 @@ class Process:
         ends: dict[int, socket.socket] | None = None,
         *,
         apart: bool = False,
+        booted: Path | None = None,
     ) -> None:
         self.spec, self.folder, self.secret = spec, folder, secret or os.urandom(24).hex()
+        self.booted = booted
         folder.mkdir(0o700, exist_ok=True)
         self.monitor, its_monitor = socket.socketpair()
         self.lan, its_lan = socket.socketpair()
@@ -46,6 +49,7 @@ class Process:
             its_lan,
             open(os.memfd_create("secret"), "wb", buffering=0) as hidden,
             (folder / QEMU_LOG).open("wb") as log,
+            booted.open("rb") if booted else contextlib.nullcontext() as state,
         ):
             hidden.write(self.secret.encode())
             for index, share in enumerate(spec.shares):
@@ -61,8 +65,12 @@ class Process:
                 self.window.truncate(spec.window)
                 given = given._replace(window=self.window.fileno())
                 passed.append(given.window)
+            incoming = ["-S", "-incoming", "defer"] if secret else []
+            if state:
+                incoming = ["-incoming", f"fd:{state.fileno()}"]
+                passed.append(state.fileno())
             self.qemu = subprocess.Popen(
-                [*qemu.arguments(spec, given), *(["-S", "-incoming", "defer"] if secret else [])],
+                [*qemu.arguments(spec, given), *incoming],
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -126,6 +126,10 @@ class Job:
         (folder,) = self.folder.glob("osvhpc-*/job-*")
         return folder
 
+    @property
+    def agent(self):
+        return int(self.private_folder.name.removeprefix("job-"))
+
     def pid_of(self, text):
         (pid,) = [pid for pid, line in processes_under(self.folder).items() if text in line]
         return pid

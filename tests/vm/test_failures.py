@@ -31,9 +31,7 @@ def test_no_guest_outlives_its_job(quick_guest, programs, tmp_path, how):
         if how == "ctrl-c":
             os.killpg(job.process.pid, signal.SIGINT)
         else:
-            os.kill(
-                job.pid_of("\0agent\0") if how == "kill-agent" else job.process.pid, signal.SIGKILL
-            )
+            os.kill(job.agent if how == "kill-agent" else job.process.pid, signal.SIGKILL)
         wait_until(lambda: not processes_under(tmp_path), PROMISED_SECONDS)
         status, _, stderr = job.finish()
     assert status == 125 if how == "kill-agent" else status != 0

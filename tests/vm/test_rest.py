@@ -96,7 +96,7 @@ def test_another_user_has_no_way_in(quick_guest, programs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("open")
     with Job(quick_guest, folder, "-np", 1, programs / "ranks", "wait") as job:
         job.await_files("ready-0")
-        ours = [job.pid_of("qemu-system"), job.pid_of("\0agent\0")]
+        ours = [job.pid_of("qemu-system"), job.agent]
         # From inside the folder, so that only osvhpc's own rights stand in the way.
         folder.chmod(0o755)
         private = job.private_folder.relative_to(folder)

@@ -93,7 +93,7 @@ def test_a_kill_during_a_save_costs_nothing(osv, programs, tmp_path):
 
 def test_a_full_disk_costs_nothing(osv, programs, tmp_path):
     with Steady(osv, programs, tmp_path) as job:
-        agent, limit = job.pid_of("\0agent\0"), resource.RLIMIT_FSIZE
+        agent, limit = job.agent, resource.RLIMIT_FSIZE
         before = resource.prlimit(agent, limit, (1 << 20, resource.RLIM_INFINITY))
         refused = job.steer("suspend")
         assert refused.returncode == 125

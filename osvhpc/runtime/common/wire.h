@@ -18,11 +18,13 @@ enum {
     CALL_FORK,        /* forks the stand-in; gives the new one's pid, and its port as output */
     CALL_READ_WINDOW, /* descriptor, place in the window, size, offset or -1 */
     CALL_WRITE_WINDOW,
+    CALL_REPEAT,      /* tag of a call whose reply must come down the line after all; no reply */
 };
 
 enum {
     CALL_BLOCKS = 1, /* may wait for long, so must not hold up the rank's other threads */
     CALL_OPENS = 2,  /* gives a descriptor, whose struct stat opens the reply's data */
+    CALL_BOXED = 4,  /* the rank is watching its box */
 };
 
 /* Followed by the input of each argument. An argument with input or output is a buffer. */
@@ -37,11 +39,17 @@ struct wire_call {
 
 enum {
     MESSAGE_REPLY,  /* tag, result; the output of each argument follows */
-    MESSAGE_READY,  /* descriptor, poll events */
+    MESSAGE_READY,  /* descriptor, poll events + 65536 times a number that grows with each change */
     MESSAGE_SIGNAL, /* a struct signalfd_siginfo follows */
 };
 
 struct wire_message {
     uint32_t kind, size;
     int64_t subject, value;
+};
+
+/* A port's place in the window. The tag is written last. With no messages, the line will have them. */
+struct wire_box {
+    uint32_t tag, size;
+    char messages[16384 - 8];
 };

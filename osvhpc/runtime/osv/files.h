@@ -102,6 +102,7 @@ long file_reach_host(struct task *task, struct file *file);
 
 /* window.c */
 unsigned window_generation(void);
+struct wire_box *window_box(struct rank *rank, unsigned port); /* NULL once the window is shut */
 void window_shut(const struct request *request, struct response *response);
 /* False if the serial line must do it. Otherwise SIZE is cut to what was tried. */
 bool window_exchange(struct task *task, struct file *file, char *data, size_t *size, long offset,

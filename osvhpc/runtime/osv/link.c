@@ -3,10 +3,13 @@
 
 #include <sys/signalfd.h>
 #include <sys/stat.h>
+#include <x86intrin.h>
 
 #include "local.h"
 #include "memory.h"
 #include "port.h"
+
+#define PATIENT_TICKS 1000000 /* about as long as an interrupt would take */
 
 struct pending {
     struct pending *next;
@@ -20,16 +23,22 @@ struct pending {
 struct readiness {
     short events;
     unsigned changes;
+    uint64_t latest;
+};
+
+struct arriving {
+    struct wire_message message;
+    size_t header_size;
+    struct buffer data;
 };
 
 struct link {
     struct rank *rank;
     unsigned port;
     uint32_t last_tag; /* under the rank's lock, as all sending is */
+    bool box_taken;    /* likewise */
 
-    struct wire_message message; /* the one arriving; the interrupt thread's alone */
-    size_t header_size;
-    struct buffer data;
+    struct arriving arriving; /* the interrupt thread's alone */
 
     pthread_mutex_t lock; /* the interrupt thread takes this one, and never the rank's */
     bool broken;
@@ -46,7 +55,7 @@ static void wake_pollers(struct link *link)
         task_wake(task);
 }
 
-static void note_ready(struct link *link, size_t host, short events)
+static void note_ready(struct link *link, size_t host, uint64_t news)
 {
     if (host >= link->ready_count) {
         size_t count = 2 * host + 16;
@@ -54,19 +63,20 @@ static void note_ready(struct link *link, size_t host, short events)
         memset(link->ready + link->ready_count, 0, (count - link->ready_count) * sizeof *link->ready);
         link->ready_count = count;
     }
-    link->ready[host].events = events;
-    link->ready[host].changes++;
+    if (news < link->ready[host].latest) /* the box has overtaken the line, or the line the box */
+        return;
+    link->ready[host] = (struct readiness){news, link->ready[host].changes + 1, news};
     wake_pollers(link);
 }
 
-static void handle_message(struct link *link)
+/* Takes the data. */
+static void handle_message(struct link *link, const struct wire_message *message, struct buffer *data)
 {
-    const struct wire_message *message = &link->message;
     pthread_mutex_lock(&link->lock);
     if (message->kind == MESSAGE_READY) {
         note_ready(link, message->subject, message->value);
     } else if (message->kind == MESSAGE_SIGNAL) {
-        buffer_add(&link->signals, link->data.data, link->data.size);
+        buffer_add(&link->signals, data->data, data->size);
         task_wake(link->rank->supervisor);
     } else {
         for (struct pending *call = link->pending; call; call = call->next) {
@@ -74,14 +84,34 @@ static void handle_message(struct link *link)
                 continue;
             call->answered = true;
             call->result = message->value;
-            call->data = link->data;
-            link->data = (struct buffer){0};
+            call->data = *data;
+            *data = (struct buffer){0};
             task_wake(call->task);
         }
     }
     pthread_mutex_unlock(&link->lock);
-    buffer_free(&link->data);
-    link->header_size = 0;
+    buffer_free(data);
+}
+
+static void take_in(struct link *link, struct arriving *next, const char *data, size_t size)
+{
+    for (size_t part; size; size -= part, data += part) {
+        if (next->header_size < sizeof next->message) {
+            part = LESSER(size, sizeof next->message - next->header_size);
+            memcpy((char *)&next->message + next->header_size, data, part);
+            if ((next->header_size += part) < sizeof next->message)
+                continue;
+            next->data.capacity = next->message.size + 1;
+            next->data.data = resize(NULL, next->data.capacity);
+        } else {
+            part = LESSER(size, next->message.size - next->data.size);
+            buffer_add(&next->data, data, part);
+        }
+        if (next->data.size == next->message.size) {
+            handle_message(link, &next->message, &next->data);
+            next->header_size = 0;
+        }
+    }
 }
 
 static void receive(void *owner, const void *data, size_t size)
@@ -95,21 +125,7 @@ static void receive(void *owner, const void *data, size_t size)
         task_wake(link->rank->supervisor);
         pthread_mutex_unlock(&link->lock);
     }
-    for (size_t part; size; size -= part, data = (const char *)data + part) {
-        if (link->header_size < sizeof link->message) {
-            part = LESSER(size, sizeof link->message - link->header_size);
-            memcpy((char *)&link->message + link->header_size, data, part);
-            if ((link->header_size += part) < sizeof link->message)
-                continue;
-            link->data.capacity = link->message.size + 1;
-            link->data.data = resize(NULL, link->data.capacity);
-        } else {
-            part = LESSER(size, link->message.size - link->data.size);
-            buffer_add(&link->data, data, part);
-        }
-        if (link->data.size == link->message.size)
-            handle_message(link);
-    }
+    take_in(link, &link->arriving, data, size);
 }
 
 struct link *link_open(struct rank *rank, unsigned port)
@@ -133,7 +149,7 @@ void link_close(struct link *link)
 {
     if (link->port)
         port_close(link->port);
-    buffer_free(&link->data);
+    buffer_free(&link->arriving.data);
     buffer_free(&link->signals);
     pthread_mutex_destroy(&link->lock);
     free(link->ready);
@@ -148,10 +164,10 @@ bool link_broken(struct link *link)
     return broken;
 }
 
-static void send_call(struct link *link, const struct host_call *call, uint32_t tag)
+static void send_call(struct link *link, const struct host_call *call, uint32_t tag, int flags)
 {
     struct wire_call header = {.tag = tag, .number = call->number, .trimmed = call->trimmed,
-                               .flags = call->flags | (call->opened ? CALL_OPENS : 0)};
+                               .flags = flags | call->flags | (call->opened ? CALL_OPENS : 0)};
     struct buffer message = {0};
     for (int i = 0; i < 6; i++) {
         header.value[i] = call->arg[i].value;
@@ -168,9 +184,27 @@ static void send_call(struct link *link, const struct host_call *call, uint32_t 
 void host_tell(struct link *link, const struct host_call *call)
 {
     if (link->port)
-        send_call(link, call, 0);
+        send_call(link, call, 0, 0);
     else
         alone_hear(link->rank, call);
+}
+
+/* Watches the box for a moment. If the reply is not there by then, it will come down the line. */
+static void call_boxed(struct link *link, const struct host_call *call, uint32_t tag, struct wire_box *box)
+{
+    volatile uint32_t *answered = &box->tag;
+    link->box_taken = true;
+    *answered = 0; /* an earlier rank had this port, and the same tags */
+    send_call(link, call, tag, CALL_BOXED);
+    pthread_mutex_unlock(&link->rank->lock);
+    for (uint64_t start = __rdtsc(); *answered != tag && __rdtsc() - start < PATIENT_TICKS;)
+        continue;
+    pthread_mutex_lock(&link->rank->lock);
+    if (*answered == tag && window_box(link->rank, link->port))
+        take_in(link, &(struct arriving){0}, box->messages, LESSER(box->size, sizeof box->messages));
+    else
+        host_tell(link, &(struct host_call){.number = CALL_REPEAT, .arg = {VALUE(tag)}});
+    link->box_taken = false;
 }
 
 static long unpack_reply(struct task *task, const struct host_call *call, struct pending *reply)
@@ -211,7 +245,11 @@ long link_call(struct task *task, const struct host_call *call)
     pending.next = link->pending;
     link->pending = &pending;
     pthread_mutex_unlock(&link->lock);
-    send_call(link, call, pending.tag);
+    struct wire_box *box = link->box_taken || call->flags & CALL_BLOCKS ? NULL : window_box(task->rank, link->port);
+    if (box)
+        call_boxed(link, call, pending.tag, box);
+    else
+        send_call(link, call, pending.tag, 0);
 
     pthread_mutex_lock(&link->lock);
     while (!pending.answered && !link->broken && (!task->rank->ending || is_supervisor)) {

@@ -44,12 +44,19 @@ static void on_rest_data(void *unused, const void *data, size_t size)
     pthread_mutex_unlock(&lock);
 }
 
-static ssize_t read_rest(struct stream *stream, void *to, size_t size)
+static void await_input(void)
 {
-    (void)stream;
     pthread_mutex_lock(&lock);
     while (!input.size && !hung_up)
         pthread_cond_wait(&arrived, &lock);
+    pthread_mutex_unlock(&lock);
+}
+
+static ssize_t read_rest(struct stream *stream, void *to, size_t size)
+{
+    (void)stream;
+    await_input();
+    pthread_mutex_lock(&lock);
     size = LESSER(size, input.size);
     memcpy(to, input.data, size);
     buffer_drop(&input, size);
@@ -71,7 +78,6 @@ __attribute__((visibility("default"))) int main(void)
     static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes,
                                                  os_routes, lasting_routes, image_routes, NULL};
     bool composed = !access(BOOT_SCRIPT, F_OK);
-    const char *secret = composed ? firmware_secret_if_any() : firmware_secret();
     calls_start();
     starving_watch();
     if (composed) {
@@ -80,11 +86,13 @@ __attribute__((visibility("default"))) int main(void)
     } else {
         image_start();
     }
-    if (!secret)
+    if (composed && !firmware_secret_if_any())
         boot_alone();
     cpu_install();
     ports_start();
     port_open(REST_PORT, on_rest_data, NULL);
+    await_input(); /* a guest that is saved here gets a new secret each time that it is loaded */
+    const char *secret = firmware_secret();
     for (;;)
         http_serve(&(struct stream){read_rest, write_rest}, routes, secret);
 }

@@ -1,5 +1,6 @@
-/* QEMU moves a serial port's data 4 KiB at a time. Large reads and writes of host files go through
- * a window instead: memory that the guest and its stand-ins all map (ivshmem). */
+/* QEMU moves a serial port's data 4 KiB at a time, and an interrupt takes longer than most calls.
+ * Large transfers and quick replies go through a window instead: memory that the guest and its
+ * stand-ins all map (ivshmem). Its first half has slots, and its second a box for each port. */
 #include <unistd.h>
 
 #include "local.h"
@@ -18,7 +19,7 @@ static char *window;
 
 unsigned window_generation(void)
 {
-    window = window ?: pci_map_shared(WINDOW_SLOT, SLOTS * SLOT_SIZE);
+    window = window ?: pci_map_shared(WINDOW_SLOT, 2 * SLOTS * SLOT_SIZE);
     return generation;
 }
 
@@ -30,6 +31,11 @@ void window_shut(const struct request *request, struct response *response)
     for (int slot = 0; slot < SLOTS; slot++)
         while (slots[slot] == IN_USE)
             usleep(1000);
+}
+
+struct wire_box *window_box(struct rank *rank, unsigned port)
+{
+    return rank->window == generation ? (struct wire_box *)(window + SLOTS * SLOT_SIZE) + port : NULL;
 }
 
 static int take_slot(struct rank *rank)

@@ -1,0 +1,53 @@
+"""Guests saved just after their boot, which an emulator loads in a third of the time.
+
+Such a guest has had no request, so it holds nothing of any job's."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from osvhpc.core import cache
+from osvhpc.core.files import Identity, replacing
+from osvhpc.vm import qemu
+from osvhpc.vm.process import FIRST_PORT, Process
+from osvhpc.vm.spec import MachineSpec
+
+_FORMAT = 1
+_MOST_RAM = 1 << 30  # loading takes longer with each page, used or not
+_KEPT = 256 << 20
+_POLL_SECONDS = 0.02
+
+
+def place(spec: MachineSpec) -> Path | None:
+    """Where the state is or would be; None if booting is as quick."""
+    if spec.accel != "tcg" or spec.ram > _MOST_RAM or not spec.boot:
+        return None
+    return cache.entry(
+        "booted", (_FORMAT, spec, Identity.of(spec.qemu), Identity.of(spec.boot.kernel))
+    )
+
+
+async def keep(spec: MachineSpec, folder: Path, path: Path) -> None:
+    """Boots a guest until its runtime listens, and saves it at PATH."""
+    import asyncio  # a guest is loaded before these are
+
+    from osvhpc.vm import state
+    from osvhpc.vm.machine import Machine
+
+    machine = Machine(Process(spec, folder))
+    try:
+        await machine.attach()
+        while not any(
+            each["label"] == qemu.port_name(FIRST_PORT) and each["frontend-open"]
+            for each in await machine.execute("query-chardev")
+        ):
+            await asyncio.sleep(_POLL_SECONDS)
+        await machine.execute("stop")
+        with replacing(path) as partial, partial.open("wb") as file:
+            await state.start_sending(machine, file.fileno(), live=False)
+            await state.reach(machine, "completed")
+            os.fsync(file.fileno())
+    finally:
+        await machine.close()
+    cache.prune(path.parent, _KEPT)
