@@ -12,7 +12,6 @@ from osvhpc.core.options import SiteOptions
 _HALF = 1 << 23
 _SPREAD = 2654435761  # keeps the members of neighbouring arrays far apart
 _OVERHEAD = 50
-_HEADERS = 40  # IP's and TCP's
 _LAST_ROOT_PORT = 1023
 
 
@@ -47,18 +46,15 @@ def _chain(hook: str, rule: str) -> str:
     return f"chain {hook} {{\ntype filter hook {hook} priority 0\n{rule}\n}}\n"
 
 
-def _rules(network: Network, site: SiteOptions, mtu: int) -> str:
+def _rules(network: Network, site: SiteOptions) -> str:
     names = ", ".join(f'"{name}"' for name in (network.vxlan, *network.taps))
     ours = f"iifname {{ {names} }}"
     # A tap's owner can forge any frame, so none may reach the host.
     to_host = _chain("input", f"{ours} drop")
-    # OSv cannot be told an MTU.
-    clamp = _chain("forward", f"{ours} tcp flags syn tcp option maxseg size set {mtu - _HEADERS}")
     # Any user can send UDP, so the VXLAN takes only what comes from a port that needs root.
     forged = _chain("input", f"udp dport {site.vxlan_port} udp sport > {_LAST_ROOT_PORT} drop")
     return (
-        f"table bridge {network.table} {{\n{to_host}{clamp}}}\n"
-        f"table ip {network.table} {{\n{forged}}}\n"
+        f"table bridge {network.table} {{\n{to_host}}}\ntable ip {network.table} {{\n{forged}}}\n"
     )
 
 
@@ -90,7 +86,7 @@ def create(network: Network, site: SiteOptions, uid: int) -> int:
     if site.bridge not in (present := _present()):
         raise tools.ToolError(f"the site's bridge {site.bridge} does not exist")
     mtu = min(present[site.bridge or ""] - _OVERHEAD, 65000)
-    tools.run(["nft", "-f", "-"], "nftables", data=_rules(network, site, mtu).encode())
+    tools.run(["nft", "-f", "-"], "nftables", data=_rules(network, site).encode())
     _ip(_links(network, site, uid, mtu))
     return mtu
 

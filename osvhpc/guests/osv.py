@@ -84,11 +84,12 @@ class _OsvLife(Life):
 
 def bare_machine(request: GuestRequest, kernel: Kernel, options: str = "") -> MachineSpec:
     """OPTIONS are for the kernel. The job's network comes after any other."""
-    machine, number = request.machine, request.place.number
-    if number:
+    machine, number, line = request.machine, request.place.number, COMMAND_LINE
+    if number and machine.lan:
         interface = f"eth{int(bool(machine.network))}"
         options += f" --ip={interface},{addresses.address(number)},{addresses.MASK}"
-    return replace(machine, boot=DirectBoot(kernel.elf, f"{options} {COMMAND_LINE}".lstrip()))
+        line += f" {interface} {machine.lan.mtu}"
+    return replace(machine, boot=DirectBoot(kernel.elf, f"{options} {line}".lstrip()))
 
 
 def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, ...], ...]:

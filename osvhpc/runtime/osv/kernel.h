@@ -25,6 +25,9 @@ int osv_release_file(void *file) __asm__("fdrop");
 int osv_poll_socket(void *file, int events) __asm__("_ZN11socket_file4pollEi");
 long osv_read_folder(int fd, void *entries, size_t size) __asm__("sys_getdents64");
 
+void *osv_find_interface(const char *name) __asm__("ifunit");
+extern unsigned long osv_send_space __asm__("tcp_sendspace"), osv_receive_space __asm__("tcp_recvspace");
+
 char *osv_version(void);
 char *osv_cmdline(void);
 int osv_run_app(const char *path, char **arguments, int count);

@@ -85,6 +85,9 @@ const struct image_file *local_image(struct local_file *file, const struct stat 
 void alone_hear(struct rank *rank, const struct host_call *call);
 int alone_wait(struct rank *rank);
 
+/* frames.c */
+void frames_resize(const char *interface, unsigned long mtu);
+
 /* interfaces.c, netlink.c */
 struct interface {
     char name[IFNAMSIZ];

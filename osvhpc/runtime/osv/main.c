@@ -73,7 +73,8 @@ static bool write_rest(struct stream *stream, const void *data, size_t size)
     return connected;
 }
 
-__attribute__((visibility("default"))) int main(void)
+/* The arguments, if any, are the interface of the job's network and its MTU. */
+__attribute__((visibility("default"))) int main(int count, char **arguments)
 {
     static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes,
                                                  os_routes, lasting_routes, image_routes, NULL};
@@ -88,6 +89,8 @@ __attribute__((visibility("default"))) int main(void)
     }
     if (composed && !firmware_secret_if_any())
         boot_alone();
+    if (count == 3)
+        frames_resize(arguments[1], atol(arguments[2]));
     cpu_install();
     ports_start();
     port_open(REST_PORT, on_rest_data, NULL);
