@@ -8,7 +8,7 @@ NEED_IMAGE = cloud or linux_guest_moves or with_an_image
 
 TO_RUN = gcc libc6-dev python3-venv qemu-system-x86 openmpi-bin libopenmpi-dev xz-utils zstd
 TO_TEST = $(TO_RUN) g++ gfortran git iproute2 procps netpipe-openmpi python3-mpi4py \
-	openfoam openfoam-examples qemu-utils openssh-client \
+	openfoam openfoam-examples qemu-utils openssh-client openssh-server \
 	mmdebstrap fakeroot syslinux syslinux-common mtools e2fsprogs \
 	libnfs13 nfs-ganesha nfs-ganesha-vfs rpcbind \
 	slurmctld slurmd slurm-client munge nftables environment-modules prometheus

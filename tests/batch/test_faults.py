@@ -1,10 +1,12 @@
 """Whatever ends a job, it fails within 30 s, our errors name the node, and nothing is left."""
 
 import re
+import shlex
 
 import pytest
 
-from tests.batch.cluster import wait_for
+from tests.batch.cluster import HOME, wait_for
+from tests.batch.software import BIN
 
 PROMISE = 30
 SCRIPT = """#!/bin/sh
@@ -100,5 +102,21 @@ def test_a_failed_prologue_of_the_sites_own(torque):
         torque.assert_clean()
     finally:
         torque.hooks("uninstall")
+        for node in torque.nodes:
+            torque.shell(f"rm {hook}", node)
+
+
+def test_the_precancel_hook_ends_the_guests_before_the_script_is_signalled(in_osv, torque):
+    hook = "/var/spool/torque/mom_priv/epilogue.precancel"
+    body = f'#!/bin/sh\n{BIN}/osvhpc hook epilogue.precancel "$@"\npgrep -c qemu >{HOME}/guests'
+    for node in torque.nodes:
+        torque.shell(f"echo {shlex.quote(body)} >{hook}; chmod 755 {hook}", node)
+    try:
+        job, _ = running_job(torque)
+        job.cancel()
+        assert job.wait(PROMISE) != 0
+        torque.assert_clean()
+        assert torque.local(f"{HOME}/guests").read_text() == "0\n"
+    finally:
         for node in torque.nodes:
             torque.shell(f"rm {hook}", node)

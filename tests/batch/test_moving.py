@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 
@@ -116,7 +117,7 @@ def test_openfoam_writes_the_same_fields(slurm_of_three, osv, tmp_path, disturba
 
     def solved(output):
         return [
-            line for line in output.splitlines() if line.startswith("Time") or "Solving" in line
+            line for line in output.splitlines() if line.startswith("Time = ") or "Solving" in line
         ]
 
     assert solved(job.stdout) == solved(bare.stdout.decode())
@@ -135,3 +136,12 @@ def test_a_linux_guest_moves_with_the_script_in_it(slurm):
     assert (guests_on(slurm), "400" in job.stdout) == ([0, 1], False)
     assert job.ended() == 0, job.describe()
     assert job.stdout.split() == [str(step) for step in range(1, 401)]
+
+
+def test_bench_gives_a_moves_pause_in_a_job_with_two_nodes(in_osv, slurm):
+    job = slurm.submit("osvhpc bench pause --runs 3", "-l", "nodes=2:ppn=2")
+    assert job.ended() == 0, job.describe()
+    print(job.stdout)
+    for measure in ("suspend (s)", "resume (s)", "migration pause (ms)"):
+        assert float(re.search(rf"^{re.escape(measure)} +OSv +(\S+)", job.stdout, re.M)[1]) > 0
+    slurm.assert_clean()
