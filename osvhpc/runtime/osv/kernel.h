@@ -23,6 +23,8 @@ uint32_t osv_take_interrupt(uint32_t line, uint32_t (*handler)(void *), void *ar
 int osv_hold_file(int fd, void **file) __asm__("_Z4fgetiPP4file");
 int osv_release_file(void *file) __asm__("fdrop");
 int osv_poll_socket(void *file, int events) __asm__("_ZN11socket_file4pollEi");
+void *osv_file_socket(void *file) __asm__("file_data");
+int osv_shut_socket(void *socket, int how) __asm__("soshutdown");
 long osv_read_folder(int fd, void *entries, size_t size) __asm__("sys_getdents64");
 
 void *osv_find_interface(const char *name) __asm__("ifunit");

@@ -37,7 +37,7 @@ struct local_file {
     void *socket; /* the kernel's object */
     struct buffer replies;
     short armed;
-    bool registered, datagrams;
+    bool registered, datagrams, listens;
 };
 
 /* A call whose buffers are the runtime's own, and whose paths are absolute. */
@@ -87,6 +87,9 @@ int alone_wait(struct rank *rank);
 
 /* frames.c */
 void frames_resize(const char *interface, unsigned long mtu);
+
+/* listeners.c */
+void listener_empty(struct local_file *file);
 
 /* interfaces.c, netlink.c */
 struct interface {

@@ -167,7 +167,10 @@ static long do_socket_call(struct local_args *call)
             return arg[1] ? -EINVAL : -EFAULT;
         return call->number == SYS_bind ? checked(bind(FD, (void *)arg[1], sizeof address)) : do_connect(call);
     case SYS_listen:
-        return checked(listen(FD, arg[1]));
+        if (listen(FD, arg[1]))
+            return -errno;
+        call->file->listens = true;
+        return 0;
     case SYS_getsockname:
     case SYS_getpeername:
         if (call->number == SYS_getsockname ? getsockname(FD, (void *)&address, &size)

@@ -46,6 +46,8 @@ long local_close(int host)
     pthread_mutex_unlock(&lock);
     if (file->registered)
         epoll_ctl(watcher, EPOLL_CTL_DEL, file->fd, NULL);
+    if (file->listens)
+        listener_empty(file);
     if (file->socket)
         osv_release_file(file->socket);
     long result = checked(close(file->fd));
