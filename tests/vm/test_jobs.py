@@ -92,6 +92,19 @@ def test_other_ways_to_join_osv_ranks(osv, programs, tmp_path, vm, options):
     assert (guest.status, lines(guest.stdout)) == (7, lines(bare.stdout)), guest.stderr
 
 
+def test_connections_that_nobody_accepted_are_reset(osv, programs, tmp_path):
+    words = ("-np", 2, programs / "unaccepted")
+    command = osv.command("mpirun", *words, "100.64.", vm="vms_per_node=2")
+    guest = run(command, tmp_path, osv.environment())
+    assert guest.stdout == run(["mpirun", *words, "127."], tmp_path).stdout == b"30 resets\n"
+
+
+def test_a_daemon_in_the_guest_forwards_its_ranks_streams(osv, tmp_path):
+    script = "echo given | mpirun --oversubscribe --tag-output -np 2 cat"
+    guest = job_run(osv, tmp_path, script, vm="orted=guest")
+    assert guest.stdout == run(["sh", "-c", script], tmp_path).stdout == b"[1,0]<stdout>:given\n"
+
+
 @pytest.mark.parametrize("victim", ["qemu-system", "entry.py\0node", "job\0run"])
 def test_a_fault_ends_the_whole_job(osv, tmp_path, victim):
     script = "touch ready; sleep 1000"

@@ -158,6 +158,7 @@ long load_program(struct task *loader, struct task *first);
 
 /* spawn.c */
 long spawn_vfork(struct task *task, uint64_t stack);
+long spawn_serve(struct task *task, uint64_t number, const uint64_t *arg);
 void spawn_give_back(struct rank *child);
 
 /* signal.c, sigframe.c */

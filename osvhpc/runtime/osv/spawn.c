@@ -71,6 +71,17 @@ long spawn_vfork(struct task *task, uint64_t stack)
     return pid;
 }
 
+/* A child's calls before its execve. Open MPI's pspawn closes the rank's pipes, and then gives dup2
+ * its arguments backwards. Taken at its word, it would leave ranks with the daemon's streams. */
+long spawn_serve(struct task *task, uint64_t number, const uint64_t *arg)
+{
+    if (number == SYS_close)
+        return call_serve(task, SYS_fcntl, (uint64_t[]){arg[0], F_SETFD, FD_CLOEXEC});
+    if (number == SYS_dup2 && arg[0] <= STDERR_FILENO && arg[1] > STDERR_FILENO)
+        return call_serve(task, SYS_dup2, (uint64_t[]){arg[1], arg[0]}) < 0 ? -EBADF : (long)arg[1];
+    return call_serve(task, number, arg);
+}
+
 void spawn_give_back(struct rank *child)
 {
     struct task *lender = child->lender;

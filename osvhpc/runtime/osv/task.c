@@ -112,7 +112,7 @@ static void run_once(struct task *task)
     if (reason == LEFT_FOR_CALL) {
         const uint64_t arg[6] = {regs->rdi, regs->rsi, regs->rdx, regs->r10, regs->r8, regs->r9};
         struct file *opened = task->just_opened;
-        regs->rax = call_serve(task, call, arg);
+        regs->rax = (task->rank->lender ? spawn_serve : call_serve)(task, call, arg);
         if (task->just_opened == opened)
             task->just_opened = NULL;
         task_release(task);
