@@ -20,6 +20,8 @@ _TELLING = re.compile(
     r"|.*Out of memory.*|.*Kernel panic.*)",
     re.MULTILINE,
 )
+# OSv's page pool can fault on a failed refill before anything says that memory ran out.
+_STARVED = re.compile(r"(?i)out of memory|deadlocked on memory|RIP: .*page_pool::l2::refill")
 
 
 class GuestError(OsvhpcError):
@@ -42,7 +44,7 @@ def explain(plan: GuestPlan, folder: Path, stage: str, reason: str, cure: str = 
         hint = f"the console log could not be kept ({error}); it ends: {text[-500:]}"
     if telling := _TELLING.search(text):
         reason += f" ({telling[1].strip()})"
-    if re.search("(?i)out of memory|deadlocked on memory", text):
+    if _STARVED.search(text):
         cure = f"give it more than {plan.machine.ram >> 20} MiB with --vm ram=SIZE"
     message = f"the {plan.title} guest on {node} failed at {stage}: {reason}"
     return GuestError(message, f"{cure}; {hint}" if cure else hint)

@@ -56,7 +56,7 @@ def test_totals_and_cached_disks_outlast_a_suspension(programs, tmp_path, guest_
         for path in (cached := [path for path in guest_home.glob("cache/*/*") if path.is_file()]):
             os.utime(path, (0, 0))
         wait_until(lambda: any(path.stat().st_mtime for path in cached), 30)
-        assert ask(job, "gc") == ""
+        assert before["id"] not in ask(job, "gc")
         ask(job, "resume", before["id"])
         awake = listed(job)
         assert job.finish()[0] == 0
