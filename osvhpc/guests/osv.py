@@ -86,9 +86,9 @@ def bare_machine(request: GuestRequest, kernel: Kernel, options: str = "") -> Ma
     """OPTIONS are for the kernel. The job's network comes after any other."""
     machine, number, line = request.machine, request.place.number, COMMAND_LINE
     if number and machine.lan:
-        interface = f"eth{int(bool(machine.network))}"
-        options += f" --ip={interface},{addresses.address(number)},{addresses.MASK}"
-        line += f" {interface} {machine.lan.mtu}"
+        words = f"eth{int(bool(machine.network))}", addresses.address(number), addresses.MASK
+        options += f" --ip={','.join(words)}"
+        line += f" {' '.join(words)} {machine.lan.mtu}"
     return replace(machine, boot=DirectBoot(kernel.elf, f"{options} {line}".lstrip()))
 
 

@@ -96,7 +96,8 @@ def test_connections_that_nobody_accepted_are_reset(osv, programs, tmp_path):
     words = ("-np", 2, programs / "unaccepted")
     command = osv.command("mpirun", *words, "100.64.", vm="vms_per_node=2")
     guest = run(command, tmp_path, osv.environment())
-    assert guest.stdout == run(["mpirun", *words, "127."], tmp_path).stdout == b"30 resets\n"
+    bare = run(["mpirun", *words, "127."], tmp_path)
+    assert guest.stdout == bare.stdout == b"30 resets\n" * 2
 
 
 def test_a_daemon_in_the_guest_forwards_its_ranks_streams(osv, tmp_path):

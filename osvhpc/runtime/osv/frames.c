@@ -11,7 +11,7 @@
 #define INTERFACE_WORDS 64
 #define FRAMES_IN_FLIGHT 8
 
-void frames_resize(const char *name, unsigned long mtu)
+void frames_resize(const char *name, const char *address, const char *mask, unsigned long mtu)
 {
     struct ifreq request = {.ifr_mtu = MARK};
     unsigned long *word = osv_find_interface(name), *end = word + INTERFACE_WORDS;
@@ -23,8 +23,9 @@ void frames_resize(const char *name, unsigned long mtu)
         word++;
     if (word < end)
         *word = mtu;
-    /* A route keeps the MTU that it was made with, and setting the address makes it anew. */
-    if (ioctl(fd, SIOCGIFADDR, &request) || ioctl(fd, SIOCSIFADDR, &request))
+    /* A route keeps the MTU that it was made with, so it is made anew. SIOCSIFADDR would do that,
+     * but loses the ARP entry by which the guest reaches its own address. */
+    if (osv_start_interface(OSV_STRING(name), OSV_STRING(address), OSV_STRING(mask)))
         die("cannot renew the route of %s", name);
     close(fd);
     osv_send_space = GREATER(osv_send_space, FRAMES_IN_FLIGHT * mtu);

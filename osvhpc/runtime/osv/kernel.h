@@ -27,6 +27,15 @@ void *osv_file_socket(void *file) __asm__("file_data");
 int osv_shut_socket(void *socket, int how) __asm__("soshutdown");
 long osv_read_folder(int fd, void *entries, size_t size) __asm__("sys_getdents64");
 
+/* A std::string that is passed by value, and that the callee only reads. */
+struct osv_string {
+    const char *text;
+    size_t size, unused[2];
+};
+#define OSV_STRING(text) (&(struct osv_string){text, strlen(text), {0}})
+
+int osv_start_interface(struct osv_string *name, struct osv_string *address, struct osv_string *mask)
+    __asm__("_ZN3osv8start_ifENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES5_S5_");
 void *osv_find_interface(const char *name) __asm__("ifunit");
 extern unsigned long osv_send_space __asm__("tcp_sendspace"), osv_receive_space __asm__("tcp_recvspace");
 

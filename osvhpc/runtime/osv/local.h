@@ -86,7 +86,7 @@ void alone_hear(struct rank *rank, const struct host_call *call);
 int alone_wait(struct rank *rank);
 
 /* frames.c */
-void frames_resize(const char *interface, unsigned long mtu);
+void frames_resize(const char *interface, const char *address, const char *mask, unsigned long mtu);
 
 /* listeners.c */
 void listener_empty(struct local_file *file);

@@ -73,7 +73,7 @@ static bool write_rest(struct stream *stream, const void *data, size_t size)
     return connected;
 }
 
-/* The arguments, if any, are the interface of the job's network and its MTU. */
+/* The arguments, if any, are the interface of the job's network, its address, mask and MTU. */
 __attribute__((visibility("default"))) int main(int count, char **arguments)
 {
     static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes,
@@ -89,8 +89,8 @@ __attribute__((visibility("default"))) int main(int count, char **arguments)
     }
     if (composed && !firmware_secret_if_any())
         boot_alone();
-    if (count == 3)
-        frames_resize(arguments[1], atol(arguments[2]));
+    if (count == 5)
+        frames_resize(arguments[1], arguments[2], arguments[3], atol(arguments[4]));
     cpu_install();
     ports_start();
     port_open(REST_PORT, on_rest_data, NULL);

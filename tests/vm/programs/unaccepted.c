@@ -1,4 +1,4 @@
-/* Closes listeners whose connections nobody has accepted. Rank 1 connects to rank 0's address. */
+/* Closes listeners whose connections nobody has accepted. Each rank connects to rank 0's address. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
@@ -31,21 +31,20 @@ int main(int argc, char **argv)
         struct sockaddr_in address = own_address(argv[1]);
         socklen_t size = sizeof address;
         int listener = socket(AF_INET, SOCK_STREAM, 0);
-        if (bind(listener, (void *)&address, size) || listen(listener, CALLERS) ||
+        if (bind(listener, (void *)&address, size) || listen(listener, 2 * CALLERS) ||
             getsockname(listener, (void *)&address, &size))
             return 4;
         MPI_Bcast(&address, size, MPI_BYTE, 0, MPI_COMM_WORLD);
-        for (int i = 0; rank && i < CALLERS; i++)
+        for (int i = 0; i < CALLERS; i++)
             if (connect(fds[i] = socket(AF_INET, SOCK_STREAM, 0), (void *)&address, size))
                 return 5;
         MPI_Barrier(MPI_COMM_WORLD);
         close(listener);
-        for (int i = 0; rank && i < CALLERS; i++) {
+        for (int i = 0; i < CALLERS; i++) {
             resets += read(fds[i], &size, 1) < 0 && errno == ECONNRESET;
             close(fds[i]);
         }
     }
-    if (rank)
-        printf("%d resets\n", resets);
+    printf("%d resets\n", resets);
     return MPI_Finalize();
 }
