@@ -108,7 +108,8 @@ def test_a_failed_prologue_of_the_sites_own(torque):
 
 def test_the_precancel_hook_ends_the_guests_before_the_script_is_signalled(in_osv, torque):
     hook = "/var/spool/torque/mom_priv/epilogue.precancel"
-    body = f'#!/bin/sh\n{BIN}/osvhpc hook epilogue.precancel "$@"\npgrep -c qemu >{HOME}/guests'
+    count = f"pgrep -c qemu >{HOME}/guests || true"  # a failure would mark the node down
+    body = f'#!/bin/sh\n{BIN}/osvhpc hook epilogue.precancel "$@" || exit\n{count}'
     for node in torque.nodes:
         torque.shell(f"echo {shlex.quote(body)} >{hook}; chmod 755 {hook}", node)
     try:
