@@ -114,4 +114,11 @@ def prepare(request: GuestRequest) -> GuestPlan:
     )
     ranks = linux.ranks(request, host_rights=True)
     life = _BuiltinLife(request)
-    return GuestPlan(f"Linux {kernel.version}", machine, ranks, life, serves_all=True)
+    return GuestPlan(
+        f"Linux {kernel.version}",
+        machine,
+        ranks,
+        life,
+        serves_all=True,
+        boots_harmlessly=not request.settings.vm.vm_prologue,
+    )

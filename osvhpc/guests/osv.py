@@ -131,4 +131,6 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
     fields = () if request.idle else ranks(request, [c.uses("libopen-pal*") for c in closures])
     fields = tuple((*rank, ("window", 1)) for rank in fields)
     life = _OsvLife(known.table(closures))
-    return GuestPlan(f"OSv {kernel.name}", machine, fields, life, boots_alike=True)
+    return GuestPlan(
+        f"OSv {kernel.name}", machine, fields, life, boots_alike=True, boots_harmlessly=True
+    )

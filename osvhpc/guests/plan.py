@@ -114,6 +114,8 @@ class GuestPlan:
     """Any program of the host's can run in it."""
     boots_alike: bool = False
     """Until its first request, nothing in it depends on the job or the date."""
+    boots_harmlessly: bool = False
+    """Its boot runs nobody's scripts, so it can be done again if the emulator crashes."""
     relies_on: tuple[Path, ...] = ()
     """Files that must not change between a save and a later job."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import signal
 import socket
 import threading
 import time
@@ -139,9 +140,12 @@ class Berth:
             try:
                 guest = await self._boot(request, plan, process)
             except OsvhpcError:
-                if not process.booted:
+                if process.booted:
+                    process.booted.unlink(missing_ok=True)  # damaged, or saved with other firmware
+                elif process.qemu.returncode == -signal.SIGSEGV and plan.boots_harmlessly:
+                    request.notify(f"QEMU crashed while {self.name} was booting; booting it again")
+                else:
                     raise
-                process.booted.unlink(missing_ok=True)  # damaged, or saved with other firmware
                 guest = await self._boot(request, plan, Process(plan.machine, self.folder))
         self.record("running")
         return guest

@@ -66,6 +66,26 @@ def test_a_guest_that_never_boots(quick_guest, tmp_path):
     assert_names_its_log(result.stderr.decode(), "boot")
 
 
+@pytest.mark.parametrize(("crashes", "status", "output"), [(1, 0, b"up\n"), (2, 125, b"")])
+def test_a_boot_in_which_qemu_crashes_is_tried_twice(
+    quick_guest, tmp_path, crashes, status, output
+):
+    (qemu := tmp_path / "qemu").write_text(
+        f"""#!/bin/sh
+        case "$*" in *virtserialport*)
+            echo >>"$0.boots"
+            [ $(wc -l <"$0.boots") -gt {crashes} ] || {{ ulimit -c 0; kill -SEGV $$; }}
+        esac
+        exec qemu-system-x86_64 "$@"
+        """
+    )
+    qemu.chmod(0o755)
+    env = quick_guest.environment(OSVHPC_QEMU=str(qemu))
+    result = run(quick_guest.command("exec", "echo", "up"), tmp_path, env)
+    assert (result.status, result.stdout) == (status, output)
+    assert result.stderr.count(b"booting it again") == 1
+
+
 def test_a_guest_out_of_memory(osv, tmp_path):
     command = osv.command("exec", "tail", "/dev/zero", vm="ram=96M")
     result = run(command, tmp_path, osv.environment())
