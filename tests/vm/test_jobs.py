@@ -92,12 +92,12 @@ def test_other_ways_to_join_osv_ranks(osv, programs, tmp_path, vm, options):
     assert (guest.status, lines(guest.stdout)) == (7, lines(bare.stdout)), guest.stderr
 
 
-def test_connections_that_nobody_accepted_are_reset(osv, programs, tmp_path):
-    words = ("-np", 2, programs / "unaccepted")
+def test_connections_that_are_reset_or_never_accepted_end(osv, programs, tmp_path):
+    words = ("-np", 2, programs / "closing")
     command = osv.command("mpirun", *words, "100.64.", vm="vms_per_node=2")
     guest = run(command, tmp_path, osv.environment())
     bare = run(["mpirun", *words, "127."], tmp_path)
-    assert guest.stdout == bare.stdout == b"30 resets\n" * 2
+    assert guest.stdout == bare.stdout == b"30 ended\n" * 2
 
 
 def test_a_daemon_in_the_guest_forwards_its_ranks_streams(osv, tmp_path):

@@ -88,8 +88,8 @@ int alone_wait(struct rank *rank);
 /* frames.c */
 void frames_resize(const char *interface, const char *address, const char *mask, unsigned long mtu);
 
-/* listeners.c */
-void listener_empty(struct local_file *file);
+/* closing.c */
+void closing_prepare(struct local_file *file);
 
 /* interfaces.c, netlink.c */
 struct interface {

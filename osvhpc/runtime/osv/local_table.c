@@ -46,10 +46,10 @@ long local_close(int host)
     pthread_mutex_unlock(&lock);
     if (file->registered)
         epoll_ctl(watcher, EPOLL_CTL_DEL, file->fd, NULL);
-    if (file->listens)
-        listener_empty(file);
-    if (file->socket)
+    if (file->socket) {
+        closing_prepare(file);
         osv_release_file(file->socket);
+    }
     long result = checked(close(file->fd));
     buffer_free(&file->replies);
     free(file->path);

@@ -1,4 +1,4 @@
-/* Closes listeners whose connections nobody has accepted. Each rank connects to rank 0's address. */
+/* Each rank calls rank 0 and writes. Rank 0 resets one connection, and accepts none of the others. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
@@ -24,7 +24,7 @@ static struct sockaddr_in own_address(const char *prefix)
 
 int main(int argc, char **argv)
 {
-    int rank, resets = 0, fds[CALLERS];
+    int rank, ended = 0, fds[CALLERS];
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (int round = 0; round < ROUNDS; round++) {
@@ -36,15 +36,21 @@ int main(int argc, char **argv)
             return 4;
         MPI_Bcast(&address, size, MPI_BYTE, 0, MPI_COMM_WORLD);
         for (int i = 0; i < CALLERS; i++)
-            if (connect(fds[i] = socket(AF_INET, SOCK_STREAM, 0), (void *)&address, size))
+            if (connect(fds[i] = socket(AF_INET, SOCK_STREAM, 0), (void *)&address, size) ||
+                write(fds[i], "x", 1) != 1)
                 return 5;
         MPI_Barrier(MPI_COMM_WORLD);
+        if (!rank) {
+            int fd = accept(listener, NULL, NULL);
+            setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
+            close(fd);
+        }
         close(listener);
         for (int i = 0; i < CALLERS; i++) {
-            resets += read(fds[i], &size, 1) < 0 && errno == ECONNRESET;
+            ended += !read(fds[i], &size, 1) || errno == ECONNRESET;
             close(fds[i]);
         }
     }
-    printf("%d resets\n", resets);
+    printf("%d ended\n", ended);
     return MPI_Finalize();
 }
