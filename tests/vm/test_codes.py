@@ -1,6 +1,7 @@
 """The suite's own small programs, other MPI libraries, and what they needed of the runtime."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from tests.vm.harness import empty, lines, run
 PREFIXES = [Path(each) for each in os.environ.get("OSVHPC_TEST_MPI", "").split(":") if each]
 NO_OTHER = pytest.mark.skip(reason="OSVHPC_TEST_MPI lists no prefixes of other MPI installations")
 PATIENCE = 140
+# mpirun says this when the child that starts a daemon is quicker than it.
+SETPGID_RACE = re.compile(rb".*Warning: setpgid.* failed in parent.*\n")
 
 
 def results(kind, case, folder):
@@ -29,7 +32,8 @@ def results(kind, case, folder):
 def assert_same(bare, guest):
     assert (bare.status, bool(bare.stdout)) == (0, True)
     assert (guest.status, guest.stdout) == (0, bare.stdout), guest.stderr
-    assert guest.stderr in (b"", bare.stderr)  # Open MPI 5 may warn of the host's own interfaces
+    said = SETPGID_RACE.sub(b"", guest.stderr)
+    assert said in (b"", bare.stderr)  # Open MPI 5 may warn of the host's own interfaces
     assert guest.files == bare.files
 
 
