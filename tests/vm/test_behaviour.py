@@ -60,7 +60,7 @@ CASES = {
     **plain("process", "random", "maths"),
     **plain("files", "names", "errors", "seek", "large", "mmap", "temporary", "unlinked", "locks"),
     **plain("signals", "mask", "interrupt", "busy-thread", "fault"),
-    **plain("system", "threads", "cancel", "memory", "sockets", "waiting", "dlopen"),
+    **plain("system", "uptime", "threads", "cancel", "memory", "sockets", "waiting", "dlopen"),
 }
 
 

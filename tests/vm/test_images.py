@@ -15,7 +15,7 @@ from tests.vm.harness import OSVHPC, PATIENCE, empty, lines, run, wait_until
 CASES = [
     *(("files", name) for name in ("names", "seek", "large", "mmap", "temporary")),
     *(("signals", name) for name in ("mask", "interrupt", "fault")),
-    *(("system", name) for name in ("threads", "cancel", "sockets", "waiting", "dlopen")),
+    *(("system", name) for name in ("uptime", "threads", "cancel", "sockets", "waiting", "dlopen")),
     ("process", "maths"),
 ]
 RUN_YAML = """\

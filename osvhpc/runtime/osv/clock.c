@@ -26,7 +26,7 @@ static int64_t read_osv_clock(clockid_t clock)
 
 int64_t clock_now(void)
 {
-    return read_osv_clock(CLOCK_MONOTONIC);
+    return read_osv_clock(CLOCK_MONOTONIC) + CLOCK_HEAD_START;
 }
 
 int64_t clock_of_thread(struct task *task)

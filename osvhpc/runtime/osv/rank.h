@@ -133,6 +133,9 @@ long call_succeed(struct task *task, const uint64_t *arg);
 
 /* clock.c */
 extern _Atomic int64_t clock_date_offset;
+/* Open MPI's MPI_Wtime gives 0 throughout the monotonic clock's first second, in which ranks may
+ * already run. So our clock is this far ahead of OSv's. */
+#define CLOCK_HEAD_START BILLION
 int64_t clock_now(void); /* monotonic, in nanoseconds */
 int64_t clock_of_thread(struct task *task);
 int64_t clock_of_rank(struct rank *rank);

@@ -44,7 +44,8 @@ void task_wake(struct task *task)
 
 bool task_sleep(struct task *task, int64_t deadline)
 {
-    struct timespec until = {deadline / BILLION, deadline % BILLION};
+    int64_t by_osv = deadline > CLOCK_HEAD_START ? deadline - CLOCK_HEAD_START : 0;
+    struct timespec until = {by_osv / BILLION, by_osv % BILLION};
     int error = 0;
     pthread_mutex_unlock(&task->rank->lock);
     pthread_mutex_lock(&task->sleep_lock);

@@ -43,6 +43,9 @@ int main(int argc, char **argv)
     char text[16] = "";
     int ends[2];
     (void)argc;
+    CASE("uptime") {
+        SHOW(now() >= 1); /* or MPI_Wtime stands still */
+    }
     CASE("threads") {
         pthread_barrier_init(&barrier, NULL, 8);
         for (long i = 0; i < 8; i++)
