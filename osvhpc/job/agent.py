@@ -17,7 +17,6 @@ from osvhpc.job.folders import Workplace
 def _settle() -> None:
     with contextlib.suppress(OSError):  # one that was forked still has its parent's command line
         Path("/proc/self/comm").write_text("osvhpc-agent")
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(OSError, ValueError):  # each rank takes a few
