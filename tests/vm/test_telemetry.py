@@ -51,12 +51,13 @@ def test_totals_and_cached_disks_outlast_a_suspension(programs, tmp_path, guest_
     with Job(usable(OSV_KINDS[0]), tmp_path, *words, vm=vm, OSVHPC_SAMPLE_INTERVAL="0.2") as job:
         job.await_files("ready-0", "ready-1")
         before = listed(job)
+        assert before["id"] not in ask(job, "gc")  # which clears what other tests' jobs left
         ask(job, "suspend", before["id"])
         asleep = listed(job)
         for path in (cached := [path for path in guest_home.glob("cache/*/*") if path.is_file()]):
             os.utime(path, (0, 0))
         wait_until(lambda: any(path.stat().st_mtime for path in cached), 30)
-        assert before["id"] not in ask(job, "gc")
+        assert ask(job, "gc") == ""
         ask(job, "resume", before["id"])
         awake = listed(job)
         assert job.finish()[0] == 0
@@ -80,7 +81,7 @@ def test_a_killed_agent_ends_the_console_and_is_swept_up(programs, tmp_path, gue
         command = [*OSVHPC, "console", "--follow", name]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as following:
             assert any("OSv v" in line for line in following.stdout)
-            agent = int(folder.name.removeprefix("job-"))
+            agent = job.agent
             children = Path(f"/proc/{agent}/task/{agent}/children").read_text().split()
             for pid in (int(children[0]), agent):  # its janitor first, as in a node's crash
                 os.kill(pid, signal.SIGKILL)
