@@ -20,7 +20,7 @@ AS_ANY_USER = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 # Every rank starts a Python, which should not compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test image-tests other-tests lint to-run to-test linux-kernel
+.PHONY: demo test test-all image-tests other-tests lint to-run to-test linux-kernel
 
 demo: to-run
 	$(MAKE) linux-kernel
@@ -33,11 +33,14 @@ test: to-test
 	$(MAKE) linux-kernel
 	$(MAKE) --jobs=2 image-tests other-tests
 
+test-all: test
+	$(BIN)/pytest -q -m long
+
 image-tests: $(IMAGE)
-	$(BIN)/pytest -q -p no:cacheprovider -k '$(NEED_IMAGE)'
+	$(BIN)/pytest -q -p no:cacheprovider -m 'not long' -k '$(NEED_IMAGE)'
 
 other-tests: lint
-	$(BIN)/pytest -q -k 'not ($(NEED_IMAGE))'
+	$(BIN)/pytest -q -m 'not long' -k 'not ($(NEED_IMAGE))'
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check
