@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from osvhpc.core import cache
+from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import write_text
 from osvhpc.net.addresses import guest_name
@@ -29,7 +29,7 @@ class Ahead:
 
     def __init__(self, command: str, launcher: int) -> None:
         self._note = cache.entry("guesses", (_FORMAT, command)) if command else None
-        self._launcher = os.pidfd_open(launcher) if launcher else None
+        self._launcher = exit_descriptor(launcher) if launcher else None
         self.guess: Process | None = None
 
     def boot(self, folder: Path) -> None:

@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.net import addresses, switch
 from osvhpc.vm.spec import Lan, MachineSpec
@@ -40,7 +41,7 @@ def wired(node: Node, machine: MachineSpec, number: int, index: int) -> MachineS
 @functools.cache
 def _segment(size: int) -> str:
     """It has no name of its own, so it ends with the job, and only its user can open it."""
-    os.ftruncate(fd := os.memfd_create("unclot"), size)
+    os.ftruncate(fd := memory_file("unclot"), size)
     return f"/proc/{os.getpid()}/fd/{fd}"
 
 

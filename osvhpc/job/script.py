@@ -11,6 +11,7 @@ import sys
 import time
 
 from osvhpc.core import processes
+from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.options import Settings
 from osvhpc.core.programs import find_program
 from osvhpc.guests import choose
@@ -59,7 +60,7 @@ class Script:
         loop, ended, fd = (
             asyncio.get_running_loop(),
             asyncio.Event(),
-            os.pidfd_open(self.process.pid),
+            exit_descriptor(self.process.pid),
         )
         loop.add_reader(fd, ended.set)
         try:

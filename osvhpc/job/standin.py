@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 
+from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError, from_os_error
 from osvhpc.core.programs import find_program
 from osvhpc.job import launcher, rendezvous
@@ -146,7 +147,7 @@ def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], 
     launcher.close_leaked_descriptors(position, env)
     rank = _describe(argv, env, position) | {"role": role}
     # A launcher that is killed takes its ranks along. A shell that exits leaves its jobs running.
-    parent = [os.pidfd_open(os.getppid())] if position.launched else []
+    parent = [exit_descriptor(os.getppid())] if position.launched else []
     agent, job = _join(position)
     greeting = {
         "rank": rank,
@@ -172,7 +173,7 @@ def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], 
         (port,), (fd,) = _hear(agent, parent)
         if child := line.fork(last, port, socket.socket(fileno=fd)):
             agent.close()
-            last = child.run([os.pidfd_open(os.getppid())])
+            last = child.run([exit_descriptor(os.getppid())])
             return _status(argv, last) if last else signal.SIGKILL
     status = _status(argv, last)
     # The last rank waits here until the guest is gone, so that nothing outlives the job.
