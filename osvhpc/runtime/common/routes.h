@@ -25,6 +25,7 @@ struct rank_record {
 void rank_list(struct rank_record *record, const char *label, const char *program);
 
 /* A rank's totals. The last of them go to the stand-in with its status. */
+#define NOT_COUNTED UINT64_MAX /* for the bytes on sockets, if the guest's kernel cannot tell */
 struct rank_usage {
     uint64_t cpu_nanoseconds, memory_bytes, read_bytes, written_bytes, received_bytes, sent_bytes;
 };

@@ -32,9 +32,11 @@ static void describe_usage(struct buffer *out, struct rank_record *record)
     buffer_print(out, ", \"program\": ");
     json_string(out, record->program);
     buffer_print(out, ", \"cpu_nanoseconds\": %lu, \"memory_bytes\": %lu, \"read_bytes\": %lu, "
-                      "\"written_bytes\": %lu, \"received_bytes\": %lu, \"sent_bytes\": %lu, ",
-                 usage.cpu_nanoseconds, usage.memory_bytes, usage.read_bytes, usage.written_bytes,
-                 usage.received_bytes, usage.sent_bytes);
+                      "\"written_bytes\": %lu, ",
+                 usage.cpu_nanoseconds, usage.memory_bytes, usage.read_bytes, usage.written_bytes);
+    if (usage.sent_bytes != NOT_COUNTED)
+        buffer_print(out, "\"received_bytes\": %lu, \"sent_bytes\": %lu, ", usage.received_bytes,
+                     usage.sent_bytes);
 }
 
 static void describe(struct buffer *out, struct rank_record *record, bool with_usage)

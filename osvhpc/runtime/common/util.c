@@ -117,6 +117,21 @@ const char *parse_numbers(const char *text, uint64_t *values, size_t count)
     return text;
 }
 
+const char *parse_mask(const char *text, uint64_t *words, size_t count)
+{
+    if (!text || *text < '0' || *text > '9')
+        return NULL;
+    memset(words, 0, count * sizeof *words);
+    for (; *text >= '0' && *text <= '9'; text++) {
+        unsigned __int128 carry = *text - '0';
+        for (size_t i = 0; i < count; i++, carry >>= 64)
+            words[i] = carry += (unsigned __int128)words[i] * 10;
+        if (carry)
+            return NULL;
+    }
+    return text;
+}
+
 const char *after(const char *text, const char *prefix)
 {
     size_t size = strlen(prefix);

@@ -33,6 +33,8 @@ bool buffer_read_file(struct buffer *buffer, const char *path);
 const char *parse_number(const char *text, uint64_t *value);
 /* The same for COUNT numbers, each followed by a space or by the end. */
 const char *parse_numbers(const char *text, uint64_t *values, size_t count);
+/* The same for one number of up to COUNT times 64 bits. The lowest word comes first. */
+const char *parse_mask(const char *text, uint64_t *words, size_t count);
 /* Returns what follows PREFIX in TEXT, or NULL if TEXT starts otherwise. */
 const char *after(const char *text, const char *prefix);
 

@@ -21,6 +21,9 @@
 void boot_as_init(void);
 void set_up(const struct request *request, struct response *response);
 
+/* secret.c */
+char *secret_read(void);
+
 /* port.c */
 int port_open(unsigned number); /* negative if there is none */
 bool port_await_host(int port);
@@ -76,6 +79,7 @@ struct meter {
     struct connection *connections;
     bool ended;
 };
+void meter_init(struct meter *meter);
 struct rank_usage meter_read(struct meter *meter, pid_t process);
 int meter_wait(struct meter *meter, pid_t process); /* the status, once it stops or ends */
 

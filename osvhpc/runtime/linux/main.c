@@ -1,8 +1,10 @@
 /* The built-in guest's init, and a service in a cloud image. It serves REST on its port. */
+#include <stdio.h>
 #include <sys/io.h>
 #include <sys/reboot.h>
 #include <sys/utsname.h>
 #include <sys/wait.h>
+#include <termios.h>
 
 #include "guest.h"
 #include "system.h"
@@ -46,9 +48,32 @@ static void fork_server(void)
 {
     pid_t server = fork();
     MUST(server);
-    while (server)
-        if (wait(NULL) == server)
-            system_power_off();
+    for (int status; server;) {
+        if (wait(&status) != server)
+            continue;
+        if (WIFSIGNALED(status))
+            dprintf(2, "osvhpc runtime: its server was killed: %s\n", strsignal(WTERMSIG(status)));
+        tcdrain(2); /* the reason must reach the console before the guest ends */
+        system_power_off();
+    }
+}
+
+extern const char __executable_start[];
+
+/* The offset is what addr2line takes. The signal comes again on return, and is then fatal. */
+static void report_fault(int number, siginfo_t *info, void *context)
+{
+    uintptr_t instruction = ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+    dprintf(2, "osvhpc runtime: %s in its server, at offset %#lx, with address %p\n",
+            strsignal(number), instruction - (uintptr_t)__executable_start, info->si_addr);
+}
+
+static void report_faults(void)
+{
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
+    struct sigaction action = {.sa_sigaction = report_fault, .sa_flags = SA_SIGINFO | SA_RESETHAND};
+    for (size_t i = 0; i < COUNT(faults); i++)
+        MUST(sigaction(faults[i], &action, NULL));
 }
 
 int main(void)
@@ -57,12 +82,16 @@ int main(void)
                                                  file_routes, os_routes, unlinked_routes, NULL};
     bool is_init = getpid() == 1;
     fork_server();
+    report_faults();
     signal(SIGPIPE, SIG_IGN);
     if (is_init)
         boot_as_init();
-    MUST(ioperm(FIRMWARE_SELECT, 2, 1));
-    const char *secret = firmware_secret();
-    MUST(ioperm(FIRMWARE_SELECT, 2, 0));
+    const char *secret = secret_read();
+    if (!secret) {
+        MUST(ioperm(FIRMWARE_SELECT, 2, 1));
+        secret = firmware_secret();
+        MUST(ioperm(FIRMWARE_SELECT, 2, 0));
+    }
     if ((rest_port = port_open(REST_PORT)) < 0)
         die("the guest has no virtio-serial port; its kernel needs virtio_console");
     unlinked_start();

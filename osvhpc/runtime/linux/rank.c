@@ -111,8 +111,8 @@ void rank_launch(struct rank_record *record, const struct request *request,
     uint64_t number, uid, launched;
     struct rank *rank = record->rank = allocate(sizeof *rank);
     *rank = (struct rank){.record = record, .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .meter.lock = PTHREAD_MUTEX_INITIALIZER,
                           .pumps.writers = PTHREAD_RWLOCK_INITIALIZER};
+    meter_init(&rank->meter);
     if (!http_number(request, "port", &number) || !http_number(request, "uid", &uid) ||
         !http_number(request, "launched", &launched) || !http_parameter(request, "arg") ||
         !read_descriptors(rank, request)) {

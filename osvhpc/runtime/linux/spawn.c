@@ -43,6 +43,14 @@ static void set_signals(uint64_t blocked, uint64_t ignored)
     MUST(syscall(SYS_rt_sigprocmask, SIG_SETMASK, &blocked, NULL, sizeof blocked));
 }
 
+static void set_affinity(const char *text)
+{
+    uint64_t mask[CPU_SETSIZE / 64];
+    if (!parse_mask(text, mask, COUNT(mask)))
+        memset(mask, 0xff, sizeof mask);
+    MUST(syscall(SYS_sched_setaffinity, 0, sizeof mask, mask));
+}
+
 static void set_limits(char **list)
 {
     for (uint64_t field[3]; *list && parse_numbers(*list, field, COUNT(field)); list++) {
@@ -83,8 +91,7 @@ static _Noreturn void run(const struct request *request)
 {
     char **argv = http_list(request, "arg");
     const char *cwd = http_parameter(request, "cwd") ?: "/";
-    uint64_t cpus = number(request, "cpus", ~0UL);
-    MUST(sched_setaffinity(0, sizeof cpus, (cpu_set_t *)&cpus));
+    set_affinity(http_parameter(request, "cpus"));
     umask(number(request, "umask", 022));
     set_limits(http_list(request, "limit"));
     become_user(request);

@@ -1,7 +1,7 @@
 /* What a rank and its descendants have used, from /proc and from their TCP sockets. */
 #include <dirent.h>
-#include <linux/tcp.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -10,6 +10,22 @@
 #include "guest.h"
 
 #define MOST_DEPTH 32
+
+/* The host's headers may be older than the guest's kernel. */
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+#ifndef SYS_pidfd_getfd
+#define SYS_pidfd_getfd 438
+#endif
+
+/* What is needed of struct tcp_info, as every kernel with pidfd_getfd has it. */
+struct tcp_counts {
+    char before[128];
+    uint64_t received;
+    char between[64];
+    uint64_t sent, resent;
+};
 
 /* A socket's counts go with it, so the last that were seen are kept. */
 struct connection {
@@ -57,7 +73,7 @@ static void add_time_and_memory(struct rank_usage *usage, pid_t process)
 
 static void note_connection(struct meter *meter, int fd, uint64_t inode)
 {
-    struct tcp_info info = {0};
+    struct tcp_counts info = {0};
     if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}))
         return;
     struct connection *known = meter->connections;
@@ -67,8 +83,8 @@ static void note_connection(struct meter *meter, int fd, uint64_t inode)
         *(known = allocate(sizeof *known)) = (struct connection){.next = meter->connections};
         meter->connections = known;
     }
-    uint64_t received = GREATER(info.tcpi_bytes_received, known->received);
-    uint64_t sent = GREATER(info.tcpi_bytes_sent - info.tcpi_bytes_retrans, known->sent);
+    uint64_t received = GREATER(info.received, known->received);
+    uint64_t sent = GREATER(info.sent - info.resent, known->sent);
     meter->usage.received_bytes += received - known->received;
     meter->usage.sent_bytes += sent - known->sent;
     *known = (struct connection){known->next, inode, received, sent, true};
@@ -111,7 +127,8 @@ static void add_family(struct meter *meter, struct rank_usage *usage, pid_t proc
     uint64_t child;
     add_time_and_memory(usage, process);
     add_transfers(usage, process);
-    note_connections(meter, process);
+    if (meter->usage.sent_bytes != NOT_COUNTED)
+        note_connections(meter, process);
     snprintf(name, sizeof name, "task/%d/children", process);
     if (depth < MOST_DEPTH && read_proc(children, sizeof children, process, name))
         for (const char *rest = children; (rest = parse_number(rest, &child)) && *rest; rest++)
@@ -136,6 +153,14 @@ static void advance(struct meter *meter, const struct rank_usage *now)
     usage->read_bytes = GREATER(usage->read_bytes, now->read_bytes);
     usage->written_bytes = GREATER(usage->written_bytes, now->written_bytes);
     usage->memory_bytes = now->memory_bytes;
+}
+
+/* Before Linux 5.6, one process cannot look at another's sockets. */
+void meter_init(struct meter *meter)
+{
+    *meter = (struct meter){.lock = PTHREAD_MUTEX_INITIALIZER};
+    if (syscall(SYS_pidfd_getfd, -1, 0, 0) < 0 && errno == ENOSYS)
+        meter->usage.received_bytes = meter->usage.sent_bytes = NOT_COUNTED;
 }
 
 struct rank_usage meter_read(struct meter *meter, pid_t process)
