@@ -11,7 +11,9 @@ TO_TEST = $(TO_RUN) g++ gfortran git iproute2 procps netpipe-openmpi python3-mpi
 	openfoam openfoam-examples qemu-utils openssh-client openssh-server \
 	mmdebstrap fakeroot syslinux syslinux-common mtools e2fsprogs \
 	libnfs13 nfs-ganesha nfs-ganesha-vfs rpcbind \
-	slurmctld slurmd slurm-client munge nftables environment-modules prometheus
+	slurmctld slurmd slurm-client munge nftables environment-modules prometheus rpm \
+	debian-archive-keyring
+TO_TEST_ALL = clang libclang-rt-dev
 
 # Only the steps that fetch packages may use the network.
 export OSVHPC_OFFLINE = 1
@@ -34,6 +36,7 @@ test: to-test
 	$(MAKE) --jobs=2 image-tests other-tests
 
 test-all: test
+	.ci/install-packages $(TO_TEST_ALL)
 	$(BIN)/pytest -q -m long
 
 image-tests: $(IMAGE)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from osvhpc.core import places
-from tests.vm.harness import Kind
+from tests.vm.harness import SLOWNESS, Kind
 
 USER_STORE = Path(places.store())
 """Where tests find their kernels. Nothing is written there."""
@@ -15,6 +15,8 @@ PROGRAMS = Path(__file__).parent / "vm" / "programs"
 IMAGE = Path(
     os.environ.get("OSVHPC_TEST_IMAGE") or Path(__file__).parents[1] / "build/debian.qcow2"
 )
+KEEP = os.environ.get("OSVHPC_TEST_KEEP")
+"""A folder in which the cache and the compiled test programs outlast the run."""
 STRICT = os.environ.get("OSVHPC_TEST_STRICT", "0") != "0"
 NO_KERNEL = "the store has no OSv kernel: use `osvhpc kernel pull` or `osvhpc kernel import`"
 
@@ -57,6 +59,9 @@ def guest_home(tmp_path_factory):
     (home / "store").mkdir()
     for name in ("kernels", "linux"):
         (home / "store" / name).symlink_to(USER_STORE / name)
+    if KEEP:
+        Path(KEEP, "cache").mkdir(parents=True, exist_ok=True)
+        (home / "cache").symlink_to(Path(KEEP, "cache").absolute())
     return home
 
 
@@ -70,7 +75,7 @@ def guest_environment(guest_home):
             "OSVHPC_HOME": guest_home,
             "OSVHPC_ACCEL": os.environ.get("OSVHPC_TEST_ACCEL", "tcg"),
             "OSVHPC_VM": "ram=1G",
-            "OSVHPC_BOOT_TIMEOUT": 30,
+            "OSVHPC_BOOT_TIMEOUT": 30 * SLOWNESS,
             "OMPI_ALLOW_RUN_AS_ROOT": 1,
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
             "OMPI_MCA_rmaps_base_oversubscribe": 1,
@@ -83,8 +88,12 @@ def guest_environment(guest_home):
 @pytest.fixture(scope="session")
 def programs(tmp_path_factory):
     """The folder of the compiled test programs."""
-    folder = tmp_path_factory.mktemp("programs")
+    folder = Path(KEEP, "programs").absolute() if KEEP else tmp_path_factory.mktemp("programs")
+    folder.mkdir(parents=True, exist_ok=True)
+    changed = max(path.stat().st_mtime for path in PROGRAMS.iterdir())
     for source in PROGRAMS.glob("*.[cf]*"):
+        if (folder / source.stem).exists() and (folder / source.stem).stat().st_mtime > changed:
+            continue
         compiler = {".c": "cc", ".cpp": "c++", ".f90": "fort"}[source.suffix]
         uses_mpi = "mpi" in source.read_text()
         command = [f"mpi{compiler}" if uses_mpi else compiler, source, "-o", folder / source.stem]

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 OSVHPC = [sys.executable, "-m", "osvhpc"]
-PATIENCE = 280
+SLOWNESS = int(os.environ.get("OSVHPC_TEST_SLOWNESS", "1"))
+"""How many times longer every wait may take, as in the lab node."""
+PATIENCE = 280 * SLOWNESS
 """Seconds to wait for what should come at once. It only keeps a hang from lasting."""
 
 

@@ -1,6 +1,6 @@
 """What tests of suspending and moving share: a job that never rests, and the check of its work."""
 
-from tests.vm.harness import wait_until
+from tests.vm.harness import SLOWNESS, wait_until
 
 
 def steps(folder):
@@ -15,7 +15,7 @@ def await_progress(folder, alive=lambda: True):
         assert alive(), "the job has ended"
         return steps(folder) >= target
 
-    wait_until(further, 90)
+    wait_until(further, 90 * SLOWNESS)
 
 
 def assert_whole(folder, stdout):
