@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from osvhpc.core import places
+from osvhpc.core.descriptors import memory_file
 from osvhpc.core.files import locked, write_text
 from osvhpc.core.processes import die_with_parent
 from osvhpc.vm.qemu import bare_arguments
@@ -33,7 +34,7 @@ def probe_rom() -> bytes:
 
 def probe(qemu: str, accel: str) -> str | None:
     """None if the loop runs at a usable speed, else what went wrong."""
-    with open(os.memfd_create("probe"), "wb", buffering=0) as rom:
+    with open(memory_file("probe"), "wb", buffering=0) as rom:
         rom.write(probe_rom())
         command = [*bare_arguments(qemu, accel), "-m", "16", "-debugcon", "stdio"]
         with subprocess.Popen(

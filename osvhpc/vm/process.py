@@ -8,6 +8,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+from osvhpc.core.descriptors import memory_file
 from osvhpc.core.processes import die_with_parent
 from osvhpc.vm import qemu
 from osvhpc.vm.spec import MachineSpec
@@ -42,12 +43,12 @@ class Process:
         """QEMU's end of the line behind each serial port."""
         if FIRST_PORT not in self.ends:
             self.first_line, self.ends[FIRST_PORT] = socket.socketpair()
-        self.window = open(os.memfd_create("window"), "wb", buffering=0) if spec.window else None  # noqa: SIM115
+        self.window = open(memory_file("window"), "wb", buffering=0) if spec.window else None  # noqa: SIM115
         self.children: list[subprocess.Popen[bytes]] = []
         with (
             its_monitor,
             its_lan,
-            open(os.memfd_create("secret"), "wb", buffering=0) as hidden,
+            open(memory_file("secret"), "wb", buffering=0) as hidden,
             (folder / QEMU_LOG).open("wb") as log,
             booted.open("rb") if booted else contextlib.nullcontext() as state,
         ):
