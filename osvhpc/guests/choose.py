@@ -16,7 +16,7 @@ from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages import kernels
 
 _NEED_LINUX = ("vm_prologue", "vm_epilogue")
-_NEED_IMAGE = ("metadata", "disk", "share_by")
+_NEED_IMAGE = ("metadata", "disk")
 
 
 def _reports(ranks: Sequence[RankRequest]) -> list[Report]:
@@ -36,6 +36,8 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
     for key in _NEED_LINUX:
         if getattr(request.settings.vm, key):
             return f"{key} is a script, and OSv has no processes to run it in", use_linux
+    if request.settings.vm.share_by:
+        return "share_by is for Linux guests", use_linux
     kernel = kernels.choose(request.settings.kernel)
     if not kernel:
         return "there is no OSv kernel", kernels.GET_ONE
