@@ -33,6 +33,7 @@ FLAGS = (
 COMMAND_LINE = f"--rootfs=rofs --console=serial --power-off-on-abort --norandom {RUNTIME}"
 _LARGEST_STACK = 4 << 30
 _LATE_DISKS = 6
+_MOST_ADDRESS_BITS = 48  # v0.57.0 halts on a CPU with 52
 _WINDOW = 16 << 20  # as in window.c
 
 
@@ -89,7 +90,8 @@ def bare_machine(request: GuestRequest, kernel: Kernel, options: str = "") -> Ma
         words = f"eth{int(bool(machine.network))}", addresses.address(number), addresses.MASK
         options += f" --ip={','.join(words)}"
         line += f" {' '.join(words)} {machine.lan.mtu}"
-    return replace(machine, boot=DirectBoot(kernel.elf, f"{options} {line}".lstrip()))
+    boot = DirectBoot(kernel.elf, f"{options} {line}".lstrip())
+    return replace(machine, boot=boot, most_address_bits=_MOST_ADDRESS_BITS)
 
 
 def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, ...], ...]:
@@ -129,7 +131,6 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
         late_disks=("",) * _LATE_DISKS if request.place.lasting else (),
     )
     fields = () if request.idle else ranks(request, [c.uses("libopen-pal*") for c in closures])
-    fields = tuple((*rank, ("window", 1)) for rank in fields)
     life = _OsvLife(known.table(closures))
     return GuestPlan(
         f"OSv {kernel.name}", machine, fields, life, boots_alike=True, boots_harmlessly=True

@@ -118,7 +118,9 @@ class RunningGuest:
         return await self.during("start", self.ports.open(self.machine))
 
     async def start_rank(self, fields: Iterable[Field], port: int) -> None:
-        await self.during("start", self.client.start_rank([*fields, ("port", port)]), self.limit)
+        addresses = await self.during("start", self.machine.shared_addresses())
+        fields = [*fields, ("port", port), *((f"{name}_at", at) for name, at in addresses.items())]
+        await self.during("start", self.client.start_rank(fields), self.limit)
 
     async def end_machine(self) -> None:
         """Ends QEMU. The guest's lines stay, for a QEMU that takes its state."""

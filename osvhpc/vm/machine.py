@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from osvhpc.core import turns
+from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.vm import qemu
 from osvhpc.vm.process import Process
@@ -32,7 +33,8 @@ class Machine:
         """As the machine is now, with all that was added since its boot."""
         self._monitor: QMPClient | None = None
         self._passing = asyncio.Lock()
-        self._pidfd = os.pidfd_open(process.qemu.pid)
+        self._shared_addresses: dict[str, int] | None = None
+        self._exit_fd = exit_descriptor(process.qemu.pid)
 
     async def attach(self) -> None:
         from qemu.qmp import QMPClient  # slow to import, so it waits until QEMU is booting
@@ -64,6 +66,13 @@ class Machine:
                 socket.send_fds(self.process.monitor, [b" "], [fd])
             await self.execute("getfd", {"fdname": "passed"})
             await self.execute(command, arguments)
+
+    async def shared_addresses(self) -> dict[str, int]:
+        """Where the "window" and the "shared" block are in the guest's physical memory."""
+        if self._shared_addresses is None:
+            devices = (each["data"] for each in await self.execute("query-memory-devices"))
+            self._shared_addresses = {device["id"]: device["addr"] for device in devices}
+        return self._shared_addresses
 
     async def plug(self, port: int, line: socket.socket) -> None:
         """The guest must be running."""
@@ -123,11 +132,11 @@ class Machine:
     async def ended(self) -> str:
         """Waits until QEMU ends, and says how."""
         loop, done = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._pidfd, done.set)
+        loop.add_reader(self._exit_fd, done.set)
         try:
             await done.wait()
         finally:
-            loop.remove_reader(self._pidfd)
+            loop.remove_reader(self._exit_fd)
         status = self.process.qemu.wait()
         if status < 0:
             return f"QEMU was killed by signal {-status}"
@@ -147,4 +156,4 @@ class Machine:
         if self._monitor:
             with contextlib.suppress(Exception):  # it reports the lost connection
                 await self._monitor.disconnect()
-        os.close(self._pidfd)
+        os.close(self._exit_fd)

@@ -24,7 +24,9 @@ MAC, ADDRESS, PREFIX, GATEWAY, RESOLVER = (
     "10.0.2.2",
     "10.0.2.3",
 )
-_WINDOW_SLOT, _ACROSS_SLOT = 30, 31  # the runtime's pci.h knows these
+DEFAULT_NAME = "qemu-system-x86_64"
+_RHEL_PATH = "/usr/libexec/qemu-kvm"
+_DIMM_UNIT = 2 * MIB  # guests map shared memory with large pages
 # Kernels copy with `rep movsb` where the CPU claims to be fast at it, which an emulator is not.
 _EMULATED_CPU = "max,-erms,-fsrm"
 
@@ -40,11 +42,11 @@ class Given(NamedTuple):
 
 
 def find_qemu(name: str) -> str:
-    found = shutil.which(name)
+    found = shutil.which(name) or (name == DEFAULT_NAME and shutil.which(_RHEL_PATH))
     if not found:
         raise OsvhpcError(
             f"QEMU was not found as {name}",
-            "install it (Debian: qemu-system-x86), or name it in the `qemu` setting",
+            "install qemu-system-x86 (RHEL: qemu-kvm), or name it in the `qemu` setting",
         )
     return found
 
@@ -148,8 +150,22 @@ def _lan(lan: Lan | None, given: Given) -> Iterator[str]:
     yield from ("-device", f"virtio-net-pci,netdev=lan,mac={lan.mac},host_mtu={lan.mtu},romfile=")
 
 
+def _shared_blocks(spec: MachineSpec, given: Given) -> dict[str, tuple[str, int]]:
+    """The file and size of each block of memory that other processes map too.
+
+    Each becomes a DIMM, which is not in the firmware's memory map, so OSv leaves it to the runtime.
+    ivshmem would not do: RHEL's QEMU lacks it, and under KVM QEMU aborts when OSv v0.57.0 sizes
+    its BAR."""
+    window = (f"/proc/self/fd/{given.window}", spec.window) if spec.window else None
+    blocks = {"window": window, "shared": spec.shared_memory}
+    return {name: block for name, block in blocks.items() if block}
+
+
 def _memory(spec: MachineSpec, given: Given) -> Iterator[str]:
-    yield from ("-m", f"{spec.ram // MIB}M")
+    blocks = _shared_blocks(spec, given)
+    most = spec.ram + sum(size + _DIMM_UNIT for _, size in blocks.values())
+    slots = f",slots={len(blocks)},maxmem={most // MIB}M" if blocks else ""
+    yield from ("-m", f"{spec.ram // MIB}M{slots}")
     by_others = any(share.by == "virtiofs" for share in spec.shares) or (
         spec.lan and spec.lan.kind == "vhost-user"
     )
@@ -157,12 +173,17 @@ def _memory(spec: MachineSpec, given: Given) -> Iterator[str]:
     near = "" if spec.numa_node is None else f",host-nodes={spec.numa_node},policy=preferred"
     yield from ("-object", f"memory-backend-{kind},id=ram,size={spec.ram // MIB}M{near}")
     yield from ("-machine", "memory-backend=ram")
-    window = (f"/proc/self/fd/{given.window}", spec.window) if spec.window else None
-    for slot, block in ((_WINDOW_SLOT, window), (_ACROSS_SLOT, spec.shared_memory)):
-        if block:
-            name, file = f"shared{slot}", f"mem-path={_text(block[0])},size={block[1]}"
-            yield from ("-object", f"memory-backend-file,id={name},{file},share=on")
-            yield from ("-device", f"ivshmem-plain,memdev={name},master=on,addr={slot:x}")
+    for name, (path, size) in blocks.items():
+        backend = f"id={name}-memory,mem-path={_text(path)},size={size},share=on"
+        yield from ("-object", f"memory-backend-file,{backend}")
+        yield from ("-device", f"pc-dimm,id={name},memdev={name}-memory")
+
+
+def _cpu(spec: MachineSpec) -> str:
+    words = ["host" if spec.accel == "kvm" else _EMULATED_CPU]
+    if spec.most_address_bits:
+        words.append(f"host-phys-bits-limit={spec.most_address_bits}")
+    return ",".join((*words, *(f"-{feature}" for feature in spec.hidden_features)))
 
 
 def _ports(spec: MachineSpec, given: Given) -> Iterator[str]:
@@ -181,11 +202,13 @@ def arguments(spec: MachineSpec, given: Given) -> list[str]:
     result = [
         *bare_arguments(spec.qemu, spec.accel),
         *("-machine", "pc,smm=off,usb=off,vmport=off"),
-        *("-cpu", "host" if spec.accel == "kvm" else _EMULATED_CPU),
+        *("-cpu", _cpu(spec)),
         *("-smp", f"{spec.vcpus},sockets=1,cores={cores},maxcpus={cores}"),
         *_memory(spec, given),
         *_boot(spec.boot),
+        # OSv reads the secret as a firmware file, and Linux as an SMBIOS string.
         *("-fw_cfg", f"name=opt/osvhpc/secret,file=/proc/self/fd/{given.secret}"),
+        *("-smbios", f"type=11,path=/proc/self/fd/{given.secret}"),
         *(
             "-chardev",
             f"file,id=console,path={CONSOLE_LOG},append=on",

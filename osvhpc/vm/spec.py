@@ -82,6 +82,10 @@ class MachineSpec:
     """The PCI address of a device of the host's."""
     io_threads: int = 0
     numa_node: int | None = None
+    most_address_bits: int = 0
+    """Of physical addresses under KVM, for a kernel that cannot take all of the host's."""
+    hidden_features: tuple[str, ...] = ()
+    """CPU features, by QEMU's names, that CPUID is not to offer."""
 
 
 def to_json(spec: MachineSpec) -> dict[str, Any]:
@@ -104,6 +108,7 @@ def from_json(data: dict[str, Any]) -> MachineSpec:
         "shares": tuple(Share(**share) for share in data["shares"]),
         "network": data["network"] and Network(**data["network"]),
         "lan": data["lan"] and Lan(**data["lan"]),
+        "hidden_features": tuple(data.get("hidden_features", ())),
         "late_disks": tuple(data["late_disks"]),
         "shared_memory": shared and tuple(shared),
     }

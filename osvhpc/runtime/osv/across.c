@@ -1,12 +1,11 @@
 /* Ranks in different guests share no memory. Where QEMU gives a node's guests one block of it
- * (ivshmem), MPI's segments are placed there, so its shared-memory transport spans the guests. */
+ * (a DIMM), MPI's segments are placed there, so its shared-memory transport spans the guests. */
 #include <stdio.h>
 #include <sched.h>
 
 #include "files.h"
 #include "link.h"
 #include "memory.h"
-#include "pci.h"
 
 #define MOST_SEGMENTS 4096
 
@@ -19,11 +18,16 @@ struct table {
 };
 
 static struct table *table;
-static uint64_t block_size;
+static uint64_t block_address, block_size;
+
+void across_found_at(uint64_t physical)
+{
+    block_address = physical;
+}
 
 static void map_block(void)
 {
-    table = pci_map_shared(ACROSS_SLOT, block_size);
+    table = pages_map_dimm(block_address, block_size);
 }
 
 static void lock(void)

@@ -101,7 +101,7 @@ bool known_absent(struct rank *rank, const char *path); /* of libraries alone */
 long file_reach_host(struct task *task, struct file *file);
 
 /* window.c */
-unsigned window_generation(void);
+unsigned window_generation(uint64_t physical);
 struct wire_box *window_box(struct rank *rank, unsigned port); /* NULL once the window is shut */
 void window_shut(const struct request *request, struct response *response);
 /* False if the serial line must do it. Otherwise SIZE is cut to what was tried. */

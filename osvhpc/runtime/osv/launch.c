@@ -1,6 +1,7 @@
 /* Turns POST /ranks into a rank. */
 #include "boot.h"
 #include "local.h"
+#include "memory.h"
 #include "routes.h"
 
 static bool inherit_descriptors(struct rank *rank, char **list)
@@ -45,7 +46,7 @@ static bool read_view(struct rank *rank, const struct request *request)
 void rank_launch(struct rank_record *record, const struct request *request,
                  struct response *response)
 {
-    uint64_t uid, gid, port, cpus, cpu, stack, blocked, ignored;
+    uint64_t uid, gid, port, cpus, cpu, stack, blocked, ignored, address;
     const char *program = http_parameter(request, "program");
     if (!program || !http_number(request, "uid", &uid) || !http_number(request, "gid", &gid) ||
         !http_number(request, "port", &port) || !http_number(request, "cpus", &cpus) ||
@@ -62,7 +63,9 @@ void rank_launch(struct rank_record *record, const struct request *request,
         .redirects = http_list(request, "redirect"),
         .affinity = cpus, .home_cpu = cpu, .stack_size = stack,
     };
-    rank->window = http_parameter(request, "window") ? window_generation() : 0;
+    rank->window = http_number(request, "window_at", &address) ? window_generation(address) : 0;
+    if (http_number(request, "shared_at", &address))
+        across_found_at(address);
     rank->known = known_latest();
     rank->may_spawn = http_parameter(request, "spawns");
     if (http_parameter(request, "across"))

@@ -89,8 +89,9 @@ __attribute__((visibility("default"))) int main(int count, char **arguments)
     }
     if (composed && !firmware_secret_if_any())
         boot_alone();
-    if (count == 5)
-        frames_resize(arguments[1], arguments[2], arguments[3], atol(arguments[4]));
+    uint64_t mtu;
+    if (count == 5 && parse_number(arguments[4], &mtu))
+        frames_resize(arguments[1], arguments[2], arguments[3], mtu);
     cpu_install();
     ports_start();
     port_open(REST_PORT, on_rest_data, NULL);

@@ -8,6 +8,8 @@
 /* Far from where OSv puts thread stacks. It leaves stale TLB entries on a CPU that runs kernel
  * threads, and those write to stacks, so a stack must never reuse a rank's addresses. */
 #define RANK_SPACE 0x300000000000UL
+/* Memory that other processes of the host map too lies here, at its physical address. */
+#define DIMM_SPACE (RANK_SPACE - (8UL << 40))
 
 /* Each rank starts to map in a part of its own. A later rank in that part then gets the same
  * addresses, and an emulator need not translate the same libraries again. */
@@ -60,11 +62,13 @@ uint64_t memory_free(void);
 /* pages.c. Shared memory, which has small pages only, must go through these before it is unmapped. */
 void pages_forget(uint64_t start, uint64_t end);
 void pages_forget_shared(struct rank *rank, uint64_t start, uint64_t end);
+void *pages_map_dimm(uint64_t physical, uint64_t size);
 
 /* starving.c */
 void starving_watch(void);
 
 /* across.c */
+void across_found_at(uint64_t physical);
 bool across_wanted(struct task *task, struct file *file);
 long across_map(struct task *task, struct file *file, uint64_t offset, uint64_t size);
 void across_detach(struct task *task, struct attachment *attachment);

@@ -20,6 +20,13 @@ static volatile uint64_t *entry_for(uint64_t address)
     }
 }
 
+void *pages_map_dimm(uint64_t physical, uint64_t size)
+{
+    void *at = (void *)(DIMM_SPACE + physical);
+    osv_map_physical(at, physical, size, "dimm", HUGE_PAGE, 0);
+    return at;
+}
+
 void pages_forget(uint64_t start, uint64_t end)
 {
     for (uint64_t until; start < end; start = until) {

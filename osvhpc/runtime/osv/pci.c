@@ -1,13 +1,8 @@
-/* OSv has no drivers for virtio-serial or ivshmem, so the runtime finds these devices itself. */
+/* OSv has no driver for virtio-serial, so the runtime finds that device itself. */
 #include "pci.h"
 
+#include <pthread.h>
 #include <sys/io.h>
-
-#include "kernel.h"
-#include "memory.h"
-
-#define IVSHMEM_ID 0x11101af4
-#define MEMORY_BAR 0x18
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -38,14 +33,4 @@ int pci_find(uint32_t id)
         if (pci_read(slot, 0) == id)
             return slot;
     return -1;
-}
-
-void *pci_map_shared(unsigned slot, uint64_t size)
-{
-    if (pci_read(slot, 0) != IVSHMEM_ID)
-        die("the guest has no ivshmem device in slot %u", slot);
-    uint64_t start = (uint64_t)pci_read(slot, MEMORY_BAR + 4) << 32 | (pci_read(slot, MEMORY_BAR) & ~15U);
-    void *at = (void *)(RANK_SPACE - ((32UL - slot) << 40));
-    osv_map_physical(at, start, size, "ivshmem", HUGE_PAGE, 0);
-    return at;
 }

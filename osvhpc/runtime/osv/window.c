@@ -1,11 +1,10 @@
 /* QEMU moves a serial port's data 4 KiB at a time, and an interrupt takes longer than most calls.
  * Large transfers and quick replies go through a window instead: memory that the guest and its
- * stand-ins all map (ivshmem). Its first half has slots, and its second a box for each port. */
+ * stand-ins all map (a DIMM). Its first half has slots, and its second a box for each port. */
 #include <unistd.h>
 
 #include "local.h"
 #include "memory.h"
-#include "pci.h"
 #include "routes.h"
 
 #define SLOTS 8
@@ -17,9 +16,9 @@ static atomic_int slots[SLOTS];
 static atomic_uint generation = 1; /* a rank's stand-in has the window of its own generation */
 static char *window;
 
-unsigned window_generation(void)
+unsigned window_generation(uint64_t physical)
 {
-    window = window ?: pci_map_shared(WINDOW_SLOT, 2 * SLOTS * SLOT_SIZE);
+    window = window ?: pages_map_dimm(physical, 2 * SLOTS * SLOT_SIZE);
     return generation;
 }
 
