@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 from osvhpc.core import limits
 from osvhpc.core.errors import UsageError
-from osvhpc.core.options import SMALLEST_RAM, Settings
+from osvhpc.core.options import SMALLEST_RAM, USUAL_SHMEM, Settings
 from osvhpc.core.values import MIB
 
 MOST_VCPUS = 64
+"""OSv's limit. A node with more busy cores is divided among several guests."""
 MOST_RANKS = 480
+_SHARED_FOR_A_RANK = 128 * MIB
+"""MPI's transport takes 4 to 16 MiB of this. The rest is for one-sided and shared windows."""
 
 
 class Hardware(NamedTuple):
@@ -75,6 +78,36 @@ def shares(total: int, weights: Sequence[int]) -> list[int]:
     return [end - start for start, end in itertools.pairwise(edges)]
 
 
+def _is_mapped(settings: Settings) -> bool:
+    return settings.vm.vcpu_pinning not in ("auto", "on", "off")
+
+
+def keeps_node_whole(settings: Settings) -> bool:
+    """Whether nobody asked for separate guests. If a node is then too large for one guest, its
+    ranks must share memory all the same."""
+    vm = settings.vm
+    declined = vm.unclot is False and limits.allows(settings, "unclot", True)  # not by the site
+    apart = declined or vm.spare_nodes or vm.orted == "guest"
+    return vm.vms_per_node == 1 and not apart and not _is_mapped(settings)
+
+
+def shares_memory(settings: Settings) -> bool:
+    """Whether a node's guests, if it has several, are given a block of memory in common."""
+    by_default = keeps_node_whole(settings) and limits.allows(settings, "unclot", True)
+    return settings.vm.unclot or by_default
+
+
+def shared_block(slots: int, memory: int, settings: Settings) -> int:
+    """The size of that block, on a node with MEMORY bytes. It is a power of two."""
+    size = settings.vm.unclot_shmem
+    if not size:
+        # Untouched pages cost nothing until the guests are saved, which reads them all.
+        wanted = 1 << (slots * _SHARED_FOR_A_RANK - 1).bit_length()
+        room = limits.clamp(settings, "unclot_shmem", max(memory // 4, 1))
+        size = max(USUAL_SHMEM, min(wanted, 1 << room.bit_length() - 1))
+    return 1 << (size - 1).bit_length()
+
+
 def _groups(cpus: list[int], slots: int, hardware: Hardware, wanted: int | str) -> list[list[int]]:
     if isinstance(wanted, str):
         return [list(group) for _, group in itertools.groupby(cpus, hardware.numa.get)]
@@ -85,8 +118,12 @@ def _groups(cpus: list[int], slots: int, hardware: Hardware, wanted: int | str) 
     return [cpus[start:end] for start, end in itertools.pairwise(edges)]
 
 
-def plan(slots: int, hardware: Hardware, settings: Settings, *, ours: bool) -> tuple[Shape, ...]:
-    """The guests for SLOTS ranks. OURS says that no other job has these CPUs."""
+def plan(
+    slots: int, hardware: Hardware, settings: Settings, *, ours: bool, undivided: int = 0
+) -> tuple[Shape, ...]:
+    """The guests for SLOTS ranks. OURS says that no other job has these CPUs.
+
+    With UNDIVIDED, there is one guest for the whole node, with at most that many vCPUs."""
     vm, site = settings.vm, settings.site
     if vm.vcpus and vm.vcpus > MOST_VCPUS:
         raise UsageError(f"a guest cannot have {vm.vcpus} vCPUs", f"give {MOST_VCPUS} or fewer")
@@ -99,8 +136,8 @@ def plan(slots: int, hardware: Hardware, settings: Settings, *, ours: bool) -> t
             "ask for more cores, or lower iocm_min_cores",
         )
     cpus, io_cpus = cpus[: len(cpus) - io_count], tuple(cpus[len(cpus) - io_count :])
-    mapped = vm.vcpu_pinning not in ("auto", "on", "off")
-    groups = _groups(cpus, slots, hardware, vm.vms_per_node)
+    mapped = _is_mapped(settings)
+    groups = [cpus] if undivided else _groups(cpus, slots, hardware, vm.vms_per_node)
     if (allowed := limits.clamp(settings, "vms_per_node", len(groups))) != len(groups):
         groups = _groups(cpus, slots, hardware, allowed)
     if mapped and len(given := _mapping(vm.vcpu_pinning, hardware.cpus)) != len(groups):
@@ -113,7 +150,9 @@ def plan(slots: int, hardware: Hardware, settings: Settings, *, ours: bool) -> t
     rams = shares(max(hardware.memory - site.host_ram, 0) // (2 * MIB), weights)
     shapes = []
     for group, its_slots, ram in zip(groups, shares(slots, weights), rams, strict=True):
-        vcpus = vm.vcpus or min(limits.clamp(settings, "vcpus", len(group)), MOST_VCPUS)
+        vcpus = vm.vcpus or min(
+            limits.clamp(settings, "vcpus", len(group)), undivided or MOST_VCPUS
+        )
         automatic = vm.vcpu_pinning == "auto" and ours and vcpus == len(group)
         numa_nodes = {hardware.numa.get(cpu) for cpu in group}
         is_near = len(numa_nodes) == 1 and len(set(hardware.numa.values())) > 1

@@ -8,12 +8,12 @@ from typing import Any
 
 from osvhpc.core import places, values
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.core.options import SECTIONS, Limit, Settings, SiteOptions, VmOptions
+from osvhpc.core.options import SECTIONS, USUAL_SHMEM, Limit, Settings, SiteOptions, VmOptions
 
 SIZES = ("ram", "unclot_shmem")
 _COUNTS = ("vcpus", "vms_per_node", "iocm_min_cores", "iocm_max_cores", "spare_nodes")
 _RANGES = (*SIZES, *_COUNTS, "checkpoint")
-_OFF = VmOptions(vcpu_pinning="off")
+_OFF = VmOptions(vcpu_pinning="off", unclot=False)
 
 
 def _bound(key: str, text: str) -> float | None:
@@ -68,6 +68,12 @@ def clamp(settings: Settings, key: str, value: int) -> int:
     return value
 
 
+def allows(settings: Settings, key: str, value: object) -> bool:
+    """Whether the site lets a planner choose VALUE for KEY."""
+    within = all(_permits(limit, value) for limit in settings.limits if limit.key == key)
+    return within and key not in settings.site.features_off
+
+
 def shown(key: str, value: object) -> str:
     """A setting as a user would type it."""
     if isinstance(value, bool):
@@ -100,6 +106,8 @@ def apply(settings: Settings, sites_own: VmOptions, given: Collection[str]) -> S
     )
     for limit in settings.limits:
         value = getattr(settings.vm, limit.key)
+        if limit.key == "unclot_shmem":
+            value = value or USUAL_SHMEM
         if limit.key in changes or value is None or _permits(limit, value):
             continue
         if limit.key in given:

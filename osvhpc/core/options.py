@@ -11,6 +11,8 @@ from typing import NamedTuple
 from osvhpc.core import values
 
 SMALLEST_RAM = 32 * values.MIB
+USUAL_SHMEM = 256 * values.MIB
+"""The least that the planner chooses for unclot_shmem."""
 LINUX_DISTROS = ("debian", "ubuntu", "redhat", "centos")
 
 
@@ -37,8 +39,8 @@ class VmOptions(NamedTuple):
     iocm_min_cores: int = 1
     iocm_max_cores: int = 1
     vrdma: bool = False
-    unclot: bool = False
-    unclot_shmem: int = 256 * values.MIB
+    unclot: bool | None = None
+    unclot_shmem: int | None = None
     fabric: str | None = None
     orted: str = "host"
     spare_nodes: int = 0
@@ -252,7 +254,7 @@ SECTIONS: dict[str, dict[str, Reader]] = {
         "img": _image,
         "distro": _single(values.one_of(*LINUX_DISTROS, "osv")),
         "share": _paths,
-        "share_by": _single(values.one_of("9p", "virtiofs", "none")),
+        "share_by": _single(values.one_of("9p", "virtiofs", "fuse", "none")),
         "metadata": _path,
         "disk": _path,
         "vm_prologue": _path,

@@ -44,6 +44,13 @@ JOB_NETWORK = f"{addresses.SUBNET}/{addresses.PREFIX}"
 _APART = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_osc": "pt2pt", "OMPI_MCA_coll": "^sm,han"}
 _APART_IN_5 = _APART | {"OMPI_MCA_osc": "rdma"}  # which has no pt2pt
 _NO_PEEKING = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none", "OMPI_MCA_smsc": "^cma"}
+# MPICH would read other ranks' memory, and ask for one address in all ranks for each window.
+_MPICH_ACROSS = {
+    "MPIR_CVAR_CH4_CMA_ENABLE": "0",
+    "MPIR_CVAR_CH4_XPMEM_ENABLE": "0",
+    "MPIR_CVAR_SHM_SYMHEAP_RETRY": "0",
+}
+_MPICH_SEGMENTS = "/dev/shm/mpich_"
 # MPI-IO would keep its shared file pointer in a mapped file, of which each guest has a copy.
 _LOCKED_POINTER = {"OMPI_MCA_sharedfp": "lockedfile"}
 _SEGMENT_FOLDERS = tuple(
@@ -55,17 +62,29 @@ def defaults(request: GuestRequest) -> dict[str, str]:
     return _DEFAULTS | ({"OMPI_MCA_mpi_yield_when_idle": "1"} if request.layout.crowded else {})
 
 
-def _for_mpich(request: GuestRequest) -> dict[str, str]:
-    """Its network layers take the guests of one host for one machine, so they get TCP alone."""
-    if request.split:
+def _is_mpich(env: Mapping[str, str], *, linked: bool) -> bool:
+    return not linked and "PMIX_NAMESPACE" not in env and "PMI_RANK" in env
+
+
+def segment_prefix(env: Mapping[str, str], folder: str, *, linked: bool) -> str:
+    """How the paths of a rank's shared-memory files begin. Open MPI is told to use FOLDER, and
+    MPICH has no such setting."""
+    return _MPICH_SEGMENTS if _is_mpich(env, linked=linked) else f"{folder}/"
+
+
+def _for_mpich(request: GuestRequest, *, shares_memory: bool) -> dict[str, str]:
+    """MPICH's own shared memory serves a node's ranks. UCX and libfabric would try theirs
+    between guests, where it cannot work, so they get TCP alone."""
+    if request.split and not shares_memory:
         raise UsageError(
-            "MPICH takes this node's ranks for neighbours, and they are in several guests",
-            "use one guest to a node, or leave out unclot= and mpiexec's list of hosts",
+            "MPICH needs shared memory between a node's ranks, and their guests share none",
+            "use one guest to a node, or OSv guests with unclot=true",
         )
+    across = _MPICH_ACROSS if request.split else {}
     if not request.place.number:
-        return {}
+        return across
     interface = f"eth{int(bool(request.machine.network))}"
-    return {
+    return across | {
         "UCX_TLS": "self,tcp",
         "UCX_NET_DEVICES": interface,
         "FI_PROVIDER": "tcp",
@@ -79,8 +98,11 @@ def environment(
     """ENV as a rank gets it. It is unchanged unless it is LINKED to Open MPI or has a launcher.
 
     SEGMENTS is the folder for shared memory, in a guest that has no /dev/shm of its own."""
+    shares_memory = bool(segments and request.machine.shared_memory)
+    if _is_mpich(env, linked=linked):
+        return {**env, **_for_mpich(request, shares_memory=shares_memory)}
     if not linked and "PMIX_NAMESPACE" not in env:
-        return {**env, **(_for_mpich(request) if "PMI_RANK" in env else {})}
+        return dict(env)
     place, result = request.place, dict(env)
     required = dict(_REQUIRED)
     offered = defaults(request) | (_NOT_FOR_RANKS if "OMPI_COMM_WORLD_RANK" in env else {})
@@ -90,7 +112,7 @@ def environment(
         required |= dict.fromkeys(_SEGMENT_FOLDERS, segments)
     if request.split:
         apart = _APART_IN_5 if "PRTE_LAUNCHED" in env else _APART
-        required |= _NO_PEEKING if segments and request.machine.shared_memory else apart
+        required |= _NO_PEEKING if shares_memory else apart
         required |= _LOCKED_POINTER
     if place.number:
         result.pop("OMPI_MCA_btl_tcp_if_exclude", None)

@@ -58,7 +58,9 @@ def environment(
     write_hostfile(
         book, None if siting.names_guests(chosen, most) else siting.working_hosts(job, chosen)
     )
-    _write_script(folder / _RSH, f'exec {ours} rsh {shlex.quote(str(book.folder))} "$@"')
+    # Unlike a rank proxy, it needs installed libraries, which `-I -S` would hide.
+    rsh = shlex.join([sys.executable, rendezvous.ENTRY, "rsh", str(book.folder)])
+    _write_script(folder / _RSH, f'exec {rsh} "$@"')
     _write_script(
         folder / _DAEMON, f'exec {ours} daemon "$@"' if inside else f'{_ON_HOST}exec "$@"'
     )

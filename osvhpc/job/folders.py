@@ -14,7 +14,7 @@ from pathlib import Path
 
 from osvhpc.core import places
 from osvhpc.core.files import short_name
-from osvhpc.job.rendezvous import SUFFIX
+from osvhpc.job.rendezvous import SUFFIX, has_listener
 
 _DOOR_SECONDS = 3600  # a lone launch's door is open only until its ranks have met
 # In a session of its own, it outlives a batch system's SIGKILL. Paths come with NULs between.
@@ -35,7 +35,7 @@ def _is_abandoned(door: Path, seconds: float) -> bool:
     if time.time() - door.stat().st_mtime < seconds:
         return False
     with socket.socket(socket.AF_UNIX) as line, short_name(door) as name:
-        return bool(line.connect_ex(name))
+        return not has_listener(line, name)
 
 
 def _sweep(running: Path, door_seconds: float) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import marshal
 import os
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 ENTRY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "entry.py")
 LENGTH = struct.Struct("<I")
 SUFFIX = ".door"
+_BACKLOG = 4096  # the kernel may allow less
 
 JOB = "OSVHPC_JOB"
 """The id of the `osvhpc job run` that a process is part of."""
@@ -70,6 +72,15 @@ def door(key: str) -> str:
     return os.path.join(places.running(), name)
 
 
+def has_listener(connection: socket.socket, address: str) -> bool:
+    """Starts to connect, and never waits. Callers hold the folder's lock, which a starting agent
+    needs before it accepts anyone, so waiting for room in its queue would never end."""
+    connection.setblocking(False)
+    error = connection.connect_ex(address)
+    connection.setblocking(True)
+    return error in (0, errno.EAGAIN)
+
+
 def knock(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket | None]:
     """A line to KEY's agent. If it has none and the caller will STAY, also a listener for one."""
     running, name = os.path.split(door(key))
@@ -78,7 +89,9 @@ def knock(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket 
     line = socket.socket(socket.AF_UNIX)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        if not line.connect_ex(address):
+        if has_listener(line, address):
+            fcntl.flock(folder, fcntl.LOCK_UN)
+            line.connect_ex(address)  # waits if the queue was full; RHEL 8's holds only 128
             return line, None
         if not stay:
             line.close()
@@ -87,7 +100,7 @@ def knock(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket 
             os.unlink(address)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(address)
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(_BACKLOG)
         line.connect(address)
         return line, listener
     finally:

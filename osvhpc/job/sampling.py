@@ -35,6 +35,7 @@ GUEST_GAUGES = ("cpu_load", "vcpus", "memory_bytes", "ram_bytes", "ram_free_byte
 RANK_COUNTERS = ("cpu_seconds", "read_bytes", "written_bytes", *_NETWORK)
 _RANK_USAGE = ("cpu_nanoseconds", "memory_bytes", "read_bytes", "written_bytes", *_NETWORK)
 """The runtime's struct rank_usage."""
+_UNKNOWN = 2**64 - 1  # Linux before 5.6 cannot tell a rank's network traffic
 _ANSWER_SECONDS = 1
 _LOAD_SECONDS = 0.5  # over less, the load is mostly noise
 _HISTORY_STEPS = 200
@@ -43,7 +44,7 @@ _Figures = dict[str, Any]
 
 
 def _rank_figures(usage: _Figures) -> _Figures:
-    figures = {name: usage[name] for name in _RANK_USAGE}
+    figures = {name: usage[name] for name in _RANK_USAGE if usage.get(name, _UNKNOWN) != _UNKNOWN}
     return {"cpu_seconds": round(figures.pop("cpu_nanoseconds") / 1e9, 6)} | figures
 
 
