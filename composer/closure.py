@@ -10,7 +10,8 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from osvhpc.composer import ldcache, rules
 from osvhpc.composer.elf import BadElfError, ElfFacts, facts
@@ -24,8 +25,7 @@ _CPU_LEVELS = tuple(f"glibc-hwcaps/x86-64-v{level}" for level in (4, 3, 2))
 _TOKEN = re.compile(r"\$(?:(ORIGIN|LIB|PLATFORM)\b|\{(ORIGIN|LIB|PLATFORM)\})", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(msgspec.Struct, frozen=True):
     path: str
     """As the loader would name it, which is what $ORIGIN goes by."""
     real_path: str
@@ -39,8 +39,7 @@ class Member:
         return self.facts.soname or os.path.basename(self.path)
 
 
-@dataclass(frozen=True)
-class Closure:
+class Closure(msgspec.Struct, frozen=True):
     members: tuple[Member, ...]
     """The program comes first."""
     missing: tuple[tuple[str, Member], ...]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from osvhpc.composer import disk, rofs
 from osvhpc.composer.closure import Closure
@@ -20,8 +21,7 @@ _FORMAT = 2
 _PAGE = 4096  # OSv cannot map a smaller file from ROFS
 
 
-@dataclass(frozen=True)
-class ImagePlan:
+class ImagePlan(msgspec.Struct, frozen=True):
     entries: tuple[tuple[str, rofs.Entry], ...]
 
 

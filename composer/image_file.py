@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from osvhpc.composer import disk, qcow2, record, rofs
-from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.core.errors import UsageError
+from osvhpc.core.records import DamagedError
 from osvhpc.packages.items import Item, LinkLoopError, follow
 
 _LARGEST_TABLES = 1 << 28
@@ -20,29 +21,33 @@ _FILE = Item("file", None, None, False, "the image")
 
 class ImageFile:
     def __init__(self, path: Path, fd: int) -> None:
-        self.path, self._fd = path, fd
+        self.path, self.fd = path, fd
         is_qcow2 = os.pread(fd, len(qcow2.MAGIC), 0) == qcow2.MAGIC
         self.format = "qcow2" if is_qcow2 else "raw"
         self._qcow2 = qcow2.Reader(fd) if is_qcow2 else None
         self.size = self._qcow2.size if self._qcow2 else os.fstat(fd).st_size
         self.tree: dict[str, Item] = {}
+        self.root_offset = 0
+        self.inode_ends: dict[str, int] = {}
+        """For each file, where on the disk its inode ends."""
         self._extents: dict[str, tuple[int, int]] = {}
 
-    def _bytes(self, offset: int, size: int) -> bytes:
+    def read_at(self, offset: int, size: int) -> bytes:
         if offset + size > self.size:
             raise ValueError("it is cut off")
-        return self._qcow2.read(offset, size) if self._qcow2 else os.pread(self._fd, size, offset)
+        return self._qcow2.read(offset, size) if self._qcow2 else os.pread(self.fd, size, offset)
 
     def is_ours(self) -> bool:
-        line = self._bytes(0, disk.COMMAND_LINE.stop)[disk.COMMAND_LINE].partition(b"\0")[0]
+        line = self.read_at(0, disk.COMMAND_LINE.stop)[disk.COMMAND_LINE].partition(b"\0")[0]
         return line.endswith(f" {record.RUNTIME}".encode())
 
     def load(self) -> None:
-        start = disk.PARTITION.unpack(self._bytes(disk.ROOT_ENTRY, 16))[3] * rofs.BLOCK
-        magic, _, _, first, blocks, *counts = struct.unpack("<8Q", self._bytes(start, 64))
+        start = disk.PARTITION.unpack(self.read_at(disk.ROOT_ENTRY, 16))[3] * rofs.BLOCK
+        self.root_offset = start
+        magic, _, _, first, blocks, *counts = struct.unpack("<8Q", self.read_at(start, 64))
         if magic != rofs.MAGIC or blocks * rofs.BLOCK > _LARGEST_TABLES:
             raise ValueError("it has no file system")
-        tables = self._bytes(start + first * rofs.BLOCK, blocks * rofs.BLOCK)
+        tables = self.read_at(start + first * rofs.BLOCK, blocks * rofs.BLOCK)
         at = 0
 
         def texts(count: int, header: struct.Struct) -> Iterator[tuple[int, str]]:
@@ -69,6 +74,7 @@ class ImageFile:
                 self.tree[path] = Item("link", None, links[offset][1], False, "the image")
             else:
                 self.tree[path] = _FILE
+                self.inode_ends[path] = start + first * rofs.BLOCK + at + 32 * number
                 self._extents[path] = (start + offset * rofs.BLOCK, count)
         del self.tree[""]
         self.record = record.load(self.read(record.RECORD) or b"", self.path)
@@ -79,7 +85,7 @@ class ImageFile:
             offset, size = self._extents[follow(self.tree, path)]
         except (KeyError, LinkLoopError):
             return None
-        return self._bytes(offset, size if limit is None else min(size, limit))
+        return self.read_at(offset, size if limit is None else min(size, limit))
 
 
 def is_image(path: str | Path) -> bool:
@@ -92,7 +98,7 @@ def is_image(path: str | Path) -> bool:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[ImageFile]:
-    """Damage that is met inside the block becomes an OsvhpcError."""
+    """Damage that is met inside the block becomes a DamagedError."""
     if not path.is_file():
         raise UsageError(f"{path} is not a file", "name an image that `osvhpc compose` wrote")
     with path.open("rb") as file:
@@ -105,4 +111,4 @@ def opened(path: Path) -> Iterator[ImageFile]:
             image.load()
             yield image
         except (ValueError, IndexError, OverflowError, struct.error) as error:
-            raise OsvhpcError(f"{path} is damaged ({error})", "compose it again") from None
+            raise DamagedError(path, str(error), "compose it again") from None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
 
-from osvhpc.core.errors import OsvhpcError
+from osvhpc.core import records
 
 FORMAT = 1
 OWN_FOLDER = "/osvhpc"
@@ -50,35 +49,6 @@ class Record:
         return json.dumps(asdict(self), indent=1, sort_keys=True).encode() + b"\n"
 
 
-def _typed(value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(value)
-    return value
-
-
-def _part(fields: Any) -> Part:
-    texts = {name: _typed(fields[name], str) for name in ("name", "version", "sha256")}
-    return Part(**texts, size=_typed(fields["size"], int), files=_typed(fields["files"], int))
-
-
 def load(text: bytes, image: object) -> Record:
-    """Raises ValueError if it is damaged."""
-    try:
-        fields = json.loads(text)
-        if fields["format"] > FORMAT:
-            raise OsvhpcError(f"{image} was composed by a newer osvhpc", "upgrade osvhpc")
-        tables = {
-            table: {name: _typed(value, str) for name, value in fields[table].items()}
-            for table in ("env", "environment", "defaults", "provides")
-        }
-        return Record(
-            format=fields["format"],
-            kernel=_part(fields["kernel"]),
-            runtime=_part(fields["runtime"]),
-            packages=tuple(map(_part, fields["packages"])),
-            features=tuple(_typed(name, str) for name in fields["features"]),
-            boot=_typed(fields["boot"], str),
-            **tables,
-        )
-    except (AttributeError, KeyError, TypeError, RecursionError):
-        raise ValueError("its record is malformed") from None
+    with records.reading(image, "compose it again"):
+        return records.load(text, Record, image, FORMAT)

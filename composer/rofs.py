@@ -6,8 +6,9 @@ import os
 import stat
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import BinaryIO
+
+import msgspec
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
@@ -19,21 +20,18 @@ _LONGEST_NAME = 255
 _LONGEST_TARGET = 4095  # OSv reads a link into PATH_MAX bytes
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(msgspec.Struct, frozen=True):
     """A host file, which must still be as IDENTITY says."""
 
     source: str
     identity: Identity
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(msgspec.Struct, frozen=True):
     target: str
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(msgspec.Struct, frozen=True):
     pass
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from osvhpc.core import cache, yamlfile
+from osvhpc.core import cache, records, yamlfile
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
-from osvhpc.packages import archive, intake, manifestfile, records, store, versions
+from osvhpc.packages import archive, digests, intake, manifestfile, store, versions
 from osvhpc.packages.keys import Keys
 from osvhpc.packages.manifest import Manifest, Notify, silent
 from osvhpc.packages.store import Stored
@@ -32,7 +32,7 @@ def sha256(name: str) -> str:
 
     def make(target: Path) -> None:
         identity.settle()
-        target.write_text(records.digest(path))
+        target.write_text(digests.digest(path))
 
     return cache.cached("digests", (str(path), identity), make).read_text()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from osvhpc.core.errors import UsageError
 from osvhpc.core.files import Identity
-from osvhpc.packages import archive, pack, records, store
+from osvhpc.packages import archive, digests, pack, store
 from osvhpc.packages.items import Item
 from osvhpc.packages.manifest import Notify
 from osvhpc.packages.store import Stored
@@ -43,7 +43,7 @@ def add(
         archive.unpack(path, contents, folder / store.FILES)
         with path.open("rb") as file:
             os.fsync(file.fileno())
-        digest, size = records.digest(path), path.stat().st_size
+        digest, size = digests.digest(path), path.stat().st_size
         stored = Stored(
             contents.manifest, digest, size, origin, release, recipe_inputs, time.time_ns()
         )

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 
-from osvhpc.core import places
+import msgspec
+
+from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.core.staging import staging as store_staging
 
@@ -22,8 +22,13 @@ GET_ONE = "get one with `osvhpc kernel pull` or `osvhpc kernel import PATH`"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}")
 
 
-@dataclass(frozen=True)
-class Kernel:
+class _Record(msgspec.Struct):
+    version: str
+    sha256: str
+    size: int
+
+
+class Kernel(msgspec.Struct, frozen=True):
     name: str
     version: str
     sha256: str
@@ -50,20 +55,18 @@ def check_name(name: str) -> str:
 
 
 def _open(folder: Path) -> Kernel:
-    try:
-        record = json.loads((folder / RECORD).read_bytes())
-        if record["format"] > FORMAT:
-            raise OsvhpcError(
-                f"kernel {folder.name} was stored by a newer osvhpc",
-                f"upgrade osvhpc, or remove {folder}",
-            )
-        version, sha256 = record["version"], record["sha256"]
-        sound = record["format"] == FORMAT and _NAME.fullmatch(version) and isinstance(sha256, str)
-        if sound and (folder / ELF).stat().st_size == record["size"]:
-            return Kernel(folder.name, version, sha256, folder)
-    except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise OsvhpcError(f"the kernel in {folder} is damaged", "remove it, or import it again")
+    what = f"the kernel in {folder}"
+    with records.reading(what, "remove it, or import it again"):
+        try:
+            record = records.load((folder / RECORD).read_bytes(), _Record, what, FORMAT)
+            size = (folder / ELF).stat().st_size
+        except (FileNotFoundError, IsADirectoryError) as error:
+            raise ValueError(f"{Path(error.filename).name} is missing") from None
+        if not _NAME.fullmatch(record.version):
+            raise ValueError(f"{RECORD} has no valid version")
+        if size != record.size:
+            raise ValueError(f"{ELF} has {size} bytes, not {record.size}")
+    return Kernel(folder.name, record.version, record.sha256, folder)
 
 
 def _age(name: str) -> list[int]:
@@ -112,8 +115,7 @@ def staging() -> AbstractContextManager[Path]:
 def commit(folder: Path, name: str, version: str, sha256: str) -> Kernel:
     """Moves FOLDER, which is inside the staging folder, into the store."""
     size = (folder / ELF).stat().st_size
-    record = {"format": FORMAT, "version": version, "sha256": sha256, "size": size}
-    (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
+    records.save(folder / RECORD, FORMAT, {"version": version, "sha256": sha256, "size": size})
     target = _root() / check_name(name)
     if os.path.lexists(target):
         os.rename(target, folder.with_name("replaced"))

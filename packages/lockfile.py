@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
-from osvhpc.packages import records, versions
+from osvhpc.core import records
+from osvhpc.packages import digests, versions
 from osvhpc.packages.manifest import LOCK
 from osvhpc.packages.package import Package
 
@@ -20,18 +21,28 @@ class Pin(NamedTuple):
     sha256: str
 
 
+class _Row(TypedDict):
+    name: str
+    version: str | None
+    sha256: str
+
+
+class _Record(TypedDict):
+    packages: list[_Row]
+
+
 def read(folder: Path) -> dict[str, Pin] | None:
     """None if FOLDER has no lock file."""
     path = folder / LOCK
     if not path.is_file():
         return None
-    with records.understood(path, RENEW):
+    with records.reading(path, RENEW):
         pins = {
-            row["name"]: Pin(row["version"] or "", records.checked_sha256(row["sha256"]))
-            for row in records.load(path.read_bytes(), path, FORMAT)["packages"]
+            row["name"]: Pin(row["version"] or "", digests.checked_sha256(row["sha256"]))
+            for row in records.load(path.read_bytes(), _Record, path, FORMAT)["packages"]
         }
-        if not all(versions.is_name(n) and versions.is_version(p.version) for n, p in pins.items()):
-            raise ValueError("not a name and a version")
+        for name, pin in pins.items():
+            versions.check_label(name, pin.version)
         return pins
 
 

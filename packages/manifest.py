@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypedDict
 
+from osvhpc.core import records
 from osvhpc.packages import versions
 from osvhpc.packages.versions import Requirement
 
@@ -25,6 +26,21 @@ def silent(_line: str) -> None:
 
 def label(name: str, version: str) -> str:
     return f"{name} {version}".rstrip()
+
+
+class _AsJson(TypedDict):
+    name: str
+    title: str
+    author: str
+    version: str | None
+    require: list[str]
+    created: str | None
+    platform: str | None
+    binary: dict[str, str]
+    provides: dict[str, str]
+    features: tuple[str, ...]
+    environment: dict[str, str]
+    library_path: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -57,32 +73,11 @@ class Manifest:
         }
 
     @classmethod
-    def from_json(cls, data: Any) -> Manifest:
-        """Raises ValueError, TypeError, KeyError or AttributeError unless to_json made DATA."""
-        manifest = cls(
-            name=_text(data["name"]),
-            title=_text(data["title"]),
-            author=_text(data["author"]),
-            version=_text(data["version"] or ""),
-            require=tuple(versions.requirement(_text(each)) for each in data["require"]),
-            created=_text(data["created"] or "") or None,
-            platform=_text(data["platform"] or "") or None,
-            binary=_texts(data["binary"]),
-            provides=_texts(data["provides"]),
-            features=tuple(map(_text, data["features"])),
-            environment=_texts(data["environment"]),
-            library_path=tuple(map(_text, data["library_path"])),
-        )
-        if not (versions.is_name(manifest.name) and versions.is_version(manifest.version)):
-            raise ValueError("not a name and a version")
+    def from_json(cls, data: object) -> Manifest:
+        """The reverse of to_json. Call it inside `records.reading`."""
+        given: dict[str, Any] = dict(records.convert(data, _AsJson))
+        given["version"] = given["version"] or ""
+        given["require"] = tuple(map(versions.requirement, given["require"]))
+        manifest = cls(**given)
+        versions.check_label(manifest.name, manifest.version)
         return manifest
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError("not text")
-    return value
-
-
-def _texts(values: Any) -> dict[str, str]:
-    return {_text(name): _text(value) for name, value in values.items()}

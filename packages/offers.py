@@ -9,7 +9,7 @@ from pathlib import Path
 
 from osvhpc.core import yamlfile
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.packages import archive, download, intake, manifestfile, records
+from osvhpc.packages import archive, digests, download, intake, manifestfile
 from osvhpc.packages.keys import Keys
 from osvhpc.packages.manifest import Manifest, silent
 from osvhpc.packages.versions import Requirement
@@ -75,7 +75,7 @@ class Offer:
         for what, expected in (("sha256", self.sha256), ("md5", self.md5), ("size", self.size)):
             if expected is None:
                 continue
-            found = target.stat().st_size if what == "size" else records.digest(target, what)
+            found = target.stat().st_size if what == "size" else digests.digest(target, what)
             if found != expected:
                 raise DigestError(
                     f"{shown(self.archive)} has the {what} {found}, but {expected} was expected",

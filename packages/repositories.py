@@ -6,14 +6,14 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 from xml.etree import ElementTree
 
-from osvhpc.core import settings
+from osvhpc.core import records, settings
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.packages import download, offers, records, repository_index, versions
+from osvhpc.packages import digests, download, offers, repository_index, versions
 from osvhpc.packages.offers import Location, Offer
 from osvhpc.packages.repository_index import INDEX
 
@@ -45,18 +45,35 @@ def _endless(repository: str) -> OsvhpcError:
     return OsvhpcError(f"the listing of {repository} never ends", "check the address")
 
 
-def _release(release: Any, repository: str) -> Iterator[Offer]:
-    assets = {asset["name"]: asset for asset in release["assets"]}
+@dataclass(frozen=True)
+class _Asset:
+    name: str
+    browser_download_url: str
+    size: int | None = None
+    digest: str | None = None
+
+
+@dataclass(frozen=True)
+class _Release:
+    """The fields that we use of a release in GitHub's API."""
+
+    tag_name: str
+    assets: list[_Asset]
+    draft: bool = False
+
+
+def _release(release: _Release, repository: str) -> Iterator[Offer]:
+    assets = {asset.name: asset for asset in release.assets}
     for name, file in _pairs(assets):
-        kind, _, digest = (assets[file].get("digest") or "").partition(":")
+        kind, _, digest = (assets[file].digest or "").partition(":")
         yield Offer(
             name,
             repository,
-            str(assets[file]["browser_download_url"]),
-            str(assets[f"{name}.yaml"]["browser_download_url"]),
-            size=int(assets[file].get("size") or 0) or None,
-            sha256=records.checked_sha256(digest) if kind == "sha256" else None,
-            release=str(release["tag_name"]),
+            assets[file].browser_download_url,
+            assets[f"{name}.yaml"].browser_download_url,
+            size=assets[file].size or None,
+            sha256=digests.checked_sha256(digest) if kind == "sha256" else None,
+            release=release.tag_name,
         )
 
 
@@ -69,10 +86,11 @@ def _github(api: str, repository: str) -> list[Offer]:
             raise _endless(repository)
         seen.add(url)
         body, url = download.read(url, LARGEST_LISTING)
-        with records.understood(f"the list of releases at {repository}", "check the address"):
+        with records.reading(f"the list of releases at {repository}", "check the address"):
             page = json.loads(body)
-            for release in page if isinstance(page, list) else [page]:
-                found += () if release.get("draft") else _release(release, repository)
+            listed = page if isinstance(page, list) else [page]
+            for release in records.convert(listed, list[_Release]):
+                found += () if release.draft else _release(release, repository)
     return found
 
 

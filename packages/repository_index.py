@@ -7,10 +7,12 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypedDict
 
+from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import locked, replacing
-from osvhpc.packages import manifestfile, records, versions
+from osvhpc.packages import digests, manifestfile, versions
 from osvhpc.packages.manifest import Manifest
 
 FORMAT = 1
@@ -29,15 +31,25 @@ class Row:
         return f"archives/{self.manifest.name}/{self.sha256}.mpm"
 
 
+class _Listed(TypedDict):
+    manifest: dict[str, Any]
+    sha256: str
+    size: int
+
+
+class _Record(TypedDict):
+    packages: list[_Listed]
+
+
 def parse(data: bytes, name: str) -> list[Row]:
-    with records.understood(name, "remove it and publish the packages again"):
+    with records.reading(name, "remove it and publish the packages again"):
         return [
             Row(
                 Manifest.from_json(row["manifest"]),
-                records.checked_sha256(row["sha256"]),
-                int(row["size"]),
+                digests.checked_sha256(row["sha256"]),
+                row["size"],
             )
-            for row in records.load(data, name, FORMAT)["packages"]
+            for row in records.load(data, _Record, name, FORMAT)["packages"]
         ]
 
 
@@ -62,7 +74,7 @@ def _serve_capstan(folder: Path, row: Row) -> None:
 
 def publish(archives: Sequence[tuple[Manifest, Path]], folder: Path, *, replace: bool) -> list[Row]:
     """Adds ARCHIVES to the repository in FOLDER. The index changes last, and in one step."""
-    new = [Row(each, records.digest(path), path.stat().st_size) for each, path in archives]
+    new = [Row(each, digests.digest(path), path.stat().st_size) for each, path in archives]
     index = folder / INDEX
     with locked(folder / ".lock"):
         old = parse(index.read_bytes(), str(index)) if index.exists() else []

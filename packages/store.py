@@ -14,10 +14,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypedDict
 
-from osvhpc.core import places
+from osvhpc.core import places, records
 from osvhpc.core.files import PARTIAL, locked
-from osvhpc.packages import records, versions
+from osvhpc.packages import versions
 from osvhpc.packages.manifest import Manifest
 
 FORMAT = 1
@@ -64,6 +65,16 @@ class Stored:
         return self.folder / FILES
 
 
+class _Record(TypedDict):
+    manifest: dict[str, Any]
+    sha256: str
+    size: int
+    origin: str
+    release: str | None
+    recipe_inputs: str | None
+    added: int
+
+
 def root() -> Path:
     return Path(places.store(), "packages")
 
@@ -85,17 +96,17 @@ def find(name: str, sha256: str) -> Stored | None:
     try:
         data, size = (folder / RECORD).read_bytes(), (folder / ARCHIVE).stat().st_size
         (folder / FILES).stat()
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError) as error:
         if not folder.exists():
             return None
-        raise records.DamagedError(f"{what} is damaged", cure) from None
-    with records.understood(what, cure):
-        record = records.load(data, what, FORMAT)
+        raise records.DamagedError(what, f"{Path(error.filename).name} is missing", cure) from None
+    with records.reading(what, cure):
+        record = records.load(data, _Record, what, FORMAT)
         manifest = Manifest.from_json(record["manifest"])
         if (manifest.name, record["sha256"], record["size"]) != (name, sha256, size):
-            raise ValueError("the record is of another archive")
+            raise ValueError(f"{RECORD} describes another {ARCHIVE}")
         origin, release, inputs = record["origin"], record["release"], record["recipe_inputs"]
-        return Stored(manifest, sha256, size, origin, release, inputs, int(record["added"]))
+        return Stored(manifest, sha256, size, origin, release, inputs, record["added"])
 
 
 def _age(stored: Stored) -> tuple[versions.Key, int]:

@@ -34,6 +34,11 @@ def is_version(text: str) -> bool:
     return text.isprintable() and len(text) <= LONGEST
 
 
+def check_label(name: str, version: str) -> None:
+    if not (is_name(name) and is_version(version)):
+        raise ValueError(f"{name[:LONGEST]!r} {version[:LONGEST]!r} is not a name and a version")
+
+
 def _parts(version: str) -> Key:
     words = re.findall(r"[0-9]+|[^\W0-9_]+", re.sub(r"^v(?=[0-9])", "", version.lower()))
     return tuple(

@@ -20,7 +20,7 @@ from osvhpc.batch import hook_network, hook_user, ownership, shapes
 from osvhpc.batch.hook_calls import Call
 from osvhpc.batch.hook_network import Network
 from osvhpc.batch.ticket import Ticket
-from osvhpc.core import files, limits, processes, tools
+from osvhpc.core import files, limits, processes, records, tools
 from osvhpc.core.errors import OsvhpcError, from_os_error
 from osvhpc.core.options import Settings, SiteOptions
 
@@ -59,12 +59,11 @@ def _alone(site: SiteOptions) -> Iterator[None]:
 
 def _ledger(folder: Path) -> Ledger | None:
     try:
-        record = json.loads((folder / _LEDGER).read_bytes())
+        data = (path := folder / _LEDGER).read_bytes()
     except FileNotFoundError:
         return None
-    if record.pop("format") != FORMAT:
-        raise OsvhpcError(f"{folder / _LEDGER} is from another osvhpc", "release it with that one")
-    return Ledger(**record)
+    with records.reading(path, f"remove the job's taps and ram disk by hand, and then {folder}"):
+        return records.named_tuple(records.versioned(data, path, FORMAT), Ledger)
 
 
 def _tell_job(folder: Path, **facts: object) -> None:

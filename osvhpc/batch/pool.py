@@ -7,11 +7,16 @@ import json
 import re
 import shutil
 from pathlib import Path
+from typing import TypedDict
 
-from osvhpc.core import files, places, tools
-from osvhpc.core.errors import UsageError, suggestion
+from osvhpc.core import files, places, records, tools
+from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 
 FORMAT = 1
+
+
+class _Record(TypedDict):
+    description: str
 
 
 def folder(setting: str | None) -> Path:
@@ -45,10 +50,8 @@ def _record(image: Path) -> Path:
 
 
 def description(image: Path) -> str:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads(_record(image).read_bytes())
-        if record["format"] == FORMAT:
-            return str(record["description"])
+    with contextlib.suppress(OSError, OsvhpcError), records.reading(image, ""):
+        return records.load(_record(image).read_bytes(), _Record, image, FORMAT)["description"]
     return ""
 
 

@@ -11,6 +11,8 @@ import json
 import re
 from typing import NamedTuple
 
+from osvhpc.core import records
+
 _PREFIX = "osvhpc1-"
 _LONGEST = 1400  # Torque gives hooks 2048 bytes for all resources
 _SETTING = re.compile(r"OSVHPC_[A-Z_]+|XDG_[A-Z]+_HOME")
@@ -40,15 +42,13 @@ def encode(ticket: Ticket) -> str:
     return word
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", value)
+def _fits_in_argv(text: str) -> bool:
+    return not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
 def _is_sound(ticket: Ticket) -> bool:
     return (
-        isinstance(ticket.flags, list)
-        and isinstance(ticket.env, dict)
-        and all(map(_is_text, [*ticket.flags, *ticket.env.values()]))
+        all(map(_fits_in_argv, [*ticket.flags, *ticket.env.values()]))
         and all(flag.startswith(("--guest=", "--vm=")) for flag in ticket.flags)
         and all(map(_SETTING.fullmatch, ticket.env))
         and (ticket.guests == "numa" or (type(ticket.guests) is int and ticket.guests > 0))
@@ -59,7 +59,7 @@ def find(text: str) -> Ticket | None:
     """The last ticket in TEXT. A job whose ticket is not sound is treated as one without."""
     words = re.findall(rf"{_PREFIX}([\w-]{{1,{_LONGEST}}})", text, re.ASCII)
     try:
-        ticket = Ticket(*json.loads(base64.urlsafe_b64decode(words[-1] + "==")))
-    except (IndexError, ValueError, TypeError, RecursionError):
+        ticket = records.convert(json.loads(base64.urlsafe_b64decode(words[-1] + "==")), Ticket)
+    except (IndexError, ValueError, RecursionError):
         return None
     return ticket if _is_sound(ticket) else None

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from osvhpc.batch import installation
+from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
 
 FORMAT = 1
@@ -41,11 +42,13 @@ def render(task: Task, head: Sequence[str]) -> str:
 
 def read(text: str) -> Task:
     lines = text.rpartition(f"\n{_START}\n")[2].splitlines()
+    data = "".join(line[len(_DATA) :] for line in lines if line.startswith(_DATA))
     try:
-        record = json.loads("".join(line[len(_DATA) :] for line in lines if line.startswith(_DATA)))
-        if record.pop("format") == FORMAT:
-            script = record.pop("script")
-            return Task(script=None if script is None else "".join(script), **record)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise OsvhpcError("this job's script is damaged, or from another osvhpc", "submit it again")
+        fields = records.versioned(data, "this job's script", FORMAT)
+        if fields.get("script") is not None:
+            fields["script"] = "".join(records.convert(fields["script"], list[str]))
+        return records.named_tuple(fields, Task)
+    except (ValueError, records.NewerError) as error:
+        raise OsvhpcError(
+            f"this job's script is damaged, or from another osvhpc ({error})", "submit it again"
+        ) from None

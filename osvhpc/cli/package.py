@@ -16,19 +16,19 @@ from osvhpc.cli import package_remote
 from osvhpc.cli import package_subjects as subjects
 from osvhpc.cli.package_output import Row, notify
 from osvhpc.composer import recipes
-from osvhpc.core import yamlfile
+from osvhpc.core import records, yamlfile
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import replacing
 from osvhpc.packages import (
     archive,
     capstan,
     cookbook,
+    digests,
     intake,
     lockfile,
     manifestfile,
     pack,
     package,
-    records,
     store,
     versions,
 )
@@ -90,7 +90,7 @@ def _build_folder(folder: Path, target: Path | None) -> None:
     with replacing(target) as partial:
         pack.write(entries, partial)
         archive.examine(partial, folder, silent, made_here=True)
-    output.announce("built", str(target), records.digest(target))
+    output.announce("built", str(target), digests.digest(target))
 
 
 @command.command()

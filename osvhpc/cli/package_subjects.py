@@ -8,7 +8,7 @@ from pathlib import Path
 from osvhpc.cli import package_output as output
 from osvhpc.cli.package_output import Row, notify
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.packages import archive, cookbook, intake, package, records, resolver, versions
+from osvhpc.packages import archive, cookbook, digests, intake, package, resolver, versions
 from osvhpc.packages.manifest import MANIFEST
 from osvhpc.packages.store import Stored
 
@@ -58,5 +58,5 @@ def description(word: str) -> Row:
         return folder.manifest.to_json() | {"sha256": None, "size": None} | _described(folder)
     contents = archive.examine(intake.check_file(path), path, notify)
     sizes = [size for name, (_, size) in contents.files.items() if not name.startswith("/meta/")]
-    identity = {"sha256": records.digest(path), "size": path.stat().st_size}
+    identity = {"sha256": digests.digest(path), "size": path.stat().st_size}
     return contents.manifest.to_json() | identity | output.run_row(contents.run) | _contents(sizes)

@@ -1,6 +1,8 @@
 """A job's folder in the user's home: what the job is, where its guests are, and what happened.
 
 It is how a job's nodes find each other, and it holds their tokens, so only its user can read it.
+The job's replacement for ssh runs without site-packages, so `agents`, `locate` and `roster`, which
+it calls, must not need msgspec.
 """
 
 from __future__ import annotations
@@ -14,9 +16,9 @@ import re
 import shutil
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from osvhpc.core import places
+from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.core.files import write_text
 from osvhpc.net.lines import Address
@@ -55,6 +57,13 @@ class Whereabouts(NamedTuple):
     """One of "idle", "booting", "running" and "suspended"."""
 
 
+class _Event(TypedDict):
+    """What every event has."""
+
+    time: float
+    event: str
+
+
 def _root() -> Path:
     return Path(places.jobs())
 
@@ -87,16 +96,15 @@ class Ledger:
         write_text(self.folder / "job.json", json.dumps({"format": FORMAT, **job._asdict()}))
 
     def job(self) -> Job:
-        record = _read(self.folder / "job.json")
-        if isinstance(record, dict) and record.pop("format", 0) != FORMAT:
-            raise OsvhpcError(f"{self.folder} is from a newer osvhpc", "upgrade osvhpc")
         try:
-            return Job(**record)
-        except TypeError:
+            data = (path := self.folder / "job.json").read_bytes()
+        except OSError:
             raise OsvhpcError(
                 f"{self.folder} holds no job",
                 "all the job's nodes must share your home, or the folder in OSVHPC_HOME",
             ) from None
+        with records.reading(path, f"remove {self.folder} once the job has ended"):
+            return records.named_tuple(records.versioned(data, path, FORMAT), Job)
 
     def agent_path(self, node: str) -> Path:
         return self.folder / "agents" / f"{node}.{os.getpid()}.json"
@@ -106,8 +114,8 @@ class Ledger:
 
     def agents(self) -> dict[str, Address]:
         """By node. An agent takes its record along when it ends."""
-        records = filter(None, map(_read, sorted(self.folder.glob("agents/[!.]*"))))
-        return {node: Address(*address) for node, address in records}
+        found = filter(None, map(_read, sorted(self.folder.glob("agents/[!.]*"))))
+        return {node: Address(*address) for node, address in found}
 
     def place(self, guest: Whereabouts) -> None:
         write_text(self.folder / "guests" / f"{guest.number}.json", json.dumps(guest))
@@ -121,8 +129,12 @@ class Ledger:
         return record and Whereabouts(*record)._replace(agent=Address(*record[3]))
 
     def guests(self) -> list[Whereabouts]:
-        numbers = sorted(int(path.stem) for path in self.folder.glob("guests/[0-9]*.json"))
-        return list(filter(None, map(self.locate, numbers)))
+        """Those whose records can be read, by number."""
+        found = []
+        for path in self.folder.glob("guests/[0-9]*.json"):
+            with contextlib.suppress(ValueError):
+                found.append(records.convert(_read(path), Whereabouts))
+        return sorted(found, key=lambda guest: guest.number)
 
     def write_roster(self, guests: list[tuple[int, str, int]]) -> None:
         write_text(self.folder / "roster.json", json.dumps(guests))
@@ -144,7 +156,8 @@ class Ledger:
         for path in self.folder.glob("events/*.jsonl"):
             for line in path.read_bytes().splitlines():
                 with contextlib.suppress(ValueError):  # a line may be half written
-                    found.append(json.loads(line))
+                    records.convert(event := json.loads(line), _Event)
+                    found.append(event)
         return sorted(found, key=lambda event: event["time"])
 
 

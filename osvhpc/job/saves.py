@@ -7,9 +7,9 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from osvhpc.core import places
+from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.job.ledger import Ledger
 
@@ -29,6 +29,24 @@ class Save(NamedTuple):
     @property
     def size(self) -> int:
         return sum(file["size"] for guest in self.guests for file in guest["files"].values())
+
+
+class _File(TypedDict):
+    size: int
+
+
+class _Guest(TypedDict):
+    """What a listing needs of a guest. Its other fields are checked when it is loaded."""
+
+    files: dict[str, _File]
+
+
+class _Record(TypedDict):
+    job: str
+    saved_at: float
+    files: str
+    restartable: bool
+    guests: list[dict[str, Any]]
 
 
 def _home(job: str) -> Path:
@@ -69,22 +87,15 @@ def abandon(folder: Path) -> None:
 
 
 def _open(home: Path) -> Save:
-    try:
-        record = json.loads((home / _RECORD).read_bytes())
-        if record["format"] > FORMAT:
-            raise OsvhpcError(f"the save in {home} is from a newer osvhpc", "upgrade osvhpc")
-        folder = home / Path(record["files"]).name
-        save = Save(
-            record["job"], record["saved_at"], folder, record["guests"], record["restartable"]
-        )
-        if save.size >= 0:
-            return save
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise OsvhpcError(
-        f"the save in {home} is damaged: its {_RECORD} cannot be read",
-        f"`vmgr delete suspended {home.name}` removes it",
-    )
+    what = f"the save in {home}"
+    with records.reading(what, f"`vmgr delete suspended {home.name}` removes it"):
+        try:
+            record = records.load((home / _RECORD).read_bytes(), _Record, what, FORMAT)
+        except OSError as error:
+            raise ValueError(f"{_RECORD}: {error.strerror}") from None
+        records.convert(record["guests"], list[_Guest])
+    folder = home / Path(record["files"]).name
+    return Save(record["job"], record["saved_at"], folder, record["guests"], record["restartable"])
 
 
 def _homes() -> list[Path]:

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import PARTIAL
-from osvhpc.packages import records, store
+from osvhpc.packages import digests, store
 from tests.unit.packages.making import manifest_text, member, mpm, put, snapshot
 
 PROVIDES = "provides: {solve: /bin/solve}"
@@ -48,7 +49,7 @@ def test_four_at_once_and_one_killed_leave_a_sound_store(tmp_path, stored):
         with each:
             assert each.wait() == 0
     (kept,) = store.builds("shared")
-    assert records.digest(kept.archive) == kept.sha256
+    assert digests.digest(kept.archive) == kept.sha256
     assert [(kept.root / f"d/{n}").read_text() for n in range(50)] == list(map(str, range(50)))
     assert store.names() == ["later", "shared"]
     assert not list(store.root().glob(f"{PARTIAL}*"))
@@ -117,7 +118,7 @@ def test_from_init_to_remove(cli, tmp_path):
     keys = ("name", "author", "version", "require", "platform", "files", "unpacked_size")
     for row in rows:
         assert [row[key] for key in keys] == ["my-app", "no", "1.10", ["rest >=0"], "Debian", 1, 5]
-    assert rows[1]["sha256"] == rows[2]["sha256"] == records.digest(root / "my-app.mpm")
+    assert rows[1]["sha256"] == rows[2]["sha256"] == digests.digest(root / "my-app.mpm")
     with pytest.raises(OsvhpcError, match="my-app <1 is not in the store"):
         cli("package", "remove", "my-app<1")
     cli("package", "remove", "my-app@1.10")
