@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from osvhpc.core import places
+from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError
 
 FORMAT = 1
 RECORD = "linux.json"
 GET_ONE = (
     "run `osvhpc linux pull`, which needs no root, "
-    "or `osvhpc linux import` with a Debian or Ubuntu kernel package"
+    "or `osvhpc linux import` with a kernel's .deb or .rpm packages"
 )
-NEEDED = ("virtio_pci", "virtio_console", "9pnet_virtio", "9p")
-"""The drivers that a kernel must have, built in or as modules."""
+NEEDED = ("virtio_pci", "virtio_console")
+"""The drivers that a kernel must have, built in or as modules. It also needs one of the next two
+sets, to reach the host's files."""
+BY_9P = ("9pnet_virtio", "9p")
+BY_FUSE = ("fuse",)
 NETWORK = "virtio_net"
+_MODULE_ROOTS = ("lib/modules", "usr/lib/modules")
 _MODULE = re.compile(r"([^/]+)\.ko(\.\w+)?$")
 # Where those drivers and all that they depend on lie, under lib/modules/VERSION/kernel.
 MODULE_FOLDERS = (
     *("drivers/virtio", "drivers/char", "drivers/net", "drivers/block"),
-    *("net/9p", "net/core", "fs/9p", "fs/netfs", "fs/fscache", "lib/dim"),
+    *("net/9p", "net/core", "fs/9p", "fs/netfs", "fs/fscache", "fs/fuse", "lib/dim"),
 )
 
 
@@ -55,29 +58,50 @@ class LinuxKernel:
             if (name := module_name(path.name))
         }
 
+    def _missing(self, drivers: Iterable[str]) -> list[str]:
+        return sorted(set(drivers) - self.built_in() - self.module_files().keys())
+
+    def has(self, drivers: Iterable[str]) -> bool:
+        return not self._missing(drivers)
+
     def problem(self) -> str | None:
         """Why a guest cannot use it."""
         if not os.access(self.image, os.R_OK):
             return f"{self.image} cannot be read"
-        missing = set(NEEDED) - self.built_in() - self.module_files().keys()
-        return f"{self.image} lacks {', '.join(sorted(missing))}" if missing else None
+        missing = self._missing((*NEEDED, *BY_9P, *BY_FUSE))
+        lacking = [name for name in missing if name in NEEDED]
+        if (of_9p := [name for name in missing if name in BY_9P]) and {*BY_FUSE} & {*missing}:
+            lacking = [*of_9p, *BY_FUSE, *lacking]
+        return f"{self.image} lacks {', '.join(lacking)}" if lacking else None
 
 
 def _describe(image: Path, origin: str) -> LinuxKernel:
-    """ROOT/boot/vmlinuz-VERSION has its modules in ROOT/lib/modules/VERSION."""
+    """ROOT/boot/vmlinuz-VERSION has its modules in ROOT/lib/modules/VERSION. RPM packages put the
+    kernel in that folder too, as vmlinuz."""
+    if image.name == "vmlinuz" and (image.parent / "kernel").is_dir():
+        return LinuxKernel(image.parent.name, image, image.parent, origin)
     version, root = image.name.partition("-")[2], image.parent.parent
-    folders = [root / each / version for each in ("lib/modules", "usr/lib/modules")]
+    folders = [root / each / version for each in _MODULE_ROOTS]
     return LinuxKernel(version, image, next(filter(Path.is_dir, folders), folders[0]), origin)
 
 
 def under(root: Path, origin: str) -> list[LinuxKernel]:
     """Those in a tree that is laid out like a system's root, newest first."""
-    found = [_describe(image, origin) for image in root.glob("boot/vmlinuz-*")]
-    return sorted(found, key=lambda kernel: _age(kernel.version), reverse=True)
+    found: dict[str, LinuxKernel] = {}
+    for pattern in ("boot/vmlinuz-*", *(f"{each}/*/vmlinuz" for each in _MODULE_ROOTS)):
+        for kernel in (_describe(image, origin) for image in root.glob(pattern)):
+            known = found.get(kernel.version)
+            if not known or (os.access(kernel.image, os.R_OK) > os.access(known.image, os.R_OK)):
+                found[kernel.version] = kernel
+    # RHEL's rescue kernel is a copy of an ordinary one, under a name that has no modules.
+    usual = [kernel for version, kernel in found.items() if not version.startswith("0-rescue-")]
+    return sorted(usual, key=_preference, reverse=True)
 
 
-def _age(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"[0-9]+", version)]
+def _preference(kernel: LinuxKernel) -> tuple[list[int], bool]:
+    """5.14.0-427.5.1.el9_4 is newer than 5.14.0-427.el9, and a +debug or +rt variant comes last."""
+    numbers = re.findall(r"[0-9]+", re.sub(r"\.(el|fc)[0-9].*", "", kernel.version))
+    return [int(part) for part in numbers], "+" not in kernel.version
 
 
 def store_folder() -> Path:
@@ -87,18 +111,14 @@ def store_folder() -> Path:
 def stored() -> list[LinuxKernel]:
     found = []
     for record in store_folder().glob(f"[!.]*/{RECORD}"):
-        try:
-            newer = json.loads(record.read_bytes())["format"] > FORMAT
-        except (ValueError, KeyError, TypeError):
-            raise OsvhpcError(f"{record} is damaged", "remove its folder, and pull again") from None
-        if newer:
-            raise OsvhpcError(f"{record.parent} was stored by a newer osvhpc", "upgrade it")
+        with records.reading(record, "remove its folder, and pull again"):
+            records.versioned(record.read_bytes(), record, FORMAT)
         found += under(record.parent, "store")
-    return sorted(found, key=lambda kernel: _age(kernel.version), reverse=True)
+    return sorted(found, key=_preference, reverse=True)
 
 
 def candidates(setting: str | None) -> Iterator[LinuxKernel]:
-    """In the order of preference. SETTING names a tree, or a vmlinuz-VERSION file in one."""
+    """In the order of preference. SETTING names a tree, or a kernel's file in one."""
     if setting is None:
         yield from under(Path("/"), "host")
         yield from stored()

@@ -9,7 +9,7 @@ import click
 
 from osvhpc.composer import debian_image
 from osvhpc.core import settings
-from osvhpc.packages import linux_import, linux_kernels
+from osvhpc.packages import linux_import, linux_kernels, linux_pull
 
 
 @click.group("linux")
@@ -19,8 +19,8 @@ def command() -> None:
 
 @command.command()
 def pull() -> None:
-    """Download the distribution's kernel package through apt, and store its kernel."""
-    click.echo(f"stored Linux {linux_import.pull().version}")
+    """Download the distribution's kernel through apt or dnf, and store its kernel."""
+    click.echo(f"stored Linux {linux_pull.pull().version}")
 
 
 @command.command("import")
@@ -31,7 +31,7 @@ def pull() -> None:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
 )
 def import_(packages: tuple[Path, ...]) -> None:
-    """Store the kernel in PACKAGES, the .deb files of one kernel and its modules."""
+    """Store the kernel in PACKAGES, the .deb or .rpm files of one kernel and its modules."""
     click.echo(f"stored Linux {linux_import.import_packages(packages).version}")
 
 
