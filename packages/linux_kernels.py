@@ -17,11 +17,12 @@ GET_ONE = (
     "run `osvhpc linux pull`, which needs no root, "
     "or `osvhpc linux import` with a kernel's .deb or .rpm packages"
 )
-NEEDED = ("virtio_pci", "virtio_console")
+VIRTIO = ("virtio_pci", "virtio_console")
 """The drivers that a kernel must have, built in or as modules. It also needs one of the next two
 sets, to reach the host's files."""
 BY_9P = ("9pnet_virtio", "9p")
 BY_FUSE = ("fuse",)
+NEEDED = (*VIRTIO, *BY_9P)
 NETWORK = "virtio_net"
 _MODULE_ROOTS = ("lib/modules", "usr/lib/modules")
 _MODULE = re.compile(r"([^/]+)\.ko(\.\w+)?$")
@@ -68,8 +69,8 @@ class LinuxKernel:
         """Why a guest cannot use it."""
         if not os.access(self.image, os.R_OK):
             return f"{self.image} cannot be read"
-        missing = self._missing((*NEEDED, *BY_9P, *BY_FUSE))
-        lacking = [name for name in missing if name in NEEDED]
+        missing = self._missing((*VIRTIO, *BY_9P, *BY_FUSE))
+        lacking = [name for name in missing if name in VIRTIO]
         if (of_9p := [name for name in missing if name in BY_9P]) and {*BY_FUSE} & {*missing}:
             lacking = [*of_9p, *BY_FUSE, *lacking]
         return f"{self.image} lacks {', '.join(lacking)}" if lacking else None
