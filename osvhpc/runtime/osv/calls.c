@@ -8,13 +8,13 @@
 extern const struct call clock_calls[], descriptor_calls[], epoll_calls[], eventfd_calls[],
     forward_calls[], futex_calls[], ioctl_calls[], memory_calls[], network_calls[], open_calls[],
     poll_calls[], process_calls[], process_vm_calls[], sigframe_calls[], signal_calls[],
-    socket_calls[], spawn_calls[], sysv_calls[], task_calls[], transfer_calls[];
+    socket_calls[], spawn_calls[], statfs_calls[], sysv_calls[], task_calls[], transfer_calls[];
 
 static const struct call *const tables[] = {
     clock_calls, descriptor_calls, epoll_calls, eventfd_calls, forward_calls, futex_calls,
     ioctl_calls, memory_calls, network_calls, open_calls, poll_calls, process_calls,
     process_vm_calls, sigframe_calls, signal_calls, socket_calls, spawn_calls, sysv_calls,
-    task_calls, transfer_calls,
+    statfs_calls, task_calls, transfer_calls,
 };
 
 /* Linux can be built without these, and their callers do without. */
