@@ -110,6 +110,7 @@ static void *run_on_osv(void *argument)
 {
     struct command *command = argument;
     int count = 0, (*start)(int, char **) = NULL;
+    cpu_admit_native_programs();
     while (command->words[count])
         count++;
     void *library = command->only_main ? dlopen(command->path, RTLD_LAZY) : NULL;

@@ -12,7 +12,13 @@
 
 #define MSR_LSTAR 0xc0000082
 #define MSR_FMASK 0xc0000084
+#define MSR_GS_BASE 0xc0000101
 #define RFLAGS_TF_IF_DF 0x700
+#define GATE_KIND 0xff00
+#define INTERRUPT_GATE 0x8e00 /* present, and entered with interrupts off */
+#define GATE_STACK 7
+#define FIRST_INTERRUPT 32
+#define PAGE_FAULT 14
 
 #define SAME_OFFSET(field, offset) _Static_assert(offsetof(struct cpu, field) == offset, #field)
 SAME_OFFSET(regs.rsp, CPU_RSP);
@@ -20,8 +26,8 @@ SAME_OFFSET(regs.rip, CPU_RIP);
 SAME_OFFSET(fs, CPU_FS);
 SAME_OFFSET(kernel_gs, CPU_KERNEL_GS);
 SAME_OFFSET(address, CPU_ADDRESS);
-SAME_OFFSET(mxcsr, CPU_MXCSR);
-SAME_OFFSET(fpu, CPU_FPU);
+SAME_OFFSET(attention, CPU_ATTENTION);
+SAME_OFFSET(xstate, CPU_XSTATE);
 
 struct gate {
     uint16_t low, selector, flags, middle;
@@ -38,6 +44,9 @@ extern const char cpu_trap_stubs[], cpu_syscall_entry[], cpu_trap_handled[], cpu
 #pragma GCC visibility pop
 uint64_t cpu_osv_traps[256], cpu_osv_syscall;
 int cpu_count;
+/* If set, entry.S enables a rank's further components only while its code runs. That costs two
+ * exits from the guest each time, but no other program sees registers that nobody would save. */
+bool cpu_has_native_programs;
 
 static uint64_t read_msr(uint32_t number)
 {
@@ -70,39 +79,90 @@ void cpu_pin(int cpu)
         die("cannot move to CPU %d", cpu);
 }
 
-void cpu_reset_fpu(struct cpu *cpu)
+static void write_xcr0(uint64_t components)
 {
-    memset(cpu->fpu, 0, FPU_SIZE);
-    memcpy(cpu->fpu + 24, &(uint32_t){DEFAULT_MXCSR}, 4);
+    __asm__ volatile("xsetbv" : : "c"(0), "a"((uint32_t)components), "d"(0) : "memory");
+}
+
+static void set_resting_xcr0(void)
+{
+    write_xcr0(xstate_enabled & (cpu_has_native_programs ? XSTATE_OF_OSV : ~0UL));
+}
+
+void cpu_enable_here(uint64_t components)
+{
+    xstate_enabled = components;
+    set_resting_xcr0();
+}
+
+static void narrow_all_cpus(void)
+{
+    cpu_has_native_programs = true;
+    for (int cpu = 0; cpu < cpu_count; cpu++) {
+        cpu_pin(cpu);
+        set_resting_xcr0();
+    }
+    if (cpu_count)
+        cpu_pin(-1);
+}
+
+void cpu_admit_native_programs(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, narrow_all_cpus);
+}
+
+static void require_features(void)
+{
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) ||
+        !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_FSGSBASE) ||
+        !__get_cpuid_count(0xd, 1, &a, &b, &c, &d) || !(a & bit_XSAVEOPT))
+        die("this CPU lacks XSAVEOPT or FSGSBASE; give QEMU -cpu max or -cpu host, or use --guest linux");
+}
+
+/* OSv's table of interrupt handlers, with entry.S in front of each. */
+static struct table_register wrap_handlers(void)
+{
+    struct table_register theirs, ours = {256 * sizeof(struct gate) - 1, NULL};
+    __asm__ volatile("sidt %0" : "=m"(theirs));
+    require_of_osv(theirs.limit == ours.limit, "its interrupt table has another size");
+    ours.gates = allocate(ours.limit + 1);
+    for (int vector = 0; vector < 256; vector++) {
+        struct gate gate = theirs.gates[vector];
+        uint64_t stub = (uint64_t)cpu_trap_stubs + vector * TRAP_STUB_SIZE;
+        /* Without a stack of its own, a handler would run on the rank's. */
+        if (vector == PAGE_FAULT || vector >= FIRST_INTERRUPT)
+            require_of_osv((gate.flags & GATE_KIND) == INTERRUPT_GATE && gate.flags & GATE_STACK,
+                           "its interrupt gates have another form");
+        cpu_osv_traps[vector] = gate.high << 32 | (uint64_t)gate.middle << 16 | gate.low;
+        ours.gates[vector] = (struct gate){stub, gate.selector, gate.flags, stub >> 16, stub >> 32};
+    }
+    return ours;
 }
 
 void cpu_install(void)
 {
-    unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE) ||
-        !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_FSGSBASE))
-        die("this CPU lacks XSAVE or FSGSBASE; give QEMU -cpu max or -cpu host, or use --guest linux");
+    require_features();
+    xstate_measure();
+    fpu_hooks_install();
     cpu_count = sysconf(_SC_NPROCESSORS_ONLN);
 
     struct sigaction action = {.sa_sigaction = on_bad_address, .sa_flags = SA_SIGINFO};
     if (sigaction(SIGSEGV, &action, NULL) || sigaction(SIGBUS, &action, NULL))
         die("cannot catch page faults");
 
-    struct table_register theirs, ours = {256 * sizeof(struct gate) - 1, NULL};
-    __asm__ volatile("sidt %0" : "=m"(theirs));
-    ours.gates = allocate(ours.limit + 1);
-    for (int vector = 0; vector < 256; vector++) {
-        struct gate gate = theirs.gates[vector];
-        uint64_t stub = (uint64_t)cpu_trap_stubs + vector * TRAP_STUB_SIZE;
-        cpu_osv_traps[vector] = gate.high << 32 | (uint64_t)gate.middle << 16 | gate.low;
-        ours.gates[vector] = (struct gate){stub, gate.selector, gate.flags, stub >> 16, stub >> 32};
-    }
+    struct table_register handlers = wrap_handlers();
     cpu_osv_syscall = read_msr(MSR_LSTAR);
     for (int cpu = 0; cpu < cpu_count; cpu++) {
         cpu_pin(cpu);
-        __asm__ volatile("lidt %0" : : "m"(ours) : "memory");
+        require_of_osv(!(read_msr(MSR_GS_BASE) & 1), "it has an odd address in GS");
+        __asm__ volatile("lidt %0" : : "m"(handlers) : "memory");
         write_msr(MSR_LSTAR, (uint64_t)cpu_syscall_entry);
         write_msr(MSR_FMASK, RFLAGS_TF_IF_DF);
+        if (!cpu)
+            selftest_run();
+        set_resting_xcr0();
     }
     cpu_pin(-1);
 }

@@ -1,5 +1,7 @@
-/* A rank's registers, and the doors between its code and the runtime. */
+/* A rank's registers, and the ways between its code and the runtime. */
 #pragma once
+
+#include "xstate.h"
 
 #define CPU_RIP 128
 #define CPU_RFLAGS 136
@@ -12,12 +14,8 @@
 #define CPU_ERROR 184
 #define CPU_ADDRESS 192
 #define CPU_ATTENTION 200
-#define CPU_MXCSR 204
-#define CPU_FPU 256
+#define CPU_XSTATE 208
 
-#define FPU_PARTS 7 /* x87, SSE and AVX: all that OSv enables */
-#define FPU_SIZE 832
-#define DEFAULT_MXCSR 0x1f80
 #define DEFAULT_RFLAGS 0x202
 #define TRAP_STUB_SIZE 16
 
@@ -42,16 +40,31 @@ struct cpu {
     uint64_t kernel_sp, kernel_fs, kernel_gs;
     uint64_t trap, error, address; /* of the last fault */
     atomic_int attention;          /* set to fetch the thread back from the rank's code */
-    uint32_t mxcsr;
-    _Alignas(64) uint8_t fpu[FPU_SIZE];
+    struct xstate *xstate;
 };
 
 extern int cpu_count;
 
 void cpu_install(void);
-void cpu_reset_fpu(struct cpu *cpu);
+/* Gives ranks these XSAVE components. Only this CPU has them until cpu_install ends. */
+void cpu_enable_here(uint64_t components);
+/* Call it before OSv's own loader runs a program, whose registers only OSv would save. */
+void cpu_admit_native_programs(void);
 /* Keeps this thread on one CPU or, with a negative CPU, lets it move. */
 void cpu_pin(int cpu);
 /* Runs the rank's code until it needs the runtime. */
 int cpu_run(struct cpu *cpu);
+
+/* assumptions.c */
+void assumptions_check(void);
+void require_of_osv(bool holds, const char *otherwise);
+
+/* fpu_hooks.c */
+void fpu_hooks_install(void);
+
+/* selftest.c */
+struct request;
+struct response;
+void selftest_run(void); /* on one CPU, which has the runtime's handlers */
+void selftest_describe(const struct request *request, struct response *response);
 #endif

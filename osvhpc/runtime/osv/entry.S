@@ -2,7 +2,10 @@
  * So every way from a rank's code into the kernel leads through here, and swaps FS.
  *
  * While a rank's code runs, GS holds the address of its struct cpu plus one. OSv's own GS is
- * never odd, so that bit tells whose code was interrupted. All swaps run with interrupts off. */
+ * never odd, so that bit tells whose code was interrupted.
+ *
+ * OSv does not save registers beyond AVX's when it changes threads, so the rank's whole vector
+ * state is saved and loaded here too. All swaps run with interrupts off. */
 #include "cpu.h"
 
 .macro each_register do
@@ -33,6 +36,30 @@
     cld
 .endm
 
+/* Puts the components that ranks have in edx:eax. If OSv runs programs of its own, XCR0 first
+ * gets those of them that are in the mask. */
+.macro select_components mask
+    xor %edx, %edx
+    cmpb $0, cpu_has_native_programs(%rip)
+    je 9f
+    mov xstate_enabled(%rip), %eax
+    and $\mask, %eax
+    xor %ecx, %ecx
+    xsetbv
+9:  mov xstate_enabled(%rip), %eax
+.endm
+
+/* Saves the rank's vector state, and leaves the FPU as compiled code expects it. */
+.macro save_xstate
+    mov CPU_XSTATE(%rbx), %rcx
+    mov xstate_enabled(%rip), %eax
+    xor %edx, %edx
+    xsaveopt64 (%rcx)
+    select_components XSTATE_OF_OSV
+    fninit
+    ldmxcsr default_mxcsr(%rip)
+.endm
+
 .macro export name
     .globl \name
     .hidden \name
@@ -48,14 +75,15 @@ export cpu_run
     mov %rsp, CPU_KERNEL_SP(%rbx)
     rdfsbase %rax
     mov %rax, CPU_KERNEL_FS(%rbx)
-    mov $FPU_PARTS, %eax
-    xor %edx, %edx
-    xrstor64 CPU_FPU(%rbx)
-resume:
+/* OSv's handler of an interrupt or a page fault returns here, or to cpu_trap_failed. */
+export cpu_trap_handled
     cli
     mov $LEFT_FOR_ATTENTION, %edi
     cmpl $0, CPU_ATTENTION(%rbx)
     jne return_to_runtime
+    select_components -1
+    mov CPU_XSTATE(%rbx), %rcx
+    xrstor64 (%rcx)
     rdgsbase %rax /* differs by CPU, and the thread may have moved */
     mov %rax, CPU_KERNEL_GS(%rbx)
     mov %ss, %eax
@@ -72,20 +100,10 @@ resume:
     each_register load
     iretq
 
-/* OSv's handler of an interrupt or a page fault returns here, or to the next label. */
-export cpu_trap_handled
-    ldmxcsr CPU_MXCSR(%rbx)
-    jmp resume
 export cpu_trap_failed
-    ldmxcsr CPU_MXCSR(%rbx)
     mov $LEFT_FOR_FAULT, %edi
 return_to_runtime:
     sti
-    mov $FPU_PARTS, %eax
-    xor %edx, %edx
-    xsave64 CPU_FPU(%rbx)
-    fninit
-    ldmxcsr default_mxcsr(%rip)
     mov %edi, %eax
     .irp name, r15, r14, r13, r12, rbp, rbx
     pop %\name
@@ -104,6 +122,7 @@ export cpu_syscall_entry
     mov %r11, CPU_RFLAGS(%rbx)
     mov %rsp, CPU_RSP(%rbx)
     mov CPU_KERNEL_SP(%rbx), %rsp
+    save_xstate
     mov $LEFT_FOR_CALL, %edi
     jmp return_to_runtime
 
@@ -116,8 +135,7 @@ export cpu_syscall_entry
     pop %rax
     jz to_osv
     leave_rank
-    stmxcsr CPU_MXCSR(%rbx)
-    ldmxcsr default_mxcsr(%rip)
+    save_xstate
     .if \code_size
     mov 8(%rsp), %rax
     mov %rax, CPU_ERROR(%rbx)

@@ -13,6 +13,9 @@ void *osv_virtual_address(uint64_t physical) __asm__("_ZN3mmu12phys_to_virtEm");
 void osv_flush_all_cpus(void) __asm__("_ZN3mmu13flush_tlb_allEv");
 void osv_map_physical(void *at, uint64_t from, size_t size, const char *name, size_t page, int kind)
     __asm__("_ZN3mmu10linear_mapEPvmmPKcmNS_5mattrE");
+extern void *osv_kernel_start __asm__("elf_start");
+void osv_save_fpu(void *area) __asm__("fpu_state_save_xsave");
+void osv_restore_fpu(void *area) __asm__("fpu_state_restore_xsave");
 void osv_power_off(void) __asm__("_ZN3osv8poweroffEv");
 /* The one way in C to take an interrupt. The handler runs in a kernel thread, whose TLB OSv
  * lets go stale: it must never touch a rank's memory. */

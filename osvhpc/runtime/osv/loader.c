@@ -7,6 +7,7 @@
 #include "memory.h"
 
 #define MAX_SEGMENTS 64
+#define AUXV_SIGNAL_FRAME 51 /* AT_MINSIGSTKSZ, which older headers lack */
 #define STACK_GUARD (1UL << 20)
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
@@ -134,7 +135,7 @@ static long build_stack(struct task *task, const struct object *program, uint64_
         AT_BASE, loader_base, AT_PAGESZ, PAGE, AT_CLKTCK, 100, AT_SECURE, 0,
         AT_UID, rank->uid, AT_EUID, rank->uid, AT_GID, rank->gid, AT_EGID, rank->gid,
         AT_EXECFN, name, AT_PLATFORM, platform, AT_RANDOM, seed,
-        AT_SYSINFO_EHDR, vdso_address(), AT_NULL, 0,
+        AUXV_SIGNAL_FRAME, signal_frame_size(), AT_SYSINFO_EHDR, vdso_address(), AT_NULL, 0,
     };
     struct buffer words = {0};
     while (rank->argv[argc])

@@ -79,6 +79,7 @@ __attribute__((visibility("default"))) int main(int count, char **arguments)
     static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes,
                                                  os_routes, lasting_routes, image_routes, NULL};
     bool composed = !access(BOOT_SCRIPT, F_OK);
+    assumptions_check();
     calls_start();
     starving_watch();
     if (composed) {

@@ -62,6 +62,7 @@ uint64_t memory_free(void);
 /* pages.c. Shared memory, which has small pages only, must go through these before it is unmapped. */
 void pages_forget(uint64_t start, uint64_t end);
 void pages_forget_shared(struct rank *rank, uint64_t start, uint64_t end);
+uint64_t pages_physical(uint64_t address); /* of a small page, or 0 */
 void *pages_map_dimm(uint64_t physical, uint64_t size);
 
 /* starving.c */

@@ -20,6 +20,12 @@ static volatile uint64_t *entry_for(uint64_t address)
     }
 }
 
+uint64_t pages_physical(uint64_t address)
+{
+    volatile uint64_t *entry = entry_for(address);
+    return entry && *entry & PRESENT ? *entry & ADDRESS_BITS : 0;
+}
+
 void *pages_map_dimm(uint64_t physical, uint64_t size)
 {
     void *at = (void *)(DIMM_SPACE + physical);

@@ -9,6 +9,9 @@
 #include "memory.h"
 
 #define MASK_SIZE sizeof(uint64_t) /* OSv has at most 64 CPUs */
+#define TILE_DATA_COMPONENT 18
+
+enum { GET_OFFERED_XSTATE = 0x1021, GET_PERMITTED_XSTATE, REQUEST_XSTATE }; /* new in Linux 5.16 */
 
 static long sys_getpid(struct task *task, const uint64_t *arg)
 {
@@ -41,6 +44,17 @@ static long sys_arch_prctl(struct task *task, const uint64_t *arg)
         return copy_out(task, arg[1], &task->cpu.fs, sizeof task->cpu.fs);
     case ARCH_SET_GS:
         return rank_refuse(task->rank, "arch_prctl(ARCH_SET_GS)");
+    case GET_OFFERED_XSTATE:
+    case GET_PERMITTED_XSTATE: {
+        bool all = arg[0] == GET_OFFERED_XSTATE || task->rank->asked_for_tiles;
+        uint64_t components = xstate_enabled & (all ? ~0UL : ~XSTATE_TILE_DATA);
+        return copy_out(task, arg[1], &components, sizeof components);
+    }
+    case REQUEST_XSTATE:
+        if (arg[1] != TILE_DATA_COMPONENT || !(xstate_enabled & XSTATE_TILE_DATA))
+            return -EOPNOTSUPP;
+        task->rank->asked_for_tiles = true;
+        return 0;
     default:
         return -EINVAL;
     }

@@ -57,15 +57,12 @@ long rank_load(struct task *loader, struct task *first)
 static void launch(struct task *supervisor)
 {
     struct rank *rank = supervisor->rank;
-    struct task *first = task_create(rank, rank->pid);
+    struct task *first = rank->first_task ?: task_create(rank, rank->pid);
     first->blocked = supervisor->blocked;
     first->affinity = rank->affinity;
     if (!link_await_host(rank->link)) {
         rank_end(rank, SIGKILL);
-    } else if (rank->first_state) {
-        memcpy(&first->cpu, rank->first_state, sizeof first->cpu);
-        free(rank->first_state);
-    } else if (!rank_load(supervisor, first)) {
+    } else if (!rank->first_task && !rank_load(supervisor, first)) {
         clock_adjust(supervisor);
     }
     task_start(first, rank->home_cpu);

@@ -79,8 +79,9 @@ struct rank {
     struct task *tasks;
     struct task *supervisor; /* starts the rank, takes signals from the host, and cleans up */
     struct task *lender;     /* in a child before its execve: the task that made it */
-    struct cpu *first_state; /* and where it goes on from */
+    struct task *first_task; /* and its own, which goes on from the same place */
     bool may_spawn, has_spawned;
+    bool asked_for_tiles;
     int64_t ended_cpu_time;
     bool ending, finished;
     int status; /* as wait gives it */
@@ -173,6 +174,7 @@ void signal_deliver(struct task *task, long call);
 void signal_set_mask(struct task *task, uint64_t mask);
 long signal_mask_for_call(struct task *task, uint64_t address);
 void signal_forget(struct queued_signal **queue);
+size_t signal_frame_size(void); /* the largest */
 bool signal_enter_handler(struct task *task, const struct signal_action *, const siginfo_t *);
 
 /* process_vm.c: held to write while a rank's memory is taken away */

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "boot.h"
+#include "cpu.h"
 #include "kernel.h"
 #include "routes.h"
 
@@ -19,6 +20,12 @@ static struct {
     struct command *command;
 } apps[NAMESPACES];
 static unsigned app_count;
+
+static bool start_native(char **words, long *thread)
+{
+    cpu_admit_native_programs();
+    return !osv_execve(words[0], words, environ, thread, -1) || !errno;
+}
 
 static void start_app(const struct request *request, struct response *response)
 {
@@ -35,7 +42,7 @@ static void start_app(const struct request *request, struct response *response)
         apps[app_count].thread = FIRST_LINUX_ID + app_count;
         buffer_print(&response->body, "\"%ld\"", apps[app_count++].thread);
         return;
-    } else if (osv_execve(words[0], words, environ, &thread, -1) && errno) {
+    } else if (!start_native(words, &thread)) {
         apps[app_count++].finished = true; /* it used up a namespace all the same */
         http_fail(response, 400, "OSv cannot load that program");
     } else {

@@ -32,6 +32,7 @@ static void set_date(const struct request *request, struct response *response)
 }
 
 const struct route lasting_routes[] = {
+    {"GET", "/cpu", selftest_describe},
     {"POST", "/disks", add_disk},
     {"DELETE", "/window", window_shut},
     {"POST", "/known", known_receive},

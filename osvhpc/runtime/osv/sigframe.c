@@ -5,8 +5,8 @@
 #define RED_ZONE 128
 #define USER_RFLAGS 0xcd5 /* the arithmetic flags and the direction */
 #define SMALLEST_STACK 2048
-#define MXCSR_OFFSET 24
-#define XSAVE_HEADER 512
+#define CONTEXT_HAS_XSTATE 1
+#define XSTATE_END_MAGIC 0x46505845
 
 enum { DIVIDE = 0, DEBUG = 1, BREAKPOINT = 3, BAD_OPCODE = 6, NO_SEGMENT = 11, STACK_FAULT = 12,
        PAGE_FAULT = 14, X87 = 16, ALIGNMENT = 17, SIMD = 19 };
@@ -31,22 +31,33 @@ static bool on_signal_stack(const struct task *task)
     return task->cpu.regs.rsp - (uint64_t)task->signal_stack.ss_sp - 1 < task->signal_stack.ss_size;
 }
 
+size_t signal_frame_size(void)
+{
+    return sizeof(struct frame) + xstate_size(xstate_enabled) + 2 * _Alignof(struct xstate);
+}
+
 bool signal_enter_handler(struct task *task, const struct signal_action *action, const siginfo_t *info)
 {
     struct cpu *cpu = &task->cpu;
     uint64_t top = cpu->regs.rsp - RED_ZONE;
-    if (action->flags & SA_ONSTACK && task->signal_stack.ss_size && !on_signal_stack(task))
-        top = (uint64_t)task->signal_stack.ss_sp + task->signal_stack.ss_size;
-    uint64_t fpu = ROUND_DOWN(top - FPU_SIZE, 64UL);
+    uint64_t stack = (uint64_t)task->signal_stack.ss_sp;
+    bool is_nested = on_signal_stack(task);
+    bool enters = action->flags & SA_ONSTACK && task->signal_stack.ss_size && !is_nested;
+    if (enters)
+        top = stack + task->signal_stack.ss_size;
+    size_t size = xstate_publish(cpu->xstate);
+    uint64_t fpu = ROUND_DOWN(top - size - sizeof(uint32_t), 64UL);
     uint64_t bottom = ROUND_DOWN(fpu - sizeof(struct frame), 16UL) - 8;
     struct frame frame = {
         .return_address = action->restorer,
-        .context = {.stack = task->signal_stack, .regs = cpu->regs, .error = cpu->error,
-                    .trap = cpu->trap, .address = cpu->address, .fpu = fpu,
+        .context = {.flags = CONTEXT_HAS_XSTATE, .stack = task->signal_stack, .regs = cpu->regs,
+                    .error = cpu->error, .trap = cpu->trap, .address = cpu->address, .fpu = fpu,
                     .mask = task->restore_mask ? task->mask_to_restore : task->blocked},
         .info = *info,
     };
-    if (copy_out(task, fpu, cpu->fpu, FPU_SIZE) || copy_out(task, bottom, &frame, sizeof frame))
+    if (((enters || is_nested) && bottom <= stack) || copy_out(task, fpu, cpu->xstate, size) ||
+        copy_out(task, fpu + size, &(uint32_t){XSTATE_END_MAGIC}, sizeof(uint32_t)) ||
+        copy_out(task, bottom, &frame, sizeof frame))
         return false;
     cpu->regs.rsp = bottom;
     cpu->regs.rip = action->handler;
@@ -55,8 +66,21 @@ bool signal_enter_handler(struct task *task, const struct signal_action *action,
     cpu->regs.rdi = info->si_signo;
     cpu->regs.rsi = bottom + offsetof(struct frame, info);
     cpu->regs.rdx = bottom + offsetof(struct frame, context);
-    cpu_reset_fpu(cpu);
+    xstate_reset(cpu->xstate);
     return true;
+}
+
+/* The handler may have changed any of it. */
+static long load_xstate(struct task *task, uint64_t from)
+{
+    struct xstate *state = task->cpu.xstate;
+    long error = from ? copy_in(task, state, from, sizeof *state) : 0;
+    xstate_sanitize(state);
+    if (from && !error)
+        error = copy_in(task, state + 1, from + sizeof *state, xstate_size(state->in_use) - sizeof *state);
+    if (!from || error)
+        xstate_reset(state);
+    return error;
 }
 
 static long sys_rt_sigreturn(struct task *task, const uint64_t *arg)
@@ -65,14 +89,10 @@ static long sys_rt_sigreturn(struct task *task, const uint64_t *arg)
     struct context context;
     (void)arg;
     if (copy_in(task, &context, cpu->regs.rsp, sizeof context) || context.regs.rip >> 47 ||
-        copy_in(task, cpu->fpu, context.fpu, FPU_SIZE)) {
+        load_xstate(task, context.fpu)) {
         rank_end(task->rank, SIGSEGV);
         return 0;
     }
-    /* The handler may have changed these, and a reserved bit would fault in the runtime. */
-    memset(cpu->fpu + MXCSR_OFFSET + 2, 0, 2);
-    cpu->fpu[XSAVE_HEADER] &= FPU_PARTS;
-    memset(cpu->fpu + XSAVE_HEADER + 1, 0, 63);
     cpu->regs = context.regs;
     cpu->regs.rflags = (context.regs.rflags & USER_RFLAGS) | DEFAULT_RFLAGS;
     signal_set_mask(task, context.mask);
@@ -126,10 +146,10 @@ void signal_from_fault(struct task *task)
         signal_force(task, SIGFPE, FPE_INTDIV, rip);
         break;
     case X87:
-        signal_force(task, SIGFPE, float_code(cpu->fpu[2] & ~cpu->fpu[0]), rip);
+        signal_force(task, SIGFPE, float_code(cpu->xstate->x87_status & ~cpu->xstate->x87_control), rip);
         break;
     case SIMD:
-        signal_force(task, SIGFPE, float_code(cpu->mxcsr & ~(cpu->mxcsr >> 7)), rip);
+        signal_force(task, SIGFPE, float_code(cpu->xstate->mxcsr & ~(cpu->xstate->mxcsr >> 7)), rip);
         break;
     case BAD_OPCODE:
         signal_force(task, SIGILL, ILL_ILLOPN, rip);

@@ -59,10 +59,12 @@ long spawn_vfork(struct task *task, uint64_t stack)
     if (pid < 0)
         return pid;
     struct rank *child = copy_rank(task, pid);
-    child->first_state = aligned_alloc(_Alignof(struct cpu), sizeof task->cpu);
-    memcpy(child->first_state, &task->cpu, sizeof task->cpu);
-    child->first_state->regs.rax = 0;
-    child->first_state->regs.rsp = stack;
+    struct cpu *first = &(child->first_task = task_create(child, pid))->cpu;
+    first->regs = task->cpu.regs;
+    first->regs.rax = 0;
+    first->regs.rsp = stack;
+    first->fs = task->cpu.fs;
+    xstate_copy(first->xstate, task->cpu.xstate);
     task->lending = task->rank->has_spawned = true;
     if (!rank_start(child, port, task->blocked))
         die("port %u is in use", port);
@@ -136,7 +138,7 @@ static long sys_execve(struct task *task, const uint64_t *arg)
             rank->actions[i] = (struct signal_action){0};
     task->cpu.regs = (struct registers){.rflags = DEFAULT_RFLAGS};
     task->cpu.fs = 0;
-    cpu_reset_fpu(&task->cpu);
+    xstate_reset(task->cpu.xstate);
     return rank_load(task, task);
 }
 

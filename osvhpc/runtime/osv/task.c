@@ -12,12 +12,10 @@ static atomic_int last_tid = 1 << 22; /* above every pid that Linux gives out */
 
 struct task *task_create(struct rank *rank, int tid)
 {
-    struct task *task = aligned_alloc(_Alignof(struct task), sizeof *task);
-    if (!task)
-        die("out of memory");
+    struct task *task = allocate(sizeof *task);
     *task = (struct task){.rank = rank, .tid = tid, .signal_stack.ss_flags = SS_DISABLE};
     task->cpu.regs.rflags = DEFAULT_RFLAGS;
-    cpu_reset_fpu(&task->cpu);
+    task->cpu.xstate = xstate_allocate();
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
@@ -138,6 +136,7 @@ static void finish(struct task *task)
         task_wake(rank->supervisor);
     pthread_cond_destroy(&task->wake_up);
     pthread_mutex_destroy(&task->sleep_lock);
+    free(task->cpu.xstate);
     free(task);
 }
 
@@ -194,7 +193,7 @@ static long sys_clone(struct task *task, const uint64_t *arg)
     if (arg[1])
         child->cpu.regs.rsp = arg[1];
     child->cpu.fs = flags & CLONE_SETTLS ? arg[4] : task->cpu.fs;
-    memcpy(child->cpu.fpu, task->cpu.fpu, FPU_SIZE);
+    xstate_copy(child->cpu.xstate, task->cpu.xstate);
     memcpy(child->name, task->name, sizeof task->name);
     child->tid_to_clear = flags & CLONE_CHILD_CLEARTID ? arg[3] : 0;
     child->blocked = task->blocked;

@@ -1,4 +1,4 @@
-/* OSv's interface for file systems, as far as ours use it. It is the same in v0.57.0 and later.
+/* OSv's interface for file systems, as far as ours use it. assumptions.c checks it at boot.
  * Operations return 0 or a positive errno. */
 #pragma once
 
@@ -98,8 +98,9 @@ struct vfs_ops {
     struct vnode_ops *vnode_ops;
 };
 
-extern struct vfs_ops nfs_vfsops;
-int vop_nullop(void), vop_einval(void);
+extern struct vfs_ops nfs_vfsops, rofs_vfsops;
+extern struct vnode_ops rofs_vnops;
+int vop_nullop(void), vop_einval(void), vop_erofs(void);
 /* Gives the vnode locked, and returns 1 if it existed. */
 int vget(struct vfs_mount *mount, uint64_t number, struct vnode **vnode);
 void vput(struct vnode *vnode);
