@@ -45,7 +45,7 @@ async def keep(spec: MachineSpec, folder: Path, path: Path) -> None:
             await asyncio.sleep(_POLL_SECONDS)
         await machine.execute("stop")
         with replacing(path) as partial, partial.open("wb") as file:
-            await state.start_sending(machine, file.fileno(), live=False)
+            await state.start_writing(machine, file.fileno())
             await state.reach(machine, "completed")
             os.fsync(file.fileno())
     finally:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.processes import die_with_parent
-from osvhpc.vm import qemu
+from osvhpc.vm import capabilities, qemu
 from osvhpc.vm.spec import MachineSpec
 
 QEMU_LOG = "qemu.log"
@@ -68,7 +68,9 @@ class Process:
                 passed.append(given.window)
             incoming = ["-S", "-incoming", "defer"] if secret else []
             if state:
-                incoming = ["-incoming", f"fd:{state.fileno()}"]
+                by_name = capabilities.of(spec.qemu).migrates_to_files
+                scheme = "file:/proc/self/fd/" if by_name else "fd:"
+                incoming = ["-incoming", f"{scheme}{state.fileno()}"]
                 passed.append(state.fileno())
             self.qemu = subprocess.Popen(
                 [*qemu.arguments(spec, given), *incoming],

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+import os
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.vm import capabilities
 from osvhpc.vm.machine import Machine
 
 _POLL_SECONDS = 0.005
@@ -62,8 +64,7 @@ async def reach(machine: Machine, wanted: str) -> dict[str, Any]:
     return dict(account)
 
 
-async def start_sending(machine: Machine, fd: int, *, live: bool) -> None:
-    """A LIVE transfer slows a busy guest, then stops it and waits at "pre-switchover"."""
+async def _configure(machine: Machine, *, live: bool) -> None:
     switches = [
         {"capability": name, "state": live} for name in ("pause-before-switchover", "auto-converge")
     ]
@@ -75,7 +76,22 @@ async def start_sending(machine: Machine, fd: int, *, live: bool) -> None:
         # With these pauses, QEMU 7 stops the guest after one pass, and QEMU 8 at once.
         limits["downtime-limit"] = 0 if major < 8 else _LONGEST_PAUSE
     await machine.execute("migrate-set-parameters", limits)
+
+
+async def start_sending(machine: Machine, fd: int, *, live: bool) -> None:
+    """FD is a pipe or a socket. A LIVE transfer slows a busy guest, then stops it and waits at
+    "pre-switchover"."""
+    await _configure(machine, live=live)
     await machine.execute_with(fd, "migrate", {"uri": "fd:passed"})
+
+
+async def start_writing(machine: Machine, fd: int) -> None:
+    """FD is an empty plain file."""
+    if capabilities.of(machine.spec.qemu).migrates_to_files:
+        await _configure(machine, live=False)
+        await machine.execute("migrate", {"uri": f"file:/proc/{os.getpid()}/fd/{fd}"})
+    else:
+        await start_sending(machine, fd, live=False)
 
 
 async def switch_over(machine: Machine) -> dict[str, Any]:
