@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from osvhpc.composer.check import Report, check
@@ -11,7 +12,7 @@ from osvhpc.core.errors import NotExecutableError, NotFoundError, OsvhpcError, U
 from osvhpc.core.options import Settings
 from osvhpc.core.ranks import RankRequest
 from osvhpc.core.stubs import is_stub
-from osvhpc.guests import osv
+from osvhpc.guests import osv, osv_cpu
 from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages import kernels
 
@@ -50,7 +51,15 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
             raise NotExecutableError(str(problem), "build it for x86-64")
     if problems:
         return str(problems[0]), use_linux
-    return osv.prepare(request, kernel, [report.closure for report in reports if report.closure])
+    closures = [report.closure for report in reports if report.closure]
+    if reason := osv_cpu.obstacle(request.machine, closures):
+        return reason, use_linux
+    try:
+        return osv.prepare(request, kernel, closures)
+    except UsageError:
+        raise
+    except OsvhpcError as error:  # the runtime does not compile, or does not fit the kernel
+        return error.message, error.hint
 
 
 def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
@@ -64,15 +73,19 @@ def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
                 message, hint
             )
     outcome = ("--guest linux", "") if wanted == "linux" else _on_osv(request)
-    if isinstance(outcome, GuestPlan):
-        return outcome
-    if wanted == "osv":
+    if wanted == "osv" and not isinstance(outcome, GuestPlan):
         raise OsvhpcError(f"cannot run on OSv: {outcome[0]}", outcome[1])
-    if wanted == "auto":
-        request.notify(f"using a Linux guest: {outcome[0]}")
-    from osvhpc.guests import builtin
 
-    return builtin.prepare(request)
+    def on_linux(reason: str) -> GuestPlan:
+        from osvhpc.guests import builtin
+
+        if wanted == "auto":
+            request.notify(f"using a Linux guest: {reason}")
+        return builtin.prepare(request)
+
+    if not isinstance(outcome, GuestPlan):
+        return on_linux(outcome[0])
+    return replace(outcome, fallback=on_linux) if wanted == "auto" else outcome
 
 
 def _osv_image(settings: Settings) -> Path | None:

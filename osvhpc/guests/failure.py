@@ -16,8 +16,9 @@ from osvhpc.vm.process import QEMU_LOG
 
 _LOGS_KEPT = 32 << 20
 _TELLING = re.compile(
-    r"^(osvhpc runtime: .*|qemu-system\S*: (?!warning).*|No bootable device"
-    r"|.*Out of memory.*|.*Kernel panic.*)",
+    r"^(osvhpc runtime: .*|qemu-(system|kvm)\S*: (?!.*warning:).*|No bootable device"
+    r"|.*Out of memory.*|.*Kernel panic.*|Assertion failed: .*|.*System halted"
+    r"|.*(?=\s+(Halting\.|\[backtrace\])))",
     re.MULTILINE,
 )
 # OSv's page pool can fault on a failed refill before anything says that memory ran out.

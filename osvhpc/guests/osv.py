@@ -14,8 +14,16 @@ from osvhpc.composer import elf, image, ldcache, rofs
 from osvhpc.composer.closure import Closure
 from osvhpc.core import cache
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests import hardware, known, mpi, toolchain
-from osvhpc.guests.plan import Field, GuestPlan, GuestRequest, Life, process_fields, rank_fields
+from osvhpc.guests import hardware, known, mpi, osv_cpu, osv_loader, toolchain
+from osvhpc.guests.plan import (
+    Field,
+    GuestPlan,
+    GuestRequest,
+    Life,
+    ReplanError,
+    process_fields,
+    rank_fields,
+)
 from osvhpc.net import addresses
 from osvhpc.packages.kernels import Kernel
 from osvhpc.vm.spec import DirectBoot, Disk, MachineSpec
@@ -66,7 +74,19 @@ def disk(kernel: Kernel, closures: Sequence[Closure], cache_size: int) -> Path:
     )
 
 
-class _OsvLife(Life):
+class OsvLife(Life):
+    """What every OSv guest does, whatever its disk."""
+
+    async def set_up(self, client: RestClient, machine: Machine) -> None:
+        works = await client.json("GET", "/cpu")
+        faulty = [unit for unit in works if not works[unit]]
+        if set(osv_cpu.flags_of(machine.spec, faulty)) - set(machine.spec.hidden_features):
+            osv_cpu.remember(machine.spec, faulty)
+            names = " and ".join(osv_cpu.TITLES[unit] for unit in faulty)
+            raise ReplanError(f"the CPU offers {names}, which does not work", "run the job again")
+
+
+class _HostSoftwareLife(OsvLife):
     def __init__(self, answers: bytes) -> None:
         self.answers = answers
 
@@ -83,15 +103,23 @@ class _OsvLife(Life):
         await client.request("POST", "/known", body=self.answers)
 
 
-def bare_machine(request: GuestRequest, kernel: Kernel, options: str = "") -> MachineSpec:
-    """OPTIONS are for the kernel. The job's network comes after any other."""
+def bare_machine(
+    request: GuestRequest, kernel: Kernel, options: str = "", elf: Path | None = None
+) -> MachineSpec:
+    """OPTIONS are for the kernel, and ELF is its file if that is not in the store. The job's
+    network comes after any other."""
     machine, number, line = request.machine, request.place.number, COMMAND_LINE
     if number and machine.lan:
         words = f"eth{int(bool(machine.network))}", addresses.address(number), addresses.MASK
         options += f" --ip={','.join(words)}"
         line += f" {' '.join(words)} {machine.lan.mtu}"
-    boot = DirectBoot(kernel.elf, f"{options} {line}".lstrip())
-    return replace(machine, boot=boot, most_address_bits=_MOST_ADDRESS_BITS)
+    file = osv_loader.boot_file(kernel, elf or kernel.elf, machine.qemu)
+    return replace(
+        machine,
+        boot=DirectBoot(file, f"{options} {line}".lstrip()),
+        most_address_bits=_MOST_ADDRESS_BITS,
+        hidden_features=osv_cpu.flags_of(machine, osv_cpu.unusable(machine)),
+    )
 
 
 def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, ...], ...]:
@@ -130,8 +158,9 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
         window=_WINDOW,
         late_disks=("",) * _LATE_DISKS if request.place.lasting else (),
     )
+    request = replace(request, machine=machine)
     fields = () if request.idle else ranks(request, [c.uses("libopen-pal*") for c in closures])
-    life = _OsvLife(known.table(closures))
+    life = _HostSoftwareLife(known.table(closures))
     return GuestPlan(
         f"OSv {kernel.name}", machine, fields, life, boots_alike=True, boots_harmlessly=True
     )

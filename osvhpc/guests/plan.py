@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.options import Settings
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests.layout import Layout, Seat
@@ -58,6 +59,10 @@ class GuestRequest:
     """The launcher takes ranks in other guests for neighbours of these."""
     idle: bool = False
     """No rank has come yet. RANKS describes the job's script."""
+
+
+class ReplanError(OsvhpcError):
+    """A guest's set-up has learnt something about the host that a new plan will allow for."""
 
 
 async def set_date(client: RestClient) -> None:
@@ -118,6 +123,8 @@ class GuestPlan:
     """Its boot runs nobody's scripts, so it can be done again if the emulator crashes."""
     relies_on: tuple[Path, ...] = ()
     """Files that must not change between a save and a later job."""
+    fallback: Callable[[str], GuestPlan] | None = None
+    """Given why this guest did not start, it tells the user and plans one of another kind."""
 
 
 def process_fields(rank: RankRequest, argv: list[str], env: Mapping[str, str]) -> Iterator[Field]:

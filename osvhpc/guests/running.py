@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests import failure
-from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
-from osvhpc.vm import qemu
+from osvhpc.guests.plan import Field, GuestPlan, GuestRequest, ReplanError
+from osvhpc.vm import halting, qemu
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.ports import Ports
 from osvhpc.vm.process import Process
@@ -62,7 +62,8 @@ class RunningGuest:
     def watch(self) -> None:
         """From now on, an end of this QEMU is the guest's."""
         self._watch(self.machine.ended())
-        self._watch(self.machine.halted())
+        self._watch(self.machine.stopped_by_error())
+        self._watch(halting.noticed(self.machine, self.awake.is_set))
         self._tasks.append(asyncio.create_task(self._wiring(self.machine)))
 
     async def during(
@@ -73,7 +74,7 @@ class RunningGuest:
         watched: list[asyncio.Future[Any]] = [task, self.lost]
         try:
             await asyncio.wait(watched, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
-            if task.done() and not task.exception():
+            if task.done() and isinstance(task.exception(), ReplanError | None):
                 return task.result()
             if task.done():  # a lost connection is mostly news of QEMU's end, which says more
                 await asyncio.wait([self.lost], timeout=1)

@@ -31,7 +31,7 @@ def find_compiler() -> str:
 
 
 def files_of(kind: str) -> list[Path]:
-    parts = [kind] if kind == "host" else ["common", kind]
+    parts = [kind] if kind in ("host", "boot") else ["common", kind]
     return sorted(path for part in parts for path in (SOURCES / part).glob("*.[chS]"))
 
 
@@ -48,7 +48,7 @@ def compile_with(words: Sequence[str | Path]) -> str:
     if result.returncode:
         raise OsvhpcError(
             f"the guest runtime does not compile:\n{result.stderr[-2000:].rstrip()}",
-            "install gcc and the C library's headers (Debian: build-essential)",
+            "install gcc and the C library's headers (libc6-dev; RHEL: glibc-devel)",
         )
     return result.stderr
 

@@ -49,5 +49,7 @@ def shared_memory(node: Node, guests: int) -> tuple[str, int] | None:
     vm = node.settings.vm
     if guests < 2 or not vm.unclot:
         return None
-    size = 1 << ((vm.unclot_shmem or 256 << 20) - 1).bit_length()  # a PCI device's memory is a power of two
+    size = (
+        1 << ((vm.unclot_shmem or 256 << 20) - 1).bit_length()
+    )  # a PCI device's memory is a power of two
     return _segment(size), size

@@ -16,7 +16,7 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
 
 OLDEST = (6, 2)
-_FORMAT = 1
+_FORMAT = 2
 _KEPT = 1 << 20
 _SECONDS = 60
 _BARE = ("-machine", "pc", "-nodefaults", "-no-user-config", "-display", "none", "-m", "16")
@@ -30,6 +30,7 @@ class Capabilities(NamedTuple):
     """Whether -kernel boots an ELF file, through its PVH entry point."""
     most_vcpus: int
     user_network: bool
+    cpu_flags: tuple[str, ...]
 
     @property
     def migrates_to_files(self) -> bool:
@@ -102,6 +103,7 @@ def _survey(qemu: str, path: Path) -> None:
         "pvh": _has_pvh(qemu, path),
         "most_vcpus": machines[0]["cpu-max"],
         "user_network": "user" in _run(qemu, *_BARE, "-netdev", "help").stdout.split(),
+        "cpu_flags": _run(qemu, "-cpu", "help").stdout.partition("CPUID flags:")[2].split(),
     }
     path.write_text(json.dumps(found))
 
@@ -111,8 +113,8 @@ def of(qemu: str) -> Capabilities:
     """QEMU is the program's path."""
     key = (_FORMAT, os.path.abspath(qemu), Identity.of(qemu))
     found = json.loads(cache.cached("qemu", key, lambda p: _survey(qemu, p), _KEPT).read_bytes())
-    found |= {"version": tuple(found["version"]), "devices": frozenset(found["devices"])}
-    result = Capabilities(**found)
+    kinds = {"version": tuple, "devices": frozenset, "cpu_flags": tuple}
+    result = Capabilities(**found | {name: kind(found[name]) for name, kind in kinds.items()})
     if result.version < OLDEST:
         raise OsvhpcError(
             f"{qemu} is QEMU {result.version[0]}.{result.version[1]}, which is too old",

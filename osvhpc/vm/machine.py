@@ -142,7 +142,7 @@ class Machine:
             return f"QEMU was killed by signal {-status}"
         return f"QEMU failed with status {status}" if status else "it powered off"
 
-    async def halted(self) -> str:
+    async def stopped_by_error(self) -> str:
         """Waits until QEMU stops the guest over an error, and says which."""
         assert self._monitor
         while True:

@@ -1,0 +1,52 @@
+"""OSv's kernel as a file that this QEMU's -kernel can start."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+
+from osvhpc.composer import elf
+from osvhpc.core import cache
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.guests import toolchain
+from osvhpc.packages.kernels import Kernel
+from osvhpc.vm import capabilities
+
+_KEPT = 64 << 20
+_LOAD_ADDRESS = 1 << 20  # where QEMU puts all of a bzImage but its real-mode part
+_HIGHEST_ADDRESS = 256 << 20
+_PVH_ENTRY_NOTE = 18
+
+
+def _real_mode_part(entry: int) -> bytes:
+    with elf.opened(str(toolchain.build("boot", ("-nostdlib", "-r")))) as loader:
+        code = next(each for each in loader.iter_sections() if each.name == ".text").data()
+    return bytes(code[:-4]) + struct.pack("<I", entry)
+
+
+def _wrap(source: Path) -> bytes:
+    """The kernel's segments as they lie in memory, behind runtime/boot/pvh_loader.S."""
+    with elf.opened(str(source)) as kernel:
+        notes = (note for part in kernel.iter_segments("PT_NOTE") for note in part.iter_notes())
+        entries = [n for n in notes if (n["n_name"], n["n_type"]) == ("Xen", _PVH_ENTRY_NOTE)]
+        segments = [(s["p_paddr"], s["p_memsz"], s.data()) for s in kernel.iter_segments("PT_LOAD")]
+    end = max(address + size for address, size, _ in segments)
+    if not entries or min(segments)[0] < _LOAD_ADDRESS or end > _HIGHEST_ADDRESS:
+        raise OsvhpcError(f"{source} is not a PVH kernel", "use a release of OSv's")
+    memory = bytearray(end)
+    for address, _, data in segments:
+        memory[address : address + len(data)] = data
+    entry = int.from_bytes(entries[0]["n_descdata"][:4], "little")
+    return _real_mode_part(entry) + memory[_LOAD_ADDRESS:]
+
+
+def boot_file(kernel: Kernel, source: Path, qemu: str) -> Path:
+    """SOURCE is KERNEL's ELF file."""
+    if capabilities.of(qemu).pvh:
+        return source
+
+    def make(path: Path) -> None:
+        path.write_bytes(_wrap(source))
+
+    loader = [path.read_bytes() for path in toolchain.files_of("boot")]
+    return cache.cached("wrapped-kernels", (kernel.sha256, loader), make, _KEPT)
