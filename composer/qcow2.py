@@ -6,7 +6,7 @@ import functools
 import os
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO
 
 MAGIC = b"QFI\xfb"
@@ -30,17 +30,20 @@ def _table(first: int, count: int, flags: int) -> Iterable[bytes]:
     yield bytes(-8 * count % CLUSTER)
 
 
-def wrap(out: BinaryIO, size: int) -> None:
-    """Makes an image of the SIZE bytes that follow OUT's first cluster."""
-    data = _clusters(size)
-    leaves = _clusters(8 * data)
+def _finish(out: BinaryIO, size: int, numbers: Sequence[int]) -> None:
+    """Adds the tables and the header. After its first cluster, OUT has the disk's clusters with
+    these NUMBERS, in that order."""
+    data, leaves = len(numbers), _clusters(8 * _clusters(size))
+    entries = bytearray(leaves * CLUSTER)
+    for place, number in enumerate(numbers, 1):
+        struct.pack_into(">Q", entries, 8 * number, place * CLUSTER | _UNSHARED)
     top = 1 + data + leaves
     counts = top + _clusters(8 * leaves)
     blocks = 0
     while _clusters(2 * (total := counts + blocks + _clusters(8 * blocks))) > blocks:
         blocks += 1
     out.seek((1 + data) * CLUSTER)
-    out.writelines(_table(1, data, _UNSHARED))
+    out.write(entries)
     out.writelines(_table(1 + data, leaves, _UNSHARED))
     out.write((b"\0\1" * total).ljust(blocks * CLUSTER, b"\0"))
     out.writelines(_table(counts, blocks, 0))
@@ -48,6 +51,31 @@ def wrap(out: BinaryIO, size: int) -> None:
     places = (leaves, top * CLUSTER, (counts + blocks) * CLUSTER, _clusters(8 * blocks))
     rest = (0, 0, 0, 0, 0, _REFCOUNT_ORDER, _HEADER.size)
     out.write(_HEADER.pack(MAGIC, 3, 0, 0, _CLUSTER_BITS, size, 0, *places, *rest))
+
+
+def wrap(out: BinaryIO, size: int) -> None:
+    """Makes an image of the SIZE bytes that follow OUT's first cluster."""
+    _finish(out, size, range(_clusters(size)))
+
+
+def write_overlay(
+    out: BinaryIO, size: int, changes: Mapping[int, bytes], original: Callable[[int], bytes]
+) -> None:
+    """Writes an image that has only the clusters touched by CHANGES, which are bytes by their
+    offsets. ORIGINAL gives the cluster at an offset of the backing disk, which QEMU is told of
+    when it starts."""
+    clusters: dict[int, bytearray] = {}
+    for offset, data in changes.items():
+        while data:
+            number, skipped = divmod(offset, CLUSTER)
+            if number not in clusters:
+                clusters[number] = bytearray(original(number * CLUSTER).ljust(CLUSTER, b"\0"))
+            part, data = data[: CLUSTER - skipped], data[CLUSTER - skipped :]
+            clusters[number][skipped : skipped + len(part)] = part
+            offset += len(part)
+    out.seek(CLUSTER)
+    out.writelines(clusters.values())
+    _finish(out, size, list(clusters))
 
 
 class Reader:

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from osvhpc import __version__
-from osvhpc.composer import boot_script, image_file, record
+from osvhpc.composer import boot_script, image_file, overlay, record
 from osvhpc.composer.boot_script import Step
 from osvhpc.composer.image_file import ImageFile
 from osvhpc.core import cache, settings
@@ -45,8 +44,17 @@ def named(chosen: Settings) -> Path | None:
     return path if path and image_file.is_image(path) else None
 
 
-def _kernel(image: ImageFile) -> Path:
-    """QEMU starts it sooner than a BIOS does, and with options of our own."""
+class _ExtractedKernel(Kernel, frozen=True):
+    """A kernel that is one file in the cache, and not a folder in the store."""
+
+    @property
+    def elf(self) -> Path:
+        return self.folder
+
+
+def _kernel(image: ImageFile) -> Kernel:
+    """The image's own kernel. QEMU boots it sooner than a BIOS does, and with our options."""
+    version = image.record.kernel.version
     wanted = image.record.kernel.sha256
 
     def extract(path: Path) -> None:
@@ -54,11 +62,12 @@ def _kernel(image: ImageFile) -> Path:
             raise ValueError("its kernel is not the one on its record")
         path.write_bytes(content)
 
-    return cache.cached("kernels", wanted, extract, _KERNELS_KEPT)
+    path = cache.cached("kernels", wanted, extract, _KERNELS_KEPT)
+    return _ExtractedKernel(version, version, wanted, path)
 
 
 def _site_mount(mount: NfsMount) -> Iterator[Step]:
-    """The host may know the server by a name that its DNS does not."""
+    """The host resolves the server's name: it may be in /etc/hosts, which the guest lacks."""
     server, _, export = mount.source.partition(":")
     try:
         address = socket.gethostbyname(server)
@@ -97,7 +106,7 @@ class SetUp(Life):
 
 
 def _network(made: record.Record, chosen: Settings) -> Network:
-    """NFS and a call back are asked for by name, so being offline does not stop them."""
+    """An image with NFS or cloud-init metadata needs the network, even with OSVHPC_OFFLINE."""
     wanted = "nfs" in made.features or chosen.vm.metadata or not settings.offline()
     return Network(chosen.network == "outbound" or (chosen.network == "auto" and bool(wanted)))
 
@@ -105,17 +114,14 @@ def _network(made: record.Record, chosen: Settings) -> Network:
 def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPlan:
     """With no ranks yet. Only a NETWORKED guest gets an adapter that leads out of the job."""
     made, vm = image.record, request.settings.vm
-    if made.runtime.version != __version__:
-        raise OsvhpcError(
-            f"{image.path} was composed by osvhpc {made.runtime.version}, not {__version__}",
-            "compose it again, or boot it in QEMU alone",
-        )
     for key in _FOR_LINUX:
         if getattr(vm, key):
             raise UsageError(
                 f"{key} is for Linux guests, and {image.path} is OSv's", "leave it out"
             )
-    disks = [Disk(image.path.absolute(), image.format)]
+    kernel = _kernel(image)
+    present = overlay.with_runtime(image, osv.build_runtime(kernel))
+    disks = [Disk(present, "qcow2", backing=(str(image.path.absolute()), image.format))]
     if vm.metadata:
         if "cloud-init" not in made.features:
             raise UsageError(
@@ -124,12 +130,13 @@ def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPl
         disks.append(Disk(osv_seed.disk(request.settings, request.place.name, request.folder)))
     network = _network(made, request.settings) if networked else None
     request = replace(request, machine=replace(request.machine, network=network))
-    kernel = Kernel(made.kernel.version, made.kernel.version, made.kernel.sha256, image.path)
-    machine = osv.bare_machine(request, kernel, f"--noinit {_USER_NETWORK if network else ''}")
+    options = f"--noinit {_USER_NETWORK if network else ''}"
+    machine = osv.bare_machine(request, kernel, options)
     assert machine.boot
-    line = machine.boot.command_line.replace(" --norandom", "")  # no host stands in for that here
-    boot = replace(machine.boot, kernel=_kernel(image), command_line=line)
-    # Guests with one title are taken to serve the same ranks.
+    # An image's programs read OSv's /dev/random, not the host's.
+    line = machine.boot.command_line.replace(" --norandom", "")
+    boot = replace(machine.boot, command_line=line)
+    # A job reuses a guest whose title matches, so the title must tell images apart.
     mark = hashlib.sha256(repr((Identity.of(image.path)[:2], made)).encode()).hexdigest()[:8]
     title = f"OSv {made.kernel.version} (image {mark})"
     return GuestPlan(title, replace(machine, boot=boot, disks=tuple(disks)), ())

@@ -98,6 +98,9 @@ def _disks(spec: MachineSpec) -> Iterator[str]:
     threads = [f",iothread=io{index}" for index in range(spec.io_threads)] or [""]
     for index, disk in enumerate(spec.disks):
         source = f"file.driver=file,file.filename={_text(disk.path)},format={disk.format}"
+        if disk.backing:
+            source += f",backing.driver={disk.backing[1]},backing.file.driver=file"
+            source += f",backing.file.filename={_text(disk.backing[0])},backing.file.locking=off"
         first = ",bootindex=0" if not index and not spec.boot else ""
         yield from ("-drive", f"if=none,id=disk{index},{source},{how[disk.writes]}")
         options = f"serial={disk.serial}{first}{threads[index % len(threads)]}"

@@ -16,6 +16,8 @@ class Disk:
     writes: str = "refused"
     """Or "kept", or "dropped": those go to an overlay that has no name and ends with QEMU."""
     serial: str = ""
+    backing: tuple[str, str] | None = None
+    """For a qcow2 overlay: the path and format of the disk under it."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,12 @@ def to_json(spec: MachineSpec) -> dict[str, Any]:
     return asdict(spec, dict_factory=plain)
 
 
+def _disk(data: dict[str, Any]) -> Disk:
+    backing = data.get("backing")
+    parts: dict[str, Any] = {"path": Path(data["path"]), "backing": backing and tuple(backing)}
+    return Disk(**data | parts)
+
+
 def from_json(data: dict[str, Any]) -> MachineSpec:
     boot, shared = data["boot"], data["shared_memory"]
     parts: dict[str, Any] = {
@@ -104,7 +112,7 @@ def from_json(data: dict[str, Any]) -> MachineSpec:
             boot["command_line"],
             boot["initramfs"] and Path(boot["initramfs"]),
         ),
-        "disks": tuple(Disk(**disk | {"path": Path(disk["path"])}) for disk in data["disks"]),
+        "disks": tuple(map(_disk, data["disks"])),
         "shares": tuple(Share(**share) for share in data["shares"]),
         "network": data["network"] and Network(**data["network"]),
         "lan": data["lan"] and Lan(**data["lan"]),
