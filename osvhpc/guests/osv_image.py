@@ -18,7 +18,7 @@ from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import Identity
 from osvhpc.core.options import NfsMount, Settings
 from osvhpc.guests import images, osv, osv_seed
-from osvhpc.guests.plan import GuestPlan, GuestRequest, Life
+from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages.cmdline import Command
 from osvhpc.packages.kernels import Kernel
 from osvhpc.vm import qemu
@@ -97,7 +97,7 @@ def opening(made: record.Record, chosen: Settings) -> list[Step]:
 
 
 @dataclass(frozen=True)
-class SetUp(Life):
+class SetUp(osv.OsvLife):
     steps: tuple[Step, ...]
 
     async def begin(self, client: RestClient) -> None:
@@ -139,4 +139,4 @@ def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPl
     # A job reuses a guest whose title matches, so the title must tell images apart.
     mark = hashlib.sha256(repr((Identity.of(image.path)[:2], made)).encode()).hexdigest()[:8]
     title = f"OSv {made.kernel.version} (image {mark})"
-    return GuestPlan(title, replace(machine, boot=boot, disks=tuple(disks)), ())
+    return GuestPlan(title, replace(machine, boot=boot, disks=tuple(disks)), (), osv.OsvLife())

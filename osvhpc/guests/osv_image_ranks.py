@@ -18,7 +18,7 @@ from osvhpc.packages import store
 from osvhpc.packages.items import follow
 
 _NOT_THE_IMAGES = (*disk.MOUNT_POINTS, "/run")
-# A rank is the user, on the user's node.
+# Ranks get the host's copies, so that names of users and hosts mean what they do on the node.
 _HOSTS_FILES = ("passwd", "group", "hosts", "resolv.conf", "localtime")
 _LAUNCHERS_FOLDERS = ("TMPDIR", "PMIX_SERVER_TMPDIR", "PMIX_SYSTEM_TMPDIR")
 _HEADER_BYTES = 4096  # the loader's name is in a program's first page
@@ -42,7 +42,7 @@ def _in_image(image: ImageFile, rank: RankRequest) -> RankRequest:
             f"{name} is not a Linux program with its glibc, so it cannot be a rank",
             "add glibc to the image's `require`, or start it with `osvhpc run`",
         )
-    # The host's own values of the packages' variables speak of the host's installation.
+    # The packages' variables win: the host's values of them point into the host's installation.
     env = made.env | rank.env | made.environment
     if own := rank.env.get(boot_script.LIBRARY_PATH):
         folders = (made.environment.get(boot_script.LIBRARY_PATH), own)
@@ -51,7 +51,7 @@ def _in_image(image: ImageFile, rank: RankRequest) -> RankRequest:
 
 
 def _view(image: ImageFile, request: GuestRequest, rank: RankRequest) -> Iterator[Field]:
-    """The image has its top-level folders, less those that the job works in."""
+    """Which folders a rank sees from the image, and which from the host."""
     tops = [path for path in image.tree if path.count("/") == 1 and path not in _NOT_THE_IMAGES]
     shared = [rank.cwd, str(request.folder.parent), *request.settings.vm.share]
     shared += filter(None, map(rank.env.get, _LAUNCHERS_FOLDERS))
@@ -77,7 +77,8 @@ def prepare(request: GuestRequest, path: Path) -> GuestPlan:
         steps = (*osv_image.opening(made, chosen), *boot_script.mount_steps(made, mounts))
         networked = bool(chosen.vm.metadata) or any(step == "mount" for step, _ in steps)
         plan = osv_image.plan(request, image, networked=networked)
-        fields = osv.ranks(replace(request, ranks=ranks), [True] * len(ranks)) if ranks else ()
+        planned = replace(request, ranks=ranks, machine=plan.machine)
+        fields = osv.ranks(planned, [True] * len(ranks)) if ranks else ()
         views = (_view(image, request, rank) for rank in ranks)
         whole = tuple((*own, *view) for own, view in zip(fields, views, strict=True))
     return replace(plan, ranks=whole, life=osv_image.SetUp(steps))

@@ -19,13 +19,13 @@ from osvhpc.composer.image_file import ImageFile
 from osvhpc.core.errors import UsageError, suggestion
 from osvhpc.core.options import Settings
 from osvhpc.guests import osv_image
-from osvhpc.guests.plan import GuestPlan, GuestRequest
+from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
 from osvhpc.guests.running import RunningGuest
 from osvhpc.packages.cmdline import Command
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
 
-# The runtime's streams.c is the other half.
+# The guest's side of this protocol is in the runtime's streams.c.
 _FRAME = struct.Struct("<II")
 _INPUT, _OUTPUT, _ERRORS, _STATUS, _SIGNAL = range(5)
 _LARGEST_INPUT = 1 << 16
@@ -100,7 +100,7 @@ async def _relay(line: socket.socket) -> int:
 
 
 async def _unwired(_: Machine) -> None:
-    pass
+    """This guest is on no job's network."""
 
 
 async def _run(request: GuestRequest, plan: GuestPlan, steps: list[Step]) -> int:
@@ -116,8 +116,15 @@ async def _run(request: GuestRequest, plan: GuestPlan, steps: list[Step]) -> int
         await guest.close()
 
 
-def run(request: GuestRequest, path: Path, order: Order) -> int:
+def _plan_and_run(request: GuestRequest, path: Path, order: Order) -> int:
     with image_file.opened(path) as image:
         steps = _steps(image, order, request.settings)
         plan = osv_image.plan(request, image, networked=True)
     return asyncio.run(_run(request, plan, steps))
+
+
+def run(request: GuestRequest, path: Path, order: Order) -> int:
+    try:
+        return _plan_and_run(request, path, order)
+    except ReplanError:  # raised while the guest boots, so no program has run yet
+        return _plan_and_run(request, path, order)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.release.installation import output_of
 from tests.release.test_stores import assert_same_answers
-from tests.vm import composing
+from tests.vm import composing, qemus
 from tests.vm.harness import lines
 
 ODD = os.fsdecode(b"a,b=c: \xff")
@@ -36,6 +36,8 @@ def test_an_image_under_run(installed, with_osv, tmp_path):
     assert installed("osvhpc", "run", image, status=7) == "you\n"
     assert installed("osvhpc", "run", image, "/tool.so", "say", "more") == "more\n"
     assert image.read_bytes() == whole
+    for qemu in (qemus.rhel, qemus.offering_avx512):
+        assert installed("osvhpc", "run", image, status=7, OSVHPC_QEMU=qemu(tmp_path)) == "you\n"
 
 
 def test_an_image_for_ranks(installed, with_osv, programs):
