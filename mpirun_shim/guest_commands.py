@@ -52,10 +52,11 @@ def _is_stored(word: str) -> bool:
 def admit(chosen: Settings, vm: list[str], arguments: list[str]) -> tuple[list[str], list[str]]:
     """The `--vm` flags and mpirun's arguments, as they must be. It may add to PATH."""
     if chosen.vm.img:
-        from osvhpc.guests import osv_image
+        from osvhpc.guests import abilities, osv_image
 
         if path := osv_image.named(chosen):
-            return [*vm, *([] if chosen.vm.distro else ["distro=osv"])], _of_image(path, arguments)
+            flags = [] if chosen.vm.distro else [abilities.COMPOSED]
+            return [*vm, *flags], _of_image(path, arguments)
     elif os.path.isdir(os.path.join(places.store(), "packages")):
         return vm, _offer(arguments, _is_stored)
     return vm, arguments

@@ -10,6 +10,7 @@ from mpirun_shim import kinds, openmpi
 from osvhpc.core import places
 from osvhpc.core.errors import NotFoundError, UsageError
 from osvhpc.core.options import Settings
+from osvhpc.guests import abilities
 from osvhpc.job import rendezvous, standin
 
 _HOST_OPTIONS = {
@@ -79,7 +80,7 @@ def needs_a_job(kind: str, chosen: Settings, arguments: list[str]) -> bool:
     vm = chosen.vm
     in_torque = "PBS_JOBID" in os.environ and os.environ.get("PBS_NUM_NODES", "1") != "1"
     as_nodes = (vm.vms_per_node != 1 and not vm.unclot) or vm.orted == "guest" or vm.spare_nodes
-    return bool(in_torque or as_nodes) and (vm.distro == "osv" or not (vm.img or vm.distro))
+    return bool(in_torque or as_nodes) and abilities.keeps_launcher_on_host(chosen)
 
 
 def start_agent_ahead(env: dict[str, str], words: list[str]) -> None:
@@ -91,7 +92,7 @@ def start_agent_ahead(env: dict[str, str], words: list[str]) -> None:
     key, launcher = env[rendezvous.LAUNCH], os.getpid()
 
     def serve() -> None:
-        from osvhpc.job import agent
+        from osvhpc.job.agent import main as agent
 
         agent.for_launch(rendezvous.door(key), command, launcher)
 

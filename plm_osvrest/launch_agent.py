@@ -6,16 +6,37 @@ import os
 from collections.abc import Callable
 
 from osvhpc.core.processes import shell_status
-from osvhpc.net import lines
+from osvhpc.net import lines, messages
+from osvhpc.net.messages import Message
+
+
+class StartDaemon(Message):
+    """Answered by any number of DaemonOutput, and then DaemonEnd."""
+
+    host: str
+    command: str
+    env: dict[str, str]
+    cwd: str
+
+
+class DaemonOutput(Message):
+    text: str
+
+
+class DaemonEnd(Message):
+    returncode: int
 
 
 async def start_daemon(
     agent: lines.Address, host: str, command: str, show: Callable[[bytes], object]
 ) -> int:
     """Runs COMMAND for HOST, which is a node or a guest, and gives its exit status."""
-    request = {"host": host, "command": command, "env": dict(os.environ), "cwd": os.getcwd()}
-    with await lines.call(agent, "daemon", **request) as line:
+    request = StartDaemon(host, command, dict(os.environ), os.getcwd())
+    with await messages.call(agent, request) as line:
         line.break_on_silence()
-        while "status" not in (message := await line.receive()):
-            show(os.fsencode(message["output"]))
-    return shell_status(message["status"])
+        while True:
+            match await messages.receive(line, DaemonOutput, DaemonEnd):
+                case DaemonOutput(text):
+                    show(os.fsencode(text))
+                case DaemonEnd(returncode):
+                    return shell_status(returncode)

@@ -11,7 +11,8 @@ from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.job import ledger
 from osvhpc.job.ledger import Ledger, Whereabouts
-from osvhpc.net import lines
+from osvhpc.job.protocol.node import ConsoleEnd, ConsoleOutput, ReadConsole
+from osvhpc.net import lines, messages
 from osvhpc.telemetry import presence, text
 
 _MOVE_SECONDS = 30
@@ -35,16 +36,19 @@ def _choose(book: Ledger, word: str | None) -> Whereabouts:
 
 async def _show(guest: Whereabouts, follow: bool) -> bool:
     """Says whether the guest has moved to another node."""
-    with await lines.call(guest.agent, "console", guest=guest.name, follow=follow) as line:
+    with await messages.call(guest.agent, ReadConsole(guest.name, follow)) as line:
         line.break_on_silence()
         try:
-            while "output" in (message := await line.receive()):
-                click.echo(text.console(message["output"]), nl=False)
+            while True:
+                match await messages.receive(line, ConsoleOutput, ConsoleEnd):
+                    case ConsoleOutput(output):
+                        click.echo(text.console(output), nl=False)
+                    case ConsoleEnd(moved):
+                        return moved
         except lines.LineError:
             if follow:  # the agent ends with the job
                 return False
             raise
-        return bool(message["moved"])
 
 
 async def _follow(book: Ledger, guest: Whereabouts, follow: bool) -> None:

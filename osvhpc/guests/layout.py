@@ -28,9 +28,9 @@ def plan(
     """Where a vCPU stands for each of the HOST CPUs, ranks see the binding that they were given."""
     mirrored = vcpus == len(host) and all(set(each) <= set(host) for each in bindings)
     load: Counter[int] = Counter()
-    seats = []
+    seats, vcpu_of = [], {cpu: host.index(cpu) for cpu in host}
     for binding in bindings:
-        allowed = tuple(sorted(map(host.index, binding)) if mirrored else range(vcpus))
+        allowed = tuple(sorted(vcpu_of[cpu] for cpu in binding) if mirrored else range(vcpus))
         home = min(allowed, key=load.__getitem__)
         load[home] += 1
         seats.append(Seat(allowed, home))

@@ -9,11 +9,13 @@ import pwd
 import signal
 
 from osvhpc.core.processes import die_with_parent
+from osvhpc.core.tasks import in_thread
 from osvhpc.guests import toolchain
 from osvhpc.job import rendezvous
-from osvhpc.job.berth import in_thread
-from osvhpc.job.node import Node
-from osvhpc.net.lines import Line, LineError, Message
+from osvhpc.job.agent.node import Node
+from osvhpc.net import messages
+from osvhpc.net.lines import Line, LineError
+from plm_osvrest.launch_agent import DaemonEnd, DaemonOutput, StartDaemon
 
 RENAMER, HOSTNAME = "OSVHPC_RENAMER", "OSVHPC_HOSTNAME"
 _OWN = ("OSVHPC_RUN_DIR", "TMPDIR", "SLURMD_NODENAME", "SLURM_NODEID", "PBS_NODENUM", "HOSTNAME")
@@ -26,9 +28,9 @@ async def _environment(node: Node, host: str, given: dict[str, str]) -> dict[str
     if not os.path.isdir(env.get("TMPDIR", "/")):
         del env["TMPDIR"]
     for name in ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"):
-        env[name] = str(node.folder)  # so that a killed daemon leaves nothing
-    for berth in node.berths:
-        if berth.name == host:
+        env[name] = str(node.context.folder)  # so that a killed daemon leaves nothing
+    for slot in node.slots:
+        if slot.name == host:
             # Open MPI takes daemons with one host name for one node's.
             renamer = await in_thread(lambda: toolchain.build("host", ("-shared", "-fPIC")))
             env |= {rendezvous.IN_GUEST: host, HOSTNAME: host, RENAMER: str(renamer)}
@@ -45,10 +47,10 @@ def _shell() -> str:
 
 async def _forward(output: asyncio.StreamReader, line: Line) -> None:
     while data := await output.read(1 << 16):
-        await line.send(output=os.fsdecode(data))
+        await messages.send(line, DaemonOutput(os.fsdecode(data)))
 
 
-async def serve(node: Node, line: Line, request: Message) -> None:
+async def serve(node: Node, line: Line, request: StartDaemon) -> None:
     line.break_on_silence()
     arm = die_with_parent()
 
@@ -57,12 +59,12 @@ async def serve(node: Node, line: Line, request: Message) -> None:
         arm()
 
     process = await asyncio.create_subprocess_exec(
-        *(_shell(), "-c", request["command"]),
+        *(_shell(), "-c", request.command),
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        env=await _environment(node, request["host"], request["env"]),
-        cwd=request["cwd"] if os.path.isdir(request["cwd"]) else None,
+        env=await _environment(node, request.host, request.env),
+        cwd=request.cwd if os.path.isdir(request.cwd) else None,
         preexec_fn=set_apart,
     )
     assert process.stdout
@@ -71,7 +73,7 @@ async def serve(node: Node, line: Line, request: Message) -> None:
     try:
         await asyncio.wait([forwarding, hung_up], return_when=asyncio.FIRST_COMPLETED)
         if not hung_up.done():
-            await line.send(status=await process.wait())
+            await messages.send(line, DaemonEnd(await process.wait()))
     finally:
         for task in (forwarding, hung_up):
             task.cancel()

@@ -16,13 +16,13 @@ def main() -> None:
     elif role in ("script", "daemon"):
         from osvhpc.job import standin
 
-        standin.run(arguments, "osv" if role == "daemon" else None, [], role=role)
+        standin.run(arguments, None, [], role=role)
     elif role == "rsh":
         from osvhpc.job import rsh
 
         rsh.main(arguments)
     else:
-        from osvhpc.job import agent
+        from osvhpc.job.agent import main as agent
 
         if role == "agent":
             agent.for_launch(arguments[0])

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
-from typing import TYPE_CHECKING
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.options import Settings
-
-if TYPE_CHECKING:
-    from osvhpc.job.node import Node
+from osvhpc.job import steering
+from osvhpc.job.agent.node import Node
 
 MARK = "failing"
 _LOOK_SECONDS = 2
@@ -24,11 +22,9 @@ def is_failing(chosen: Settings) -> bool:
 async def watch(node: Node) -> None:
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        if node.berths and is_failing(node.settings):
-            from osvhpc.job import steering
-
+        if node.slots and is_failing(node.settings):
             try:
-                await steering.migrate(node.ledger, node.name, None)
+                await steering.migrate(node.context.ledger, node.name, None)
             except OsvhpcError as error:
-                node.log("evacuation-failed", message=error.message)
+                node.context.log("evacuation-failed", message=error.message)
                 await asyncio.sleep(_RETRY_SECONDS)

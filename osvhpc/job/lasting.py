@@ -9,21 +9,26 @@ import signal
 import socket
 import sys
 from collections.abc import Coroutine
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from osvhpc.core import processes
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import together
 from osvhpc.guests import choose
-from osvhpc.job import health, launch, rendezvous, siting
-from osvhpc.job.berth import Berth
+from osvhpc.job import health, rendezvous, restoring, siting
+from osvhpc.job.agent import launch, services
+from osvhpc.job.agent.booting import Booter
+from osvhpc.job.agent.context import Context
+from osvhpc.job.agent.node import Node
 from osvhpc.job.door import Door, attend, explain
 from osvhpc.job.folders import Workplace
 from osvhpc.job.ledger import Ledger
 from osvhpc.job.members import Members
-from osvhpc.job.node import Node
-from osvhpc.net.lines import Line, Message
+from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob
+from osvhpc.net import messages
+from osvhpc.net.lines import Line
 
 _LEADER_SECONDS = 600
 _FAREWELL_SECONDS = 3
@@ -31,11 +36,11 @@ _FAREWELL_SECONDS = 3
 
 class _Agent:
     def __init__(self, site: siting.Site, workplace: Workplace) -> None:
-        job, self.site = site.job, site
+        job, self.site, self.workplace = site.job, site, workplace
         tcp = job.system != "local" or len(job.hosts or ()) > 1
-        self.node = Node(site.name, job, site.ledger, site.settings, workplace, tcp=tcp)
-        self.node.services["lead"] = self._be_led
-        self.node.script = site.script
+        context = Context(site.name, job, site.ledger, site.settings, workplace.folder)
+        serve = partial(services.serve, {**services.OF_EVERY_AGENT, LeadJob: self._be_led})
+        self.node = Node(context, workplace, serve, tcp=tcp, script=site.script)
         self.node.in_background(health.watch(self.node))
         self.notices: list[str] = []
         self.over = asyncio.Event()
@@ -43,26 +48,21 @@ class _Agent:
         self.launches: dict[Members, asyncio.Task[None]] = {}
         self.booting = asyncio.create_task(self._boot())
 
-    async def _boot_one(self, berth: Berth) -> None:
-        request = berth.request([self.node.script], lambda _: None, None)
-        if choose.has_own_system(self.site.settings):
-            request = replace(request, notify=self.notices.append)
-        async with berth.changing:
-            plan = await berth.prepare(request := replace(request, idle=True))
-            if self.site.settings.vm.restore:
-                from osvhpc.job import restoring
-
-                await restoring.restore(berth, request, plan)
-            else:
-                await berth.boot(request, plan)
-
     async def _boot(self) -> None:
-        siting.furnish(self.node, self.site, self.notices.append)
-        await launch.together(self._boot_one(berth) for berth in self.node.berths)
+        node, warn = self.node, self.notices.append
+        node.open_slots(siting.plan(node.context, self.workplace, warn))
+        # With the host's software, each mpirun gives the reasons for its own kind of guest.
+        notify = warn if choose.has_own_system(node.settings) else lambda _: None
+        if node.settings.vm.restore:
+            await together(restoring.restore(node, slot, notify) for slot in node.slots)
+        elif node.slots:
+            seating = dict.fromkeys(node.slots, (self.site.script,))
+            async with Booter(node, seating, None, notify, warn, idle=True).ready():
+                pass
 
     async def _unless_failed(self, work: Coroutine[Any, Any, Any]) -> None:
         async def failure() -> None:
-            raise await asyncio.shield(self.node.failed)
+            raise await self.node.first_failure()
 
         tasks = [asyncio.create_task(failure()), asyncio.create_task(work)]
         try:
@@ -73,16 +73,16 @@ class _Agent:
             for task in tasks:
                 task.cancel()
 
-    async def _be_led(self, node: Node, line: Line, _: Message) -> None:
+    async def _be_led(self, node: Node, line: Line, _: LeadJob) -> None:
         """The agent lasts as long as this line."""
         self.led.set()
         line.break_on_silence()
-        order = asyncio.create_task(line.receive())
+        order = asyncio.create_task(messages.receive(line, Finish))
 
         async def report() -> None:
             await self.booting
-            guests = [[berth.number, berth.name, berth.shape.slots] for berth in node.berths]
-            await line.send(guests=guests, notices=self.notices)
+            guests = [(slot.number, slot.name, slot.provision.shape.slots) for slot in node.slots]
+            await messages.send(line, Booted(guests, self.notices))
             self.notices.clear()
             await asyncio.shield(order)
 
@@ -90,7 +90,7 @@ class _Agent:
             order.add_done_callback(lambda _: self.booting.cancel())
             await self._unless_failed(report())
             await node.vacate(orderly=True)
-            await line.send(notices=self.notices)
+            await messages.send(line, Finished(self.notices))
         except Exception as error:
             await line.send_error(explain(error))
         finally:

@@ -17,12 +17,13 @@ from osvhpc.batch import allocation
 from osvhpc.batch.allocation import Allocation
 from osvhpc.core import processes, settings
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import together
 from osvhpc.guests import choose
 from osvhpc.job import ledger, rendezvous, siting, steering
-from osvhpc.job.launch import together
 from osvhpc.job.ledger import Job
+from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob
 from osvhpc.job.script import Script
-from osvhpc.net import lines
+from osvhpc.net import lines, messages
 
 _POLL_SECONDS = 0.02
 _LAST_LOOK_SECONDS = 2
@@ -95,22 +96,23 @@ class Leader:
             await asyncio.sleep(_POLL_SECONDS + waited / 20)
         return found
 
-    def _show(self, message: lines.Message) -> None:
-        for notice in message["notices"]:
+    def _show(self, notices: list[str]) -> None:
+        for notice in notices:
             if notice not in self._shown:
                 self._shown.add(notice)
                 self.notify(notice)
 
     async def _await_boot(self, host: str, address: lines.Address) -> list[tuple[int, str, int]]:
-        self.lines[host] = line = await lines.call(address, "lead")
+        self.lines[host] = line = await messages.call(address, LeadJob())
         line.break_on_silence()
-        self._show(ready := await line.receive())
-        return list(ready["guests"])
+        booted = await messages.receive(line, Booted)
+        self._show(booted.notices)
+        return booted.guests
 
     async def _hear_last(self, host: str) -> None:
         """An agent speaks again only to report a fault, or to answer the order to finish."""
         try:
-            self._show(await self.lines[host].receive())
+            self._show((await messages.receive(self.lines[host], Finished)).notices)
         except OsvhpcError:
             if any(guest.node == host for guest in self.ledger.guests()):
                 raise
@@ -125,7 +127,7 @@ class Leader:
             checkpoints.cancel()
         for line in self.lines.values():
             with contextlib.suppress(lines.LineError):  # which _hear_last reports
-                await line.send(finish=True)
+                await messages.send(line, Finish())
         return status
 
     async def _checkpoint_at_intervals(self) -> None:
@@ -134,7 +136,7 @@ class Leader:
             try:
                 await steering.save(self.ledger, "checkpoint")
             except (OsvhpcError, OSError) as error:
-                self._show({"notices": [f"a checkpoint failed: {error}"]})
+                self._show([f"a checkpoint failed: {error}"])
 
     async def _lead(self) -> int:
         self._start_agents()

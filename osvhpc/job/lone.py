@@ -8,19 +8,24 @@ import os
 import signal
 import socket
 import time
+from functools import partial
 from pathlib import Path
 
 from osvhpc.batch import hardware, shapes
 from osvhpc.core import settings
 from osvhpc.core.options import Settings
 from osvhpc.guests.plan import Place
-from osvhpc.job import launch, ledger
+from osvhpc.job import ledger
+from osvhpc.job.agent import launch, provision
+from osvhpc.job.agent.context import Context
+from osvhpc.job.agent.node import Node
 from osvhpc.job.door import Door, attend
 from osvhpc.job.early import Ahead
 from osvhpc.job.folders import Workplace
 from osvhpc.job.ledger import Job, Ledger
 from osvhpc.job.members import Member, Members
-from osvhpc.job.node import Node
+from osvhpc.net.addresses import guest_name
+from osvhpc.net.lines import Fields, Line
 
 _FIRST_RANK_SECONDS = 120
 
@@ -43,26 +48,34 @@ def _open_ledger(members: Members, workplace: Workplace) -> tuple[Job, Ledger]:
     return job, book
 
 
-def _shapes(members: list[Member], chosen: Settings) -> tuple[shapes.Shape, ...]:
+def _shapes(members: list[Member], chosen: Settings, undivided: int) -> tuple[shapes.Shape, ...]:
     """A vCPU stands for each CPU that a rank is bound to. I/O may have the launcher's others."""
     bindings = [member.rank.cpus for member in members]
     cpus = {cpu for binding in bindings for cpu in binding}
     is_bound = len(cpus) == 1 or any(len(binding) < len(cpus) for binding in bindings)
-    site = chosen.site._replace(host_cores=0)
+    chosen = chosen._replace(site=chosen.site._replace(host_cores=0))
     node = hardware.survey(os.sched_getaffinity(0) if chosen.vm.iocm else cpus)
-    return shapes.plan(len(members), node, chosen._replace(site=site), ours=is_bound)
+    planned = shapes.plan(len(members), node, chosen, ours=is_bound, undivided=undivided)
+    return planned[: len(members)]
 
 
-def _furnish(node: Node, members: Members, *, spans_nodes: bool) -> None:
-    planned, places, seated = _shapes(members.all, node.settings)[: len(members.all)], [], 0
-    for index, shape in enumerate(planned):
+def _plan(context: Context, members: Members, *, spans_nodes: bool) -> provision.NodePlan:
+    chosen, bare = context.settings, provision.bare_machine(context, members.notify)
+    sizing = provision.size(chosen, bare, partial(_shapes, members.all, chosen))
+    places, seated = [], 0
+    for index, shape in enumerate(sizing.guests):
         # No other guest has this rank, so the number is unique with no word between nodes.
         number = members.all[min(seated, len(members.all) - 1)].rank.world_rank + 1
         number = number if spans_nodes else index + 1
-        places.append(Place(node.name_of(index + 1), number, first=number == 1))
+        places.append(Place(guest_name(context.name, index + 1), number, first=number == 1))
         seated += shape.slots
-    wired = spans_nodes or len(planned) > 1
-    node.add_berths(node.bare_machine(members.notify), planned, places, wired=wired)
+    return provision.plan(context, bare, sizing, places, spans_nodes=spans_nodes)
+
+
+async def _serve(node: Node, line: Line, request: Fields) -> None:
+    from osvhpc.job.agent import services  # slow to import, and most launches get no call
+
+    await services.serve(services.OF_EVERY_AGENT, node, line, request)
 
 
 async def _run(members: Members, workplace: Workplace, door: Path, ahead: Ahead) -> None:
@@ -78,19 +91,19 @@ async def _run(members: Members, workplace: Workplace, door: Path, ahead: Ahead)
     chosen = settings.load(*first.flags)
     spans_nodes = first.rank.world_size > len(members.all)
     job, book = _open_ledger(members, workplace)
-    node = Node(socket.gethostname(), job, book, chosen, workplace, tcp=spans_nodes)
-    node.early = ahead.guess
+    context = Context(socket.gethostname(), job, book, chosen, workplace.folder)
+    node = Node(context, workplace, _serve, tcp=spans_nodes, preboot=ahead.guess)
     try:
-        _furnish(node, members, spans_nodes=spans_nodes)
+        node.open_slots(_plan(context, members, spans_nodes=spans_nodes))
         await launch.run(node, members)
-        guest = node.berths[0].guest if len(node.berths) == 1 else None
+        guest = node.slots[0].guest if len(node.slots) == 1 else None
         await node.vacate(orderly=True)
         if guest:
             await ahead.remember(
-                guest.machine.process.spec, node.folder, boots_alike=guest.plan.boots_alike
+                guest.machine.process.spec, context.folder, boots_alike=guest.plan.boots_alike
             )
     except Exception as error:
-        node.log("failure", message=str(error))
+        context.log("failure", message=str(error))
         raise
     finally:
         await node.close()

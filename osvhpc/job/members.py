@@ -15,6 +15,7 @@ from osvhpc.job import rendezvous
 
 _PRINT_SECONDS = 2
 _GATHER_SECONDS = 60
+OpenPort = Callable[[], Awaitable[tuple[int, socket.socket]]]
 
 
 async def _read(line: socket.socket, size: int) -> bytes:
@@ -39,8 +40,7 @@ async def receive(line: socket.socket) -> tuple[Any, ...]:
 class Member:
     """A stand-in that has said who it is."""
 
-    open_line: Callable[[], Awaitable[tuple[int, socket.socket]]]
-    """Gives a port of its guest, for a process that its rank starts."""
+    _open_port: OpenPort
 
     def __init__(
         self, line: socket.socket, greeting: dict[str, Any], on_change: Callable[[], None]
@@ -70,9 +70,14 @@ class Member:
         self.done = True
         self.line.close()
 
+    def start(self, open_port: OpenPort, port: int, fds: Sequence[int]) -> None:
+        """Connects it to its rank. OPEN_PORT gives further ports, for the rank's children."""
+        self._open_port = open_port
+        self.tell("go", port, fds=fds)
+
     async def _give_port(self) -> None:
         try:
-            port, line = await self.open_line()
+            port, line = await self._open_port()
         except OsvhpcError as error:
             self.tell("fail", error.render(), error.status)
         else:
@@ -134,8 +139,12 @@ class Members:
     def notify(self, text: str) -> None:
         """Shows TEXT once for the whole job, not once for each node."""
         if any(not member.rank.world_rank for member in self.all):
-            for member in self._listening()[:1]:
-                member.tell("notice", f"osvhpc: {text}\n")
+            self.warn(text)
+
+    def warn(self, text: str) -> None:
+        """Shows TEXT, which may hold for this node alone."""
+        for member in self._listening()[:1]:
+            member.tell("notice", f"osvhpc: {text}\n")
 
     async def fail(self, error: OsvhpcError) -> None:
         """One rank prints the error before the others end, or the launcher might kill it first."""

@@ -11,54 +11,66 @@ import contextlib
 import os
 import socket
 import time
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 
 from osvhpc.batch.shapes import Shape
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests import transfer
-from osvhpc.guests.plan import REST_PORT, Place
+from osvhpc.core.tasks import together
+from osvhpc.guests import abilities, transfer
+from osvhpc.guests.plan import REST_PORT
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job import equipment, health
-from osvhpc.job.berth import Berth
-from osvhpc.job.launch import together
-from osvhpc.job.node import Node
-from osvhpc.net import lines
-from osvhpc.net.lines import Line, Message
+from osvhpc.job import health
+from osvhpc.job.agent import provision
+from osvhpc.job.agent.booting import assign
+from osvhpc.job.agent.node import Node
+from osvhpc.job.agent.slot import GuestSlot
+from osvhpc.job.agent.slot_state import State
+from osvhpc.job.protocol.common import Done, Proceed
+from osvhpc.job.protocol.migration import (
+    ForgetGuest,
+    HoldConnection,
+    Moved,
+    ReceiveGuest,
+    SendGuest,
+    StateLoaded,
+)
+from osvhpc.net import lines, messages
+from osvhpc.net.lines import Line
+from osvhpc.net.messages import Message
 from osvhpc.vm import spec, state
 
-_STATE = "state"
-_parked: dict[str, socket.socket] = {}
+_held: dict[str, dict[int | None, socket.socket]] = {}
+"""By move, the connection for each port, and that for the guest's state."""
 
 
-async def park(_: Node, line: Line, request: Message) -> None:
-    """Keeps a line for the move whose control line names it."""
-    _parked[request["name"]] = line.socket.dup()
-    await line.send(parked=True)
+async def hold(_: Node, line: Line, request: HoldConnection) -> None:
+    _held.setdefault(request.move, {})[request.port] = line.socket.dup()
+    await messages.send(line, Done())
 
 
-async def forget(node: Node, line: Line, request: Message) -> None:
-    node.switch.forget(request["number"])
-    await line.send(done=True)
+async def forget(node: Node, line: Line, request: ForgetGuest) -> None:
+    node.switch.forget(request.number)
+    await messages.send(line, Done())
 
 
-def _refuse_fixtures(berth: Berth, guest: RunningGuest) -> None:
-    machine, vm = guest.machine.spec, berth.node.settings.vm
-    ties = {
-        "unclot": machine.shared_memory,
-        "vrdma": vm.vrdma,
-        "fs_type=ramdisk": vm.fs_type == "ramdisk" and berth.place.disks,
-    }
-    for key in filter(ties.get, ties):
-        raise OsvhpcError(f"{berth.name} is tied to its node by {key}", "run the job without it")
+def _refuse_fixtures(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
+    vm, without = node.settings.vm, "run the job without it"
+    ties = (
+        (guest.machine.spec.shared_memory or node.whole, "unclot", "run the job with unclot=false"),
+        (vm.vrdma, "vrdma", without),
+        (vm.fs_type == "ramdisk" and slot.provision.place.disks, "fs_type=ramdisk", without),
+    )
+    for holds, key, cure in ties:
+        if holds:
+            raise OsvhpcError(f"{slot.name} is tied to its node by {key}", cure)
 
 
-async def _carry(berth: Berth, guest: RunningGuest, control: Line, far: dict[int, Line]) -> None:
+async def _carry(slot: GuestSlot, guest: RunningGuest, control: Line, far: dict[int, Line]) -> None:
     """Lasts as long as the ranks that were running at the move."""
     splices = [lines.splice(guest.ports.ends[port], line.socket) for port, line in far.items()]
     carrying = asyncio.create_task(together(splices))
     try:
-        await berth.vacant.wait()
+        await slot.until_vacant()
     finally:
         carrying.cancel()
         await asyncio.wait([carrying])
@@ -80,126 +92,123 @@ async def _send_state(guest: RunningGuest, control: Line, stream: Line) -> float
         return stopped
 
     async def hear() -> float:
-        await control.receive()
+        await messages.receive(control, StateLoaded)
         return 0
 
     return max(await together([send(), hear()]))
 
 
-async def _hand_over(berth: Berth, guest: RunningGuest, request: Message) -> float:
-    node, target, ticket = berth.node, lines.Address(*request["to"]), os.urandom(8).hex()
+async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: SendGuest) -> float:
+    move = os.urandom(8).hex()
     with contextlib.ExitStack() as unless_moved:
 
-        async def call(do: str, **fields: object) -> Line:
-            line = unless_moved.enter_context(await lines.call(target, do, **fields))
-            await line.receive()
+        async def call(message: Message) -> Line:
+            line = unless_moved.enter_context(await messages.call(request.to, message))
+            await messages.receive(line, Done)
             return line
 
         async with transfer.undisturbed(guest):
             ports = set(guest.ports.ends) - {REST_PORT}
-            far = {port: await call("park", name=f"{ticket} {port}") for port in ports}
-            stream = await call("park", name=f"{ticket} {_STATE}")
-            place = {
-                name: str(value) if isinstance(value, Path) else value
-                for name, value in asdict(berth.place).items()
-            }
-            facts = {
-                "number": berth.number,
-                "place": place,
-                "slots": berth.shape.slots,
-                "origin": node.name,
-            }
-            facts |= {
-                "ticket": ticket,
-                "wanted": guest.request.settings.guest,
-                "alone": request["alone"],
-            }
-            control = await call("take", **facts, **await transfer.describe(guest))
+            far = {port: await call(HoldConnection(move, port)) for port in ports}
+            stream = await call(HoldConnection(move, None))
+            control = await call(
+                ReceiveGuest(
+                    move,
+                    slot.number,
+                    slot.provision.place,
+                    slot.provision.shape.slots,
+                    origin=node.name,
+                    alone=request.alone,
+                    setting=abilities.setting_to_repeat(guest.plan, guest.request.settings),
+                    description=await transfer.describe(guest),
+                )
+            )
             for line in (control, stream):
                 line.break_on_silence()
             stopped = await _send_state(guest, control, stream)
         unless_moved.pop_all()
-    node.berths.remove(berth)
+    node.move_out(slot)
     await guest.end_machine()
-    node.in_background(_carry(berth, guest, control, far))
+    node.in_background(_carry(slot, guest, control, far))
     try:
-        await control.ask(go=True)
+        await messages.ask(control, Proceed(), Done)
     except OsvhpcError as error:
-        node.fail(OsvhpcError(f"{berth.name} was lost in its move: {error.message}"))
+        node.fail(OsvhpcError(f"{slot.name} was lost in its move: {error.message}"))
         raise
-    node.switch.forget(berth.number)
+    node.switch.forget(slot.number)
     return time.monotonic() - stopped
 
 
-async def send(node: Node, line: Line, request: Message) -> None:
-    berth = node.berth(request["guest"])
-    if berth.suspended_in:
-        raise OsvhpcError(f"{berth.name} is suspended", "resume the job first")
-    async with berth.changing:
-        if not (guest := node.berth(berth.name).guest):
-            raise OsvhpcError(f"{berth.name} is not running", "try again once it has booted")
-        _refuse_fixtures(berth, guest)
-        await transfer.require_portable(guest, berth.name)
-        with berth.phase("migrate", to=request["to"][0]) as facts:
-            facts["pause"] = await _hand_over(berth, guest, request)
-    await line.send(pause=facts["pause"])
+async def send(node: Node, line: Line, request: SendGuest) -> None:
+    slot = node.slot(request.guest)
+    async with slot.working(State.MOVING):
+        if not (guest := slot.guest):
+            raise OsvhpcError(f"{slot.name} is not running", "try again once it has booted")
+        _refuse_fixtures(node, slot, guest)
+        await transfer.require_portable(guest, slot.name)
+        with slot.phase("migrate", to=request.to.host) as facts:
+            facts["pause"] = pause = await _hand_over(node, slot, guest, request)
+    await messages.send(line, Moved(pause))
 
 
-def _berth_for(node: Node, request: Message) -> Berth:
+def _slot_for(node: Node, request: ReceiveGuest) -> GuestSlot:
     if health.is_failing(node.settings):
         raise OsvhpcError(f"{node.name} is marked as failing", "choose another node")
-    if request["alone"] and any(each.came_from != request["origin"] for each in node.berths):
+    if request.alone and any(each.came_from != request.origin for each in node.slots):
         raise OsvhpcError(f"{node.name} is no longer spare", "choose another node")
-    given, saved = request["place"], spec.from_json(request["machine"])
-    folders = {name: given[name] and Path(given[name]) for name in ("common", "disks")}
-    place = Place(**given | folders | {"guests": tuple(map(tuple, given["guests"]))})
-    machine = replace(
-        node.bare_machine(lambda _: None), vcpus=saved.vcpus, ram=saved.ram, ports=saved.ports
-    )
+    context, saved = node.context, spec.from_json(request.description["machine"])
+    bare = provision.bare_machine(context, lambda _: None)
+    machine = replace(bare, vcpus=saved.vcpus, ram=saved.ram, ports=saved.ports)
     if saved.lan:
-        machine = equipment.wired(node, machine, request["number"], len(node.berths))
+        machine = provision.wired(context, machine, request.number, len(node.slots))
     cpus = tuple(sorted(os.sched_getaffinity(0)))
-    shape = Shape(request["slots"], saved.vcpus, saved.ram, cpus, False, (), None)
-    berth = Berth(node, request["number"], shape, place, machine)
-    berth.came_from = request["origin"]
-    return berth
+    shape = Shape(request.slots, saved.vcpus, saved.ram, cpus, False, (), None)
+    given = provision.Provision(request.number, shape, request.place, machine)
+    return GuestSlot(context, node, given, came_from=request.origin)
 
 
-async def take(node: Node, control: Line, request: Message) -> None:
-    names = [name for name in _parked if name.startswith(request["ticket"])]
-    parked = {name.split()[1]: _parked.pop(name) for name in names}
+async def _load(guest: RunningGuest, control: Line, stream: socket.socket) -> None:
+    """Returns once the guest is this node's. It fails at once if the source gives up."""
+
+    async def take() -> None:
+        with stream:
+            await transfer.take_state(guest, stream.fileno())
+        await messages.send(control, StateLoaded())
+
+    async def hear() -> None:
+        await messages.receive(control, Proceed)
+
+    await together([take(), hear()])
+
+
+async def receive(node: Node, control: Line, request: ReceiveGuest) -> None:
+    assert node.script
+    held, described = _held.pop(request.move), request.description
     control.break_on_silence()
-    async with contextlib.AsyncExitStack() as unless_moved:
-        for each in parked.values():
-            unless_moved.enter_context(each)
-        berth = _berth_for(node, request)
-        wish = berth.request([node.script], lambda _: None, request["wanted"])
-        plan = await berth.prepare(wish := replace(wish, idle=True))
-        here = {"qemu": berth.machine.qemu, "lan": berth.machine.lan, "numa_node": None}
-        ends = {int(port): end for port, end in parked.items() if port != _STATE}
-        process = transfer.waiting_process(request, berth.folder, ends, **here)
-        guest = berth.install(wish, plan, process)
-        unless_moved.push_async_callback(guest.close)
-        await transfer.make_ready(guest, request)
-        await control.send(ready=True)
-        hung_up = asyncio.create_task(control.receive())
-        unless_moved.callback(hung_up.cancel)
-
-        async def load() -> None:
-            with parked[_STATE] as stream:
-                await transfer.take_state(guest, stream.fileno())
-            await control.send(loaded=True)
-
-        async def hear() -> None:
-            await hung_up
-
-        await together([load(), hear()])
-        unless_moved.pop_all()
-    node.berths.append(berth)
-    await transfer.wake(guest)
-    berth.record("running")
-    node.switch.forget(berth.number)
-    with berth.occupied(), contextlib.suppress(lines.LineError):
-        await control.send(running=True)
-        await plan.life.resumed(guest.client)
+    async with contextlib.AsyncExitStack() as starting:
+        async with contextlib.AsyncExitStack() as unless_moved:
+            for each in held.values():
+                unless_moved.enter_context(each)
+            slot = _slot_for(node, request)
+            await starting.enter_async_context(slot.working(State.STARTING))
+            given, script = slot.provision, [node.script]
+            found = await assign(
+                node, slot, given, script, request.setting, lambda _: None, idle=True
+            )
+            here = {"qemu": given.machine.qemu, "lan": given.machine.lan, "numa_node": None}
+            ends = {port: end for port, end in held.items() if port is not None}
+            process = transfer.waiting_process(described, slot.folder, ends, **here)
+            guest = slot.adopt(found.request, found.plan, process)
+            unless_moved.push_async_callback(guest.close)
+            await transfer.make_ready(guest, described)
+            await messages.send(control, Done())
+            await _load(guest, control, held[None])
+            unless_moved.pop_all()
+        node.move_in(slot)
+        await transfer.wake(guest)
+        slot.publish("running")
+        node.switch.forget(slot.number)
+    with slot.occupied(), contextlib.suppress(lines.LineError):
+        await messages.send(control, Done())
+        await found.plan.life.resumed(guest.client)
         await control.read(1)

@@ -8,29 +8,33 @@ from functools import partial
 
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import Identity
+from osvhpc.core.tasks import in_thread
 from osvhpc.guests import transfer
 from osvhpc.guests.plan import REST_PORT, GuestPlan, GuestRequest
 from osvhpc.job import saves, saving, state_files
-from osvhpc.job.berth import Berth, in_thread
+from osvhpc.job.agent.booting import Notify, assign
+from osvhpc.job.agent.node import Node
+from osvhpc.job.agent.slot import GuestSlot
+from osvhpc.job.agent.slot_state import State
+from osvhpc.job.protocol.snapshot import SavedGuest
 from osvhpc.job.saves import Save
-from osvhpc.net.lines import Message
 
 _AS_BEFORE = "submit the job as before, with restore= added"
 
 
-def _entry(save: Save, berth: Berth, plan: GuestPlan) -> Message:
+def _entry(save: Save, slot: GuestSlot, plan: GuestPlan) -> SavedGuest:
     if not save.restartable:
         raise UsageError(
             f"the save of job {save.job} belongs to that job alone",
             "only a script that runs in a Linux image can go on in a later job",
         )
     entries = {entry["number"]: entry for entry in save.guests}
-    if entries.keys() != {number for _, number, _ in berth.place.guests}:
+    if entries.keys() != {number for _, number, _ in slot.provision.place.guests}:
         message = (
             f"job {save.job} had {len(entries)} guests, or had them on another number of nodes"
         )
         raise UsageError(message, _AS_BEFORE)
-    entry = entries[berth.number]
+    entry = entries[slot.number]
     if {str(path): list(Identity.of(path)[1:3]) for path in plan.relies_on} != entry["relies_on"]:
         raise OsvhpcError(
             f"job {save.job} ran on {', '.join(entry['relies_on'])} as it was then",
@@ -41,21 +45,28 @@ def _entry(save: Save, berth: Berth, plan: GuestPlan) -> Message:
     return entry
 
 
-async def restore(berth: Berth, request: GuestRequest, plan: GuestPlan) -> None:
+async def _load(slot: GuestSlot, request: GuestRequest, plan: GuestPlan) -> None:
     save = saves.find(request.settings.vm.restore or "")
-    entry, planned = _entry(save, berth, plan), plan.machine
-    with berth.phase("resume"):
+    entry, planned = _entry(save, slot, plan), plan.machine
+    with slot.phase("resume"):
         await state_files.verify(entry["files"], save.folder)
         for number, disk in enumerate(planned.disks):
             if file := entry["files"].get(str(number)):
                 await in_thread(partial(shutil.copyfile, save.folder / file["name"], disk.path))
         here = {"qemu": planned.qemu, "disks": planned.disks, "lan": planned.lan, "numa_node": None}
-        ends = {}
+        ends, to_script = {}, None
         for port in set(entry["ports"]) - {REST_PORT}:
-            berth.waiting_line, ends[port] = socket.socketpair()
-        process = transfer.waiting_process(entry, berth.folder, ends, **here)
-        guest = berth.install(request, plan, process)
+            to_script, ends[port] = socket.socketpair()
+        process = transfer.waiting_process(entry, slot.folder, ends, **here)
+        guest = slot.adopt(request, plan, process, to_script)
         await saving.load(guest, entry, save.folder)
         await transfer.wake(guest)
         await guest.during("resume", plan.life.resumed(guest.client), guest.limit)
-    berth.record("running")
+    slot.publish("running")
+
+
+async def restore(node: Node, slot: GuestSlot, notify: Notify) -> None:
+    assert node.script
+    async with slot.working(State.STARTING):
+        found = await assign(node, slot, slot.provision, [node.script], None, notify, idle=True)
+        await _load(slot, found.request, found.plan)

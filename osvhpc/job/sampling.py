@@ -12,7 +12,7 @@ import json
 import os
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +22,10 @@ from osvhpc.core.files import write_text
 
 if TYPE_CHECKING:
     from osvhpc.guests.running import RunningGuest
-    from osvhpc.job.berth import Berth
+    from osvhpc.job.agent.context import Context
+    from osvhpc.job.agent.slot import GuestSlot
     from osvhpc.job.members import Member
-    from osvhpc.job.node import Node
-    from osvhpc.net.lines import Line, Message
+    from osvhpc.net.switch import Switch
     from osvhpc.vm.machine import Machine
 
 HEARTBEAT_SECONDS = 10
@@ -70,8 +70,10 @@ class _Tally:
 
 
 class Sampler:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(
+        self, context: Context, switch: Switch, slots: Callable[[], Sequence[GuestSlot]]
+    ) -> None:
+        self._context, self._switch, self._slots = context, switch, slots
         self._tallies: dict[str, _Tally] = {}
         self._began = self._kept = time.monotonic()
         self._count = 0
@@ -83,27 +85,26 @@ class Sampler:
 
     async def _beat(self) -> None:
         """Tells nodes that cannot call this agent that it lives, and the cache what is in use."""
-        node = self._node
         while True:
-            await asyncio.sleep(min(HEARTBEAT_SECONDS, node.settings.sample_interval))
-            specs = [berth.guest.machine.spec for berth in node.berths if berth.guest]
+            await asyncio.sleep(min(HEARTBEAT_SECONDS, self._context.settings.sample_interval))
+            specs = [slot.guest.machine.spec for slot in self._slots() if slot.guest]
             disks = [Path(disk.path) for spec in specs for disk in spec.disks]
             disks += [Path(path) for spec in specs for path in spec.late_disks]
             cached = [path for path in disks if path.is_relative_to(places.cache())]
-            for path in (node.ledger.agent_path(node.name), *cached):
+            for path in (self._context.ledger.agent_path(self._context.name), *cached):
                 with contextlib.suppress(OSError):
                     os.utime(path)
 
     async def _keep_sampling(self) -> None:
         while True:
-            await asyncio.sleep(self._node.settings.sample_interval)
+            await asyncio.sleep(self._context.settings.sample_interval)
             await self.sample()
 
-    def _network(self, berth: Berth, machine: Machine) -> tuple[int, int] | None:
+    def _network(self, slot: GuestSlot, machine: Machine) -> tuple[int, int] | None:
         """The bytes that the guest has received and sent on the job's network."""
         lan = machine.spec.lan
         if lan and lan.kind == "switch":
-            received, sent = self._node.switch.traffic.get(berth.number, (0, 0))
+            received, sent = self._switch.traffic.get(slot.number, (0, 0))
             return received, sent
         if lan and lan.kind == "tap":
             with contextlib.suppress(OSError):  # what the host sends, the guest receives
@@ -113,37 +114,37 @@ class Sampler:
                 )
         return None
 
-    def _read_counters(self, berth: Berth, machine: Machine, tally: _Tally) -> None:
+    def _read_counters(self, slot: GuestSlot, machine: Machine, tally: _Tally) -> None:
         if machine.process.qemu.returncode is None:
             with contextlib.suppress(OSError):
                 tally.current["cpu_seconds"] = processes.cpu_seconds(machine.process.qemu.pid)
-        if network := self._network(berth, machine):
+        if network := self._network(slot, machine):
             for name, now, before in zip(_NETWORK, network, tally.network_before, strict=True):
                 tally.current[name] = max(now - before, tally.current.get(name, 0))
 
     @contextlib.contextmanager
-    def following(self, berth: Berth, machine: Machine) -> Iterator[None]:
+    def following(self, slot: GuestSlot, machine: Machine) -> Iterator[None]:
         """Lasts until just before this QEMU ends."""
-        tally = self._tallies.setdefault(berth.name, _Tally())
+        tally = self._tallies.setdefault(slot.name, _Tally())
         tally.machine, tally.load_since = machine, (time.monotonic(), 0.0)
         tally.current = {"vcpus": machine.spec.vcpus, "ram_bytes": machine.spec.ram}
-        tally.network_before = self._network(berth, machine) or (0, 0)
+        tally.network_before = self._network(slot, machine) or (0, 0)
         try:
             yield
         finally:
             if tally.asking:  # no answer will come
                 tally.asking.cancel()
-            self._read_counters(berth, machine, tally)
+            self._read_counters(slot, machine, tally)
             tally.earlier, tally.current, tally.machine = tally.counters(), {}, None
-            self._node.log("qemu-end", guest=berth.name, **tally.earlier)
+            self._context.log("qemu-end", guest=slot.name, **tally.earlier)
 
     @contextlib.contextmanager
-    def accounting(self, berth: Berth, members: Sequence[Member]) -> Iterator[None]:
+    def accounting(self, slot: GuestSlot, members: Sequence[Member]) -> Iterator[None]:
         """Logs the totals that came with the ranks' statuses, or else their last samples."""
         try:
             yield
         finally:
-            tally, ranks = self._tallies.setdefault(berth.name, _Tally()), []
+            tally, ranks = self._tallies.setdefault(slot.name, _Tally()), []
             for member in members:
                 rank, figures = member.rank, tally.ranks.pop(member.rank.pid, {})
                 figures.pop("running", None)
@@ -153,7 +154,7 @@ class Sampler:
                 if figures:
                     label, program = rank.labels
                     ranks.append({"pid": rank.pid, "rank": label, "program": program} | figures)
-            self._node.log("ranks-end", guest=berth.name, ranks=ranks)
+            self._context.log("ranks-end", guest=slot.name, ranks=ranks)
 
     async def _ask(self, guest: RunningGuest, tally: _Tally) -> None:
         """No request is given up while QEMU runs: a save must know that no answer is on its way."""
@@ -177,10 +178,10 @@ class Sampler:
                 current["disk_read_bytes"] = sum(disk["rd_bytes"] for disk in disks)
                 current["disk_written_bytes"] = sum(disk["wr_bytes"] for disk in disks)
 
-    def _record(self, berth: Berth, tally: _Tally) -> _Figures:
+    def _record(self, slot: GuestSlot, tally: _Tally) -> _Figures:
         current, now = tally.current, time.monotonic()
         if machine := tally.machine:
-            self._read_counters(berth, machine, tally)
+            self._read_counters(slot, machine, tally)
             with contextlib.suppress(OSError):
                 pages = Path(f"/proc/{machine.process.qemu.pid}/statm").read_bytes().split()[1]
                 current["memory_bytes"] = int(pages) * os.sysconf("SC_PAGESIZE")
@@ -188,34 +189,29 @@ class Sampler:
             if now - then >= _LOAD_SECONDS:
                 current["cpu_load"] = round((used - before) / (now - then), 3)
                 tally.load_since = now, used
-        head = {"time": time.time(), "node": self._node.name, "guest": berth.name}
+        head = {"time": time.time(), "node": self._context.name, "guest": slot.name}
         ranks = list(tally.ranks.values())
         return head | {"sample": self._count} | current | tally.counters() | {"ranks": ranks}
 
     async def sample(self) -> None:
-        node, asking = self._node, []
-        for berth in node.berths:
-            if berth.guest and (tally := self._tallies.get(berth.name)):
+        asking = []
+        for slot in self._slots():
+            if slot.guest and (tally := self._tallies.get(slot.name)):
                 if not tally.asking or tally.asking.done():
-                    tally.asking = asyncio.create_task(self._ask(berth.guest, tally))
+                    tally.asking = asyncio.create_task(self._ask(slot.guest, tally))
                 asking.append(tally.asking)
         if not asking:
             return
         await asyncio.wait(asking, timeout=_ANSWER_SECONDS)
         self._count += 1
-        here = [berth for berth in node.berths if berth.name in self._tallies]
-        records = [self._record(berth, self._tallies[berth.name]) for berth in here]
+        here = [slot for slot in self._slots() if slot.name in self._tallies]
+        records = [self._record(slot, self._tallies[slot.name]) for slot in here]
         text, now = "".join(json.dumps(record) + "\n" for record in records), time.monotonic()
-        folder = node.ledger.folder / "samples"
+        folder = self._context.ledger.folder / "samples"
         with contextlib.suppress(OSError):  # a full home ends no job
             folder.mkdir(0o700, exist_ok=True)
-            write_text(folder / f"{node.name}.latest", text)
+            write_text(folder / f"{self._context.name}.latest", text)
             if now - self._kept >= (now - self._began) / _HISTORY_STEPS:
                 self._kept = now
-                with (folder / f"{node.name}.jsonl").open("a") as history:
+                with (folder / f"{self._context.name}.jsonl").open("a") as history:
                     history.write(text)
-
-
-async def serve(node: Node, line: Line, _: Message) -> None:
-    await node.sampler.sample()
-    await line.send(done=True)

@@ -8,25 +8,34 @@ from pathlib import Path
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
+from osvhpc.core.tasks import together
 from osvhpc.guests import transfer
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job import saves, state_files
-from osvhpc.job.berth import Berth
-from osvhpc.job.launch import together
-from osvhpc.job.node import Node
-from osvhpc.net.lines import Line, Message
+from osvhpc.job.agent.node import Node
+from osvhpc.job.agent.slot import GuestSlot, Suspension
+from osvhpc.job.agent.slot_state import State
+from osvhpc.job.protocol.common import Done, Proceed
+from osvhpc.job.protocol.snapshot import (
+    Checked,
+    Loaded,
+    ResumeGuests,
+    SavedGuest,
+    SaveGuests,
+    StopGuests,
+    Written,
+)
+from osvhpc.net import messages
+from osvhpc.net.lines import Line
 from osvhpc.vm.machine import Machine
 
-Seated = list[tuple[Berth, RunningGuest]]
+Seated = list[tuple[GuestSlot, RunningGuest]]
 
 
-async def _hold_berths(node: Node, stack: contextlib.AsyncExitStack) -> Seated:
-    for berth in list(node.berths):
-        if berth.suspended_in:
-            raise OsvhpcError(f"job {node.job.id} is suspended", "`osvhpc resume` carries it on")
-        await berth.changing.acquire()
-        stack.callback(berth.release)
-    return [(berth, berth.guest) for berth in node.berths if berth.guest]
+async def _hold_slots(node: Node, stack: contextlib.AsyncExitStack) -> Seated:
+    for slot in (slots := node.slots):
+        await stack.enter_async_context(slot.working(State.SAVING))
+    return [(slot, slot.guest) for slot in slots if slot.guest]
 
 
 async def _not_restartable(guest: RunningGuest, stack: contextlib.AsyncExitStack) -> str | None:
@@ -52,41 +61,40 @@ async def _stop(guest: RunningGuest) -> None:
     await guest.ports.settle(guest.machine)
 
 
-async def _write(berth: Berth, guest: RunningGuest, folder: Path, disks: bool) -> Message:
-    files = await state_files.write(guest, folder / str(berth.number), disks=disks)
+async def _write(slot: GuestSlot, guest: RunningGuest, folder: Path, disks: bool) -> SavedGuest:
+    files = await state_files.write(guest, folder / str(slot.number), disks=disks)
     base = {str(path): Identity.of(path)[1:3] for path in guest.plan.relies_on}
-    place = {"name": berth.name, "number": berth.number, "files": files, "relies_on": base}
+    place = {"name": slot.name, "number": slot.number, "files": files, "relies_on": base}
     return place | await transfer.describe(guest)
 
 
-async def save(node: Node, line: Line, request: Message) -> None:
+async def save(node: Node, line: Line, request: SaveGuests) -> None:
     line.break_on_silence()
-    phase, folder = request["phase"], Path(request["folder"])
+    phase, folder = request.phase, request.folder
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(saves.abandon, folder)
-        seated = await _hold_berths(node, stack)
-        for berth, guest in seated:
-            await transfer.require_portable(guest, berth.name)
+        seated = await _hold_slots(node, stack)
+        for slot, guest in seated:
+            await transfer.require_portable(guest, slot.name)
         reasons = [await _not_restartable(guest, stack) for _, guest in seated]
-        order = await line.ask(not_restartable=next(filter(None, reasons), None))
-        for berth, guest in seated:
-            stack.enter_context(berth.phase(phase))
+        order = await messages.ask(line, Checked(next(filter(None, reasons), None)), StopGuests)
+        for slot, guest in seated:
+            stack.enter_context(slot.phase(phase))
             await stack.enter_async_context(transfer.undisturbed(guest))
         await together(_stop(guest) for _, guest in seated)
-        await line.ask(stopped=True)
-        written = await together(_write(*each, folder, order["disks"]) for each in seated)
-        await line.ask(guests=written)
-        for (berth, guest), entry in zip(seated, written, strict=True):
+        await messages.ask(line, Done(), Proceed)
+        written = await together(_write(*each, folder, order.disks) for each in seated)
+        await messages.ask(line, Written(written), Proceed)
+        for (slot, guest), entry in zip(seated, written, strict=True):
             if phase == "suspend":
-                berth.suspended_in = folder, entry
                 await guest.end_machine()
-                berth.record("suspended")
+                slot.suspended(Suspension(folder, entry))
             else:
                 await transfer.go_on(guest)
-    await line.send(done=True)
+    await messages.send(line, Done())
 
 
-async def load(guest: RunningGuest, entry: Message, folder: Path) -> None:
+async def load(guest: RunningGuest, entry: SavedGuest, folder: Path) -> None:
     """Gives the guest's new QEMU the state in a save. If that fails, the QEMU is ended."""
     try:
         await transfer.make_ready(guest, entry)
@@ -97,33 +105,31 @@ async def load(guest: RunningGuest, entry: Message, folder: Path) -> None:
         raise
 
 
-async def _load_again(berth: Berth, guest: RunningGuest) -> None:
-    assert berth.suspended_in
-    folder, entry = berth.suspended_in
+async def _load_again(slot: GuestSlot, guest: RunningGuest) -> None:
+    assert slot.suspension
+    folder, entry = slot.suspension
     await state_files.verify(entry["files"], folder)
-    guest.replace_machine(Machine(transfer.waiting_process(entry, berth.folder, guest.ports.ends)))
+    guest.replace_machine(Machine(transfer.waiting_process(entry, slot.folder, guest.ports.ends)))
     await load(guest, entry, folder)
 
 
-async def resume(node: Node, line: Line, _: Message) -> None:
+async def resume(node: Node, line: Line, _: ResumeGuests) -> None:
     line.break_on_silence()
-    async with node.resuming, contextlib.AsyncExitStack() as stack:
-        seated = [
-            (berth, berth.guest) for berth in node.berths if berth.guest and berth.suspended_in
-        ]
-        for berth, _guest in seated:
-            stack.enter_context(berth.phase("resume"))
+    async with contextlib.AsyncExitStack() as stack:
+        seated: Seated = []
+        for slot in node.slots:
+            if await stack.enter_async_context(slot.resuming()) and slot.guest:
+                seated.append((slot, slot.guest))
+                stack.enter_context(slot.phase("resume"))
         try:
             await together(_load_again(*each) for each in seated)
-            await line.ask(guests=len(seated))
+            await messages.ask(line, Loaded(len(seated)), Proceed)
         except BaseException:
-            for _berth, guest in seated:
+            for _slot, guest in seated:
                 await guest.end_machine()
             raise
-        for berth, guest in seated:
+        for slot, guest in seated:
             await transfer.wake(guest)
-            berth.suspended_in = None
-            berth.release()
-            berth.record("running")
+            slot.resumed()
     await together(_release(guest) for _, guest in seated)
-    await line.send(done=True)
+    await messages.send(line, Done())

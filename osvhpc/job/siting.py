@@ -7,6 +7,7 @@ import os
 import resource
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from osvhpc.batch import hardware, shapes
@@ -15,10 +16,12 @@ from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.options import Settings
 from osvhpc.core.programs import find_program
 from osvhpc.core.ranks import RankRequest
-from osvhpc.guests import choose
+from osvhpc.guests import abilities, choose
 from osvhpc.guests.plan import Place
+from osvhpc.job.agent import provision
+from osvhpc.job.agent.context import Context
+from osvhpc.job.folders import Workplace
 from osvhpc.job.ledger import Job, Ledger
-from osvhpc.job.node import Node
 from osvhpc.net import addresses, lines
 
 _FOR_AGENTS = ("OSVHPC_", "XDG_", "PATH", "HOME", "LD_LIBRARY_PATH", "PYTHONPATH", "TZ")
@@ -65,7 +68,8 @@ def working_hosts(job: Job, chosen: Settings) -> list[tuple[str, int]]:
 def names_guests(chosen: Settings, guests_to_a_node: int) -> bool:
     """Whether launchers are to see guests, and not hosts, as their nodes."""
     vm = chosen.vm
-    several = guests_to_a_node > 1 and not vm.unclot
+    one_guest_can_serve = shapes.keeps_node_whole(chosen) and abilities.may_be_general(chosen)
+    several = guests_to_a_node > 1 and not (shapes.shares_memory(chosen) or one_guest_can_serve)
     return several or bool(vm.spare_nodes) or vm.orted == "guest" or choose.has_own_system(chosen)
 
 
@@ -105,57 +109,62 @@ class Site:
         )
 
 
-def shapes_for(node: Node, slots: int) -> tuple[shapes.Shape, ...]:
-    cpus = os.sched_getaffinity(0)
-    ours = node.job.system != "local" and hardware.is_confined(cpus, slots)
-    found = hardware.survey(cpus)
-    if not ours:  # other jobs share these CPUs, so the job gets as many vCPUs as it has slots
-        planned = shapes.plan(slots, found, node.settings, ours=False)
-        vcpus = node.settings.vm.vcpus
-        return tuple(each._replace(vcpus=vcpus or min(each.vcpus, each.slots)) for each in planned)
-    return shapes.plan(slots, found, node.settings, ours=True)
+def _shapes(context: Context, slots: int, undivided: int) -> tuple[shapes.Shape, ...]:
+    cpus, chosen = os.sched_getaffinity(0), context.settings
+    ours = context.job.system != "local" and hardware.is_confined(cpus, slots)
+    planned = shapes.plan(slots, hardware.survey(cpus), chosen, ours=ours, undivided=undivided)
+    if ours or chosen.vm.vcpus:
+        return planned
+    # Other jobs share these CPUs, so the job gets as many vCPUs as it has slots.
+    return tuple(each._replace(vcpus=min(each.vcpus, each.slots)) for each in planned)
 
 
-def _disks(node: Node) -> Path | None:
+def _disks(context: Context, workplace: Workplace) -> Path:
     """A guest that may be saved or moved needs disks with names."""
-    wanted = node.settings.vm.fs_type
-    if wanted == "ramdisk":
-        folder = Path(node.prepared.ramdisk or "/dev/shm", f"osvhpc-{os.getuid()}-{os.getpid()}")
-        node.workplace.reclaim_later(folder)
+    if context.settings.vm.fs_type == "ramdisk":
+        folder = Path(context.prepared.ramdisk or "/dev/shm", f"osvhpc-{os.getuid()}-{os.getpid()}")
+        workplace.reclaim_later(folder)
         folder.mkdir(0o700)
         return folder
-    return node.ledger.folder / "disks"
+    return context.ledger.folder / "disks"
 
 
-def furnish(node: Node, site: Site, notify: Callable[[str], None]) -> None:
-    hosts = working_hosts(site.job, site.settings)
-    bare = node.bare_machine(notify)
-    if site.name not in (names := [host for host, _ in hosts]):
-        return
-    planned = {slots: shapes_for(node, slots) for slots in {slots for _, slots in hosts}}
-    index = names.index(site.name)
-    own = planned[hosts[index][1]]
-    if len(own) > addresses.GUESTS_TO_A_NODE:
-        raise UsageError(f"a node cannot have {len(own)} guests", "lower vms_per_node")
+def plan(
+    context: Context, workplace: Workplace, notify: Callable[[str], None]
+) -> provision.NodePlan:
+    """This node's guests. A spare node has none."""
+    chosen = context.settings
+    hosts = working_hosts(context.job, chosen)
+    bare = provision.bare_machine(context, notify)
+    if context.name not in (names := [host for host, _ in hosts]):
+        return provision.NodePlan()
+    sizings = {
+        slots: provision.size(chosen, bare, partial(_shapes, context, slots))
+        for slots in {slots for _, slots in hosts}
+    }
+    index = names.index(context.name)
+    own = sizings[hosts[index][1]]
+    if len(own.guests) > addresses.GUESTS_TO_A_NODE:
+        raise UsageError(f"a node cannot have {len(own.guests)} guests", "lower vms_per_node")
     everyone = tuple(
         (addresses.guest_name(host, guest), addresses.number(place, guest), shape.slots)
         for place, (host, slots) in enumerate(hosts)
-        for guest, shape in enumerate(planned[slots], 1)
+        for guest, shape in enumerate(sizings[slots].guests, 1)
     )
-    named = names_guests(site.settings, len(own))
-    disks = _disks(node) if choose.has_own_system(site.settings) else None
+    named = names_guests(chosen, len(own.guests))
+    disks = _disks(context, workplace) if choose.has_own_system(chosen) else None
     places = [
         Place(
             name,
             number,
-            name if named else "",
-            number == 1,
-            True,
-            everyone,
-            node.ledger.folder,
-            disks,
+            hostname=name if named else "",
+            first=number == 1,
+            lasting=True,
+            guests=everyone,
+            common=context.ledger.folder,
+            disks=disks,
         )
         for name, number, _ in everyone
         if number >> 8 == index
     ]
-    node.add_berths(bare, own, places, wired=len(everyone) > 1)
+    return provision.plan(context, bare, own, places, spans_nodes=len(hosts) > 1)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import in_thread
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.berth import in_thread
 from osvhpc.vm import state
 
 STATE = "state"

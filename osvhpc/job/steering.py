@@ -7,12 +7,24 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
+from osvhpc.core.tasks import together
 from osvhpc.job import catching, saves
-from osvhpc.job.launch import together
 from osvhpc.job.ledger import Ledger, Whereabouts
+from osvhpc.job.protocol.common import Done, Proceed
+from osvhpc.job.protocol.migration import ForgetGuest, Moved, SendGuest
+from osvhpc.job.protocol.snapshot import (
+    Checked,
+    Loaded,
+    Phase,
+    ResumeGuests,
+    SaveGuests,
+    StopGuests,
+    Written,
+)
 from osvhpc.job.saves import Save
-from osvhpc.net import lines
-from osvhpc.net.lines import Line, Message
+from osvhpc.net import lines, messages
+from osvhpc.net.lines import Line
+from osvhpc.net.messages import M, Message
 
 
 class Move(NamedTuple):
@@ -32,39 +44,43 @@ def _agents(book: Ledger) -> dict[str, lines.Address]:
 
 
 @contextlib.asynccontextmanager
-async def _everyone(book: Ledger, do: str, **request: object) -> AsyncIterator[list[Line]]:
+async def _everyone(book: Ledger, request: Message) -> AsyncIterator[list[Line]]:
     """An agent whose line closes early puts things back as they were."""
     with contextlib.ExitStack() as stack:
 
         async def call(address: lines.Address) -> Line:
-            line = stack.enter_context(await lines.call(address, do, **request))
+            line = stack.enter_context(await messages.call(address, request))
             line.break_on_silence()
             return line
 
         yield await together(map(call, _agents(book).values()))
 
 
-async def _step(agents: list[Line], **order: object) -> list[Message]:
-    return await together(line.ask(**order) for line in agents)
+async def _hear(agents: list[Line], answer: type[M]) -> list[M]:
+    return await together(messages.receive(line, answer) for line in agents)
 
 
-async def save(book: Ledger, phase: str) -> Save:
-    """PHASE is "suspend", which ends the guests' QEMUs, or "checkpoint", which lets them run on."""
+async def _step(agents: list[Line], order: Message, answer: type[M]) -> list[M]:
+    return await together(messages.ask(line, order, answer) for line in agents)
+
+
+async def save(book: Ledger, phase: Phase) -> Save:
     job = book.job().id
     _agents(book)
     folder = saves.begin(job)
     try:
-        async with _everyone(book, "save", phase=phase, folder=str(folder)) as agents:
-            checked = await together(line.receive() for line in agents)
-            reason = next(filter(None, (each["not_restartable"] for each in checked)), None)
+        async with _everyone(book, SaveGuests(phase, folder)) as agents:
+            checked = await _hear(agents, Checked)
+            reason = next(filter(None, (each.not_restartable for each in checked)), None)
             if reason and phase == "checkpoint":
                 raise OsvhpcError(
                     f"job {job} cannot be checkpointed: {reason}", "it can be suspended"
                 )
-            await _step(agents, disks=not reason)
-            guests = [guest for each in await _step(agents) for guest in each["guests"]]
+            await _step(agents, StopGuests(disks=not reason), Done)
+            written = await _step(agents, Proceed(), Written)
+            guests = [guest for each in written for guest in each.guests]
             saves.commit(job, folder, guests, restartable=not reason)
-            await _step(agents)
+            await _step(agents, Proceed(), Done)
     finally:
         saves.abandon(folder)
     return saves.find(job)
@@ -72,11 +88,10 @@ async def save(book: Ledger, phase: str) -> Save:
 
 async def resume(book: Ledger) -> None:
     job = book.job().id
-    async with _everyone(book, "resume") as agents:
-        loaded = await together(line.receive() for line in agents)
-        if not any(each["guests"] for each in loaded):
+    async with _everyone(book, ResumeGuests()) as agents:
+        if not any(each.guests for each in await _hear(agents, Loaded)):
             raise UsageError(f"job {job} is not suspended", "`osvhpc ps` shows its state")
-        await _step(agents)
+        await _step(agents, Proceed(), Done)
     with contextlib.suppress(OsvhpcError):
         if not saves.find(job).restartable:
             saves.delete(job)
@@ -92,13 +107,12 @@ def _spare_nodes(book: Ledger) -> list[str]:
 
 async def _move(book: Ledger, guest: Whereabouts, target: str, *, alone: bool) -> Move:
     agents = _agents(book)
-    request = {"guest": guest.name, "to": agents[target], "alone": alone}
-    with await lines.call(guest.agent, "send", **request) as line:
-        pause = (await line.receive())["pause"]
+    with await messages.call(guest.agent, SendGuest(guest.name, agents[target], alone)) as line:
+        pause = (await messages.receive(line, Moved)).pause
     catching.write_hostfile(book, None)
     with contextlib.suppress(OsvhpcError):  # the old node passes frames on for those that miss it
-        async with _everyone(book, "forget", number=guest.number) as told:
-            await together(line.receive() for line in told)
+        async with _everyone(book, ForgetGuest(guest.number)) as told:
+            await _hear(told, Done)
     return Move(guest.name, guest.node, target, pause)
 
 

@@ -16,10 +16,14 @@ from typing import Any, NamedTuple
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import short_name
 
-Message = dict[str, Any]
+VERSION = 2
+"""Every message carries it. Those of version 1 had no such field."""
+Fields = dict[str, Any]
+"""A message as JSON has it. net.messages gives it a type."""
 _LENGTH = struct.Struct("<I")
 _LARGEST = 16 << 20
 _NONCE = 32
+_BACKLOG = 4096  # the kernel may allow less
 _GREETING_SECONDS = 10
 SILENCE_SECONDS = 12
 """A line whose other end has been unreachable for this long is broken."""
@@ -92,28 +96,30 @@ class Line:
             raise self._lost(error.strerror) from None
 
     async def send(self, **message: object) -> None:
-        data = json.dumps(message).encode()
+        data = json.dumps({"version": VERSION, **message}).encode()
         await self.write(_LENGTH.pack(len(data)) + data)
 
     async def send_error(self, error: OsvhpcError) -> None:
         with contextlib.suppress(LineError):
             await self.send(error=error.message, hint=error.hint, status=error.status)
 
-    async def receive(self) -> Message:
+    async def receive(self) -> Fields:
         """The next message. If the other end sent an error, that is raised here."""
         (size,) = _LENGTH.unpack(await self.read(_LENGTH.size))
         if size > _LARGEST:
             raise self._lost("it sent nonsense")
-        message: Message = json.loads(await self.read(size))
+        message: Fields = json.loads(await self.read(size))
+        if (version := message.pop("version", 1)) != VERSION:
+            raise OsvhpcError(
+                f"osvhpc on {self.peer} speaks version {version} of the agents' protocol, "
+                f"and on {socket.gethostname()} version {VERSION}",
+                "use the installation that started the job, on all its nodes",
+            )
         if "error" in message:
             error = OsvhpcError(message["error"], message["hint"])
             error.status = message["status"]
             raise error
         return message
-
-    async def ask(self, **message: object) -> Message:
-        await self.send(**message)
-        return await self.receive()
 
     async def greet(self, token: str, *, calling: bool) -> None:
         ours = os.urandom(_NONCE)
@@ -163,7 +169,7 @@ class Listener:
     """Gives each caller that knows the token to SERVE, and closes its line afterwards."""
 
     def __init__(
-        self, host: str, path: Path, serve: Callable[[Line, Message], Awaitable[None]], *, tcp: bool
+        self, host: str, path: Path, serve: Callable[[Line, Fields], Awaitable[None]], *, tcp: bool
     ) -> None:
         self._serve = serve
         self._sockets = [socket.socket(socket.AF_UNIX)]
@@ -175,7 +181,7 @@ class Listener:
         self.address = Address(host, str(path), port, os.urandom(32).hex())
         self._tasks: set[asyncio.Task[None]] = set()
         for each in self._sockets:
-            each.listen(socket.SOMAXCONN)
+            each.listen(_BACKLOG)
             each.setblocking(False)
             asyncio.get_running_loop().add_reader(each, self._accept, each)
 

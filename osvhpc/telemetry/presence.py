@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.job.ledger import Ledger
+from osvhpc.job.protocol.common import Done
+from osvhpc.job.protocol.node import TakeSample
 from osvhpc.job.sampling import HEARTBEAT_SECONDS
-from osvhpc.net import lines
+from osvhpc.net import lines, messages
 
 _ANSWER_SECONDS = 3
 _MISSED_BEATS = 3
@@ -59,7 +61,7 @@ async def _call(record: Path, address: lines.Address, sample: bool) -> Sign | No
         return None
     with line, contextlib.suppress(OsvhpcError, asyncio.TimeoutError):
         if sample:
-            await asyncio.wait_for(line.ask(do="sample"), _ANSWER_SECONDS)
+            await asyncio.wait_for(messages.ask(line, TakeSample(), Done), _ANSWER_SECONDS)
     return Sign.ALIVE
 
 

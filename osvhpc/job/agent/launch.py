@@ -1,0 +1,75 @@
+"""One launcher's ranks on one node: seated in guests, started, and followed to their end."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+
+from osvhpc.batch.shapes import shares
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import together
+from osvhpc.guests import abilities
+from osvhpc.guests.running import RunningGuest
+from osvhpc.job.agent.booting import Assignment, Booter
+from osvhpc.job.agent.node import Node
+from osvhpc.job.agent.slot import GuestSlot
+from osvhpc.job.members import Member, Members
+
+
+def _blocks(members: list[Member], counts: Iterable[int]) -> list[list[Member]]:
+    rest = iter(members)
+    return [list(itertools.islice(rest, count)) for count in counts]
+
+
+def _seat(node: Node, members: list[Member]) -> dict[GuestSlot, list[Member]]:
+    """In the guest that their daemon stands for, or else in blocks over all the node's guests."""
+    if name := members[0].guest:
+        return {node.slot(name): members}
+    if not node.slots:
+        raise OsvhpcError(
+            f"the job has no guest on {node.name}", "start ranks with mpirun's own list of hosts"
+        )
+    counts = shares(len(members), [slot.provision.shape.slots for slot in node.slots])
+    blocks = zip(node.slots, _blocks(members, counts), strict=True)
+    return {slot: block for slot, block in blocks if block}
+
+
+def _facts(block: list[Member]) -> dict[str, object]:
+    return {"program": block[0].rank.argv[0], "pids": [member.rank.pid for member in block]}
+
+
+async def _start(assignment: Assignment, block: list[Member]) -> RunningGuest:
+    slot, guest = assignment.slot, assignment.slot.guest
+    assert guest
+    window = [each.fileno() for each in [guest.machine.process.window] if each]
+    with slot.phase("start", **_facts(block)):
+        for member, fields in zip(block, assignment.plan.ranks, strict=True):
+            restored = slot.take_restored()
+            port, line = (0, restored) if restored else await guest.open_line()
+            with line:
+                member.start(guest.open_line, port, [line.fileno(), *window])
+            if port:
+                await guest.start_rank(fields, port)
+    return guest
+
+
+async def run(node: Node, members: Members) -> None:
+    first = members.all[0]
+    seating = {slot: [m.rank for m in block] for slot, block in _seat(node, members.all).items()}
+    setting = abilities.setting_for_rank(first.rank, first.flags[0])
+
+    async def follow(slot: GuestSlot, guest: RunningGuest, block: list[Member]) -> None:
+        with slot.phase("run", **_facts(block)), node.sampler.accounting(slot, block):
+            await guest.during("run", members.done.wait())
+
+    with contextlib.ExitStack() as occupied:
+        async with Booter(node, seating, setting, members.notify, members.warn).ready() as found:
+            slots = [each.slot for each in found]
+            for slot in slots:
+                occupied.enter_context(slot.occupied())
+            blocks = _blocks(members.all, (len(each.request.ranks) for each in found))
+            guests = await together(map(_start, found, blocks))
+        await together(map(follow, slots, guests, blocks))
+    status = next(filter(None, (each.status for each in members.all)), 0)
+    node.context.log("launch-end", status=status)

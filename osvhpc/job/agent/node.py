@@ -1,0 +1,171 @@
+"""A job's part of one node: its guest slots, its switch, and the port on which other nodes call."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
+from typing import Any, Final
+
+from osvhpc.batch.shapes import Shape
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.ranks import RankRequest
+from osvhpc.guests.running import RunningGuest
+from osvhpc.job.agent.context import Context
+from osvhpc.job.agent.provision import NodePlan, Provision
+from osvhpc.job.agent.slot import GuestSlot
+from osvhpc.job.door import explain
+from osvhpc.job.folders import Workplace
+from osvhpc.job.sampling import Sampler
+from osvhpc.net import lines
+from osvhpc.net.switch import Switch
+from osvhpc.vm.machine import Machine
+from osvhpc.vm.process import Process
+from osvhpc.vm.spec import MachineSpec
+
+
+class Node:
+    """SERVE answers the job's other processes. SCRIPT, in a job that has one, is what guests are
+    booted for before any rank comes. PREBOOT is a guest that was booted on a guess."""
+
+    def __init__(
+        self,
+        context: Context,
+        workplace: Workplace,
+        serve: Callable[[Node, lines.Line, lines.Fields], Awaitable[None]],
+        *,
+        tcp: bool,
+        script: RankRequest | None = None,
+        preboot: Process | None = None,
+    ) -> None:
+        self.context: Final = context
+        self.name: Final = context.name
+        self.settings: Final = context.settings
+        self.script: Final = script
+        self.switch: Final = Switch(self._locate, self._dial)
+        self.sampler: Final = Sampler(context, self.switch, lambda: self.slots)
+        self._service, self._preboot = serve, preboot
+        self._slots: list[GuestSlot] = []
+        self._whole: Provision | None = None
+        self._boot_failed = False
+        self._failed: asyncio.Future[OsvhpcError] = asyncio.Future()
+        self._background: set[asyncio.Task[None]] = set()
+        here = socket.gethostname()
+        host = self.name if lines.same_host(self.name, here) else here
+        self._listener = lines.Listener(host, context.folder / "agent", self._serve, tcp=tcp)
+        workplace.reclaim_later(context.ledger.agent_path(self.name))
+        if context.job.system != "prologue":  # no leader may find that agent before it is adopted
+            self.announce()
+
+    @property
+    def address(self) -> lines.Address:
+        return self._listener.address
+
+    @property
+    def slots(self) -> tuple[GuestSlot, ...]:
+        return tuple(self._slots)
+
+    @property
+    def whole(self) -> Provision | None:
+        """What one general guest gets in place of all the slots' guests, on a large node."""
+        return self._whole
+
+    @property
+    def boot_failed(self) -> bool:
+        """Whether a guest has given way here because it did not boot."""
+        return self._boot_failed
+
+    def note_boot_failure(self, reason: str) -> None:
+        self._boot_failed = True
+        self.context.log("boot-failed", message=reason)
+
+    def announce(self) -> None:
+        self.context.ledger.announce(self.name, self.address)
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.discard)
+
+    async def _serve(self, line: lines.Line, request: lines.Fields) -> None:
+        try:
+            await self._service(self, line, request)
+        except Exception as error:
+            raise explain(error) from None
+
+    def _locate(self, number: int) -> str | None:
+        found = self.context.ledger.locate(number)
+        return found.node if found and found.node != self.name else None
+
+    async def _dial(self, node: str) -> socket.socket:
+        from osvhpc.job.protocol.node import CarryFrames  # a job on one node never needs these
+        from osvhpc.net import messages
+
+        found = next(guest for guest in self.context.ledger.guests() if guest.node == node)
+        return (await messages.call(found.agent, CarryFrames())).socket
+
+    def open_slots(self, plan: NodePlan) -> None:
+        self._whole = plan.whole
+        for provision in plan.slots:
+            self._slots.append(slot := GuestSlot(self.context, self, provision))
+            slot.publish("idle")
+
+    def move_in(self, slot: GuestSlot) -> None:
+        self._slots.append(slot)
+
+    def move_out(self, slot: GuestSlot) -> None:
+        slot.moved_away()
+        self._slots.remove(slot)
+
+    def slot(self, name: str) -> GuestSlot:
+        for slot in self._slots:
+            if slot.name == name:
+                return slot
+        raise OsvhpcError(f"{self.name} has no guest {name}", "`osvhpc ps` shows where guests are")
+
+    def take_preboot(self, wanted: MachineSpec) -> Process | None:
+        guess, self._preboot = self._preboot, None
+        if guess and not self.settings.vm.ram and guess.spec.ram * 0.9 < wanted.ram:
+            wanted = replace(wanted, ram=guess.spec.ram)  # the free memory is never quite the same
+        if guess and guess.spec != wanted:
+            guess.kill()
+            return None
+        return guess
+
+    async def attend(self, slot: GuestSlot, machine: Machine, shape: Shape) -> None:
+        """Gives a new QEMU its CPUs and the job's network. It is cancelled when that QEMU ends."""
+        with self.sampler.following(slot, machine):
+            own = [{shape.cpus[vcpu % len(shape.cpus)]} for vcpu in range(machine.spec.vcpus)]
+            vcpus = own if shape.pinned else [set(shape.cpus)] * machine.spec.vcpus
+            with contextlib.suppress(OsvhpcError, OSError):  # QEMU has ended, which is reported
+                await machine.pin(vcpus, shape.io_cpus or shape.cpus)
+            if machine.spec.lan and machine.spec.lan.kind == "switch":
+                await self.switch.carry_guest(slot.number, machine.process.lan)
+            await asyncio.Future()
+
+    def fail(self, error: OsvhpcError) -> None:
+        """Reports a fault that should end the whole job."""
+        if not self._failed.done():
+            self.context.log("failure", message=error.message)
+            self._failed.set_result(error)
+
+    async def first_failure(self) -> OsvhpcError:
+        return await asyncio.shield(self._failed)
+
+    def on_lost(self, slot: GuestSlot, guest: RunningGuest) -> None:
+        if self.context.job.system and slot in self._slots and slot.guest is guest:
+            self.fail(guest.failure("run", guest.lost.result()))
+
+    async def vacate(self, *, orderly: bool) -> None:
+        ends = (slot.vacate(orderly=orderly) for slot in self._slots)
+        for outcome in await asyncio.gather(*ends, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+
+    async def close(self) -> None:
+        self.sampler.close()
+        await self._listener.close()
+        await self.vacate(orderly=False)
+        if self._preboot:
+            self._preboot.kill()

@@ -1,0 +1,144 @@
+"""What each of a node's guests gets: cores, memory, ports, an adapter, and shared memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from osvhpc.batch import shapes
+from osvhpc.batch.shapes import Shape
+from osvhpc.core import limits
+from osvhpc.core.descriptors import memory_file
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.options import Settings
+from osvhpc.guests import choose
+from osvhpc.guests.plan import REST_PORT, Place
+from osvhpc.job.agent.context import Context
+from osvhpc.net import addresses, switch
+from osvhpc.vm import accel, capabilities, qemu
+from osvhpc.vm.spec import MOST_PORTS, Lan, MachineSpec
+
+_PERSISTENT_PORTS = 16
+
+
+class Provision(NamedTuple):
+    """What a guest of any kind has in its slot."""
+
+    number: int
+    """Unique in the job. PLACE has it only if the guest is on the job's network."""
+    shape: Shape
+    place: Place
+    machine: MachineSpec
+
+
+class Sizing(NamedTuple):
+    guests: tuple[Shape, ...]
+    whole: Shape | None = None
+    """If only the limit on vCPUs divides the node: one general guest that can replace them all."""
+
+
+class NodePlan(NamedTuple):
+    slots: tuple[Provision, ...] = ()
+    whole: Provision | None = None
+    """As in Sizing. That guest takes the first slot, and the others stay idle."""
+
+
+def bare_machine(context: Context, notify: Callable[[str], None]) -> MachineSpec:
+    """The node's QEMU and accelerator. It refuses a node that may run no guests."""
+    settings = context.settings
+    limits.require_host(settings.site, context.name)
+    if error := context.prepared.error:
+        raise OsvhpcError(
+            f"the prologue on {context.name} failed: {error}", "tell the site's administrator"
+        )
+    for ignored in settings.notices:
+        notify(ignored)
+    program = os.path.abspath(qemu.find_qemu(settings.qemu))
+    accelerator, notice = accel.choose(program, settings.accel)
+    if notice:
+        notify(notice)
+    return MachineSpec(program, accelerator, 1, 0, 0)
+
+
+def size(settings: Settings, bare: MachineSpec, plan: Callable[[int], tuple[Shape, ...]]) -> Sizing:
+    """PLAN is shapes.plan for this node, and takes its UNDIVIDED."""
+    guests = plan(0)
+    if len(guests) == 1 or not shapes.keeps_node_whole(settings):
+        return Sizing(guests)
+    whole, *more = plan(capabilities.of(bare.qemu).most_vcpus)
+    if more or whole.slots > shapes.MOST_RANKS:
+        return Sizing(guests)
+    return Sizing((whole,)) if choose.has_own_system(settings) else Sizing(guests, whole)
+
+
+def wired(context: Context, machine: MachineSpec, number: int, index: int) -> MachineSpec:
+    """MACHINE on the job's network, as the node's INDEXth guest."""
+    vm, prepared, mac = context.settings.vm, context.prepared, addresses.mac(number).hex(":")
+    if vm.vrdma:
+        if index >= len(devices := context.settings.site.vrdma_devices):
+            raise OsvhpcError(
+                f"{context.name} offers {len(devices)} vrdma devices, "
+                f"and guest {index + 1} needs one",
+                "lower vms_per_node, or leave vrdma out",
+            )
+        if devices[index].startswith("/"):
+            return replace(machine, lan=Lan(mac, "vhost-user", devices[index]))
+        machine = replace(machine, passed_through=devices[index])
+    if vm.fabric == "tap" or (prepared.taps and not vm.fabric):
+        if index >= len(prepared.taps):
+            raise OsvhpcError(
+                f"no tap device was prepared for guest {index + 1} on {context.name}",
+                "the site's prologue makes them; fabric=switch needs none",
+            )
+        return replace(machine, lan=Lan(mac, "tap", prepared.taps[index], prepared.mtu))
+    return replace(machine, lan=Lan(mac, mtu=switch.MTU))
+
+
+def _shared_memory(settings: Settings, guests: Sequence[Shape]) -> tuple[str, int] | None:
+    """It has no name of its own, so it ends with the job, and only its user can open it."""
+    if len(guests) < 2 or not shapes.shares_memory(settings):
+        return None
+    slots, memory = sum(each.slots for each in guests), sum(each.ram for each in guests)
+    length = shapes.shared_block(slots, memory, settings)
+    os.ftruncate(fd := memory_file("unclot"), length)
+    return f"/proc/{os.getpid()}/fd/{fd}", length
+
+
+def plan(
+    context: Context,
+    bare: MachineSpec,
+    sizing: Sizing,
+    places: Sequence[Place],
+    *,
+    spans_nodes: bool,
+) -> NodePlan:
+    """PLACES has one for each of the sizing's guests."""
+
+    def provide(index: int, shape: Shape, base: MachineSpec, *, networked: bool) -> Provision:
+        place = places[index]
+        most = min(max(4 * shape.slots, _PERSISTENT_PORTS), MOST_PORTS)
+        machine = replace(
+            base,
+            vcpus=shape.vcpus,
+            ram=shape.ram,
+            ports=most if place.lasting else REST_PORT + shape.slots,
+            io_threads=len(shape.io_cpus),
+            numa_node=shape.numa_node,
+        )
+        if networked:
+            return Provision(
+                place.number, shape, place, wired(context, machine, place.number, index)
+            )
+        return Provision(place.number, shape, replace(place, number=0), machine)
+
+    sharing = replace(bare, shared_memory=_shared_memory(context.settings, sizing.guests))
+    networked = spans_nodes or len(sizing.guests) > 1
+    slots = tuple(
+        provide(index, shape, sharing, networked=networked)
+        for index, shape in enumerate(sizing.guests)
+    )
+    if not sizing.whole or places[0].hostname:  # then the launcher counts on each guest
+        return NodePlan(slots)
+    return NodePlan(slots, provide(0, sizing.whole, bare, networked=spans_nodes))

@@ -1,0 +1,46 @@
+"""What a node's agent does for the job's other processes. The first message says what they want."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from osvhpc.job import console, daemons, moving, saving
+from osvhpc.job.agent.node import Node
+from osvhpc.job.protocol import migration, snapshot
+from osvhpc.job.protocol.common import Done
+from osvhpc.job.protocol.node import CarryFrames, ReadConsole, TakeSample
+from osvhpc.net import messages
+from osvhpc.net.lines import Fields, Line
+from osvhpc.net.messages import Message
+from plm_osvrest.launch_agent import StartDaemon
+
+Services = Mapping[type[Message], Callable[[Node, Line, Any], Awaitable[None]]]
+
+
+async def _carry_frames(node: Node, line: Line, _: CarryFrames) -> None:
+    await node.switch.carry_node(line.socket)
+
+
+async def _take_sample(node: Node, line: Line, _: TakeSample) -> None:
+    await node.sampler.sample()
+    await messages.send(line, Done())
+
+
+OF_EVERY_AGENT: Services = {
+    CarryFrames: _carry_frames,
+    TakeSample: _take_sample,
+    ReadConsole: console.serve,
+    StartDaemon: daemons.serve,
+    snapshot.SaveGuests: saving.save,
+    snapshot.ResumeGuests: saving.resume,
+    migration.SendGuest: moving.send,
+    migration.HoldConnection: moving.hold,
+    migration.ReceiveGuest: moving.receive,
+    migration.ForgetGuest: moving.forget,
+}
+
+
+async def serve(services: Services, node: Node, line: Line, fields: Fields) -> None:
+    request = messages.decode(fields, line.peer, *services)
+    await services[type(request)](node, line, request)
