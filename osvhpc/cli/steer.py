@@ -8,9 +8,10 @@ import click
 
 from osvhpc.core.values import MIB
 from osvhpc.job import ledger, steering
+from osvhpc.job.protocol.snapshot import Phase
 
 
-def _save(job: str, phase: str) -> str:
+def _save(job: str, phase: Phase) -> str:
     save = asyncio.run(steering.save(ledger.find(job), phase))
     guests = f"{len(save.guests)} guest{'s' * (len(save.guests) != 1)}"
     return f"saved {guests} of job {save.job} ({save.size / MIB:.0f} MiB)"

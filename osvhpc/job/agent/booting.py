@@ -154,6 +154,7 @@ class Booter:
         await slot.boot(request, plan, provision.shape)
 
     async def _ready_all(self, found: list[Assignment]) -> None:
+        self._booted.clear()
         # The guest of the whole node, and those of its parts, want the same cores and memory.
         first, *others = self._slots
         if self._node.whole and found[0].provision is self._node.whole:
@@ -162,7 +163,6 @@ class Booter:
                 slot.publish("idle")
         elif self._node.whole and first.guest and first.guest.plan.serves_all:
             await self._empty(first)
-        self._booted.clear()
         await together(map(self._ready, found))
 
     async def _boot(self) -> list[Assignment]:

@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple, Protocol
 
 from osvhpc.batch.shapes import Shape
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests.plan import GuestPlan, GuestRequest
+from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.provision import Provision
@@ -194,6 +194,8 @@ class GuestSlot:
             process = self._owner.take_preboot(plan.machine) or Process(plan.machine, self.folder)
             try:
                 guest = await self._boot_once(request, plan, process, shape)
+            except ReplanError:
+                raise
             except OsvhpcError:
                 if process.booted:
                     process.booted.unlink(missing_ok=True)  # damaged, or saved with other firmware
