@@ -7,11 +7,13 @@
 
 #define MAX_HEAD (64 * 1024)
 #define MAX_BODY (64 * 1024 * 1024)
+#define MAX_PARAMETERS (1 << 20)
 
 struct head {
     char *method, *target;
     const char *authorization, *content_type;
     uint64_t content_length;
+    bool has_length;
 };
 
 void json_string(struct buffer *buffer, const char *text)
@@ -88,16 +90,38 @@ static char *decode(char *text, bool plus_is_space)
     return text;
 }
 
-static void add_parameters(struct request *request, char *form)
+/* False if there are too many. */
+static bool add_parameters(struct request *request, char *form)
 {
     for (char *value; (value = strsep(&form, "&"));) {
+        if (!*value)
+            continue;
+        if (request->parameter_count == MAX_PARAMETERS)
+            return false;
         char *name = strsep(&value, "=");
         size_t index = request->parameter_count++;
-        if (index % 64 == 0)
-            request->parameters = resize(request->parameters, (index + 64) * sizeof(struct parameter));
+        if (!(index & (index - 1))) /* the list doubles at each power of two */
+            request->parameters = resize(request->parameters, (2 * index + 1) * sizeof(struct parameter));
         request->parameters[index] =
             (struct parameter){decode(name, true), value ? decode(value, true) : ""};
     }
+    return true;
+}
+
+static char *trim(char *text)
+{
+    text += strspn(text, " \t");
+    for (char *end = text + strlen(text); end > text && strchr(" \t", end[-1]);)
+        *--end = 0;
+    return text;
+}
+
+/* A length that might be misread would turn part of the body into the next request. */
+static bool parse_length(const char *text, struct head *head)
+{
+    const char *end = head->has_length ? NULL : parse_number(text, &head->content_length);
+    head->has_length = true;
+    return end && !*end;
 }
 
 static bool parse_head(char *text, struct head *head)
@@ -110,16 +134,16 @@ static bool parse_head(char *text, struct head *head)
     for (char *value; (value = strsep(&text, "\r"));) {
         value += *value == '\n';
         const char *name = strsep(&value, ":");
-        if (!value)
+        if (!value || strpbrk(name, " \t"))
             return false;
-        value += strspn(value, " \t");
+        value = trim(value);
         if (!strcasecmp(name, "authorization"))
             head->authorization = value;
         else if (!strcasecmp(name, "content-type"))
             head->content_type = value;
         else if (!strcasecmp(name, "transfer-encoding"))
             return false;
-        else if (!strcasecmp(name, "content-length") && !parse_number(value, &head->content_length))
+        else if (!strcasecmp(name, "content-length") && !parse_length(value, head))
             return false;
     }
     return head->content_length <= MAX_BODY;
@@ -153,22 +177,26 @@ static void dispatch(struct head *head, struct buffer *body, const struct route 
 {
     struct request request = {.method = head->method, .content_type = head->content_type,
                               .body = body->data, .body_size = body->size};
+    /* A copy, since decoding changes it, and curl gives this type also to a file that it uploads. */
+    char *form = duplicate(after(head->content_type, "application/x-www-form-urlencoded") ? body->data : "");
+    bool has_nul = strstr(head->target, "%00") || strstr(form, "%00"); /* it would cut a text short */
     char *query = head->target;
     const char *path = decode(strsep(&query, "?"), false);
-    add_parameters(&request, query);
-    if (after(head->content_type, "application/x-www-form-urlencoded"))
-        add_parameters(&request, body->data);
+    bool sound = !has_nul && add_parameters(&request, query) && add_parameters(&request, form);
 
     const struct route *found = NULL;
     for (; *tables && !found; tables++)
         for (const struct route *route = *tables; route->path && !found; route++)
             if (!strcmp(route->method, head->method) && (request.rest = match(route->path, path)))
                 found = route;
-    if (found)
+    if (!sound)
+        http_fail(response, 400, "the path or a field holds %00, or there are more than 1048576 fields");
+    else if (found)
         found->handle(&request, response);
     else
         http_fail(response, 404, "no such route");
     free(request.parameters);
+    free(form);
 }
 
 static bool fill(struct stream *stream, struct buffer *input)
@@ -210,21 +238,24 @@ static bool respond(struct stream *stream, const struct response *response)
 static bool serve_one(struct stream *stream, struct buffer *input,
                       const struct route *const *tables, const char *secret)
 {
-    const char *end;
-    while (!input->size || !(end = memmem(input->data, input->size, "\r\n\r\n", 4)))
-        if (input->size > MAX_HEAD || !fill(stream, input))
+    const char *end = NULL;
+    while (!input->size || (!(end = memmem(input->data, LESSER(input->size, MAX_HEAD), "\r\n\r\n", 4)) &&
+                            input->size < MAX_HEAD))
+        if (!fill(stream, input))
             return false;
     struct buffer text = {0}, body = {0};
-    buffer_add(&text, input->data, end - input->data);
-    buffer_drop(input, text.size + 4);
+    if (end) {
+        buffer_add(&text, input->data, end - input->data);
+        buffer_drop(input, text.size + 4);
+    }
 
     struct head head = {.authorization = "", .content_type = ""};
     struct response response = {.status = 200, .content_type = "application/json"};
-    bool sound = parse_head(text.data, &head);
+    bool sound = end && strlen(text.data) == text.size && parse_head(text.data, &head);
     bool allowed = sound && authorized(head.authorization, secret);
     bool whole = !sound || take(stream, input, head.content_length, allowed ? &body : NULL);
     if (!sound)
-        http_fail(&response, 400, "malformed request, or a body without a length or above 64 MiB");
+        http_fail(&response, 400, "malformed request, a head above 64 KiB, or a body without a length or above 64 MiB");
     else if (!allowed)
         http_fail(&response, 401, "the job's secret is missing or wrong");
     else if (whole)
