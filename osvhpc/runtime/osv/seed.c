@@ -12,7 +12,8 @@
 #define LARGEST_FILE (16 << 20)
 #define MOST_DISKS 16
 enum { PRIMARY = 1, JOLIET = 2, LABEL_AT = 40, ROOT_AT = 156 };
-enum { EXTENT_AT = 2, SIZE_AT = 10, NAME_SIZE_AT = 32, NAME_AT = 33 };
+enum { EXTENT_AT = 2, SIZE_AT = 10, FLAGS_AT = 25, NAME_SIZE_AT = 32, NAME_AT = 33 };
+enum { IS_FOLDER = 2 };
 
 static uint32_t number_at(const uint8_t *data)
 {
@@ -36,14 +37,15 @@ static void read_file(int disk, const uint8_t *record, struct buffer *out)
     }
 }
 
-/* Rock Ridge's name if there is one, else the record's own, less its version. */
+/* Rock Ridge's name if there is one, else the record's own, less its version and a last dot. */
 static void name_of(const uint8_t *record, bool wide, char name[256])
 {
     unsigned size = record[NAME_SIZE_AT], count = 0;
     for (unsigned at = wide; at < size; at += 1 + wide)
         name[count++] = record[NAME_AT + at];
     name[count] = 0;
-    name[strcspn(name, ".;")] = 0;
+    count = strcspn(name, ";");
+    name[count - (count && name[count - 1] == '.')] = 0;
     for (unsigned at = NAME_AT + (size | 1); at + 5 <= *record && record[at + 2] >= 4; at += record[at + 2])
         if (!memcmp(record + at, "NM", 2) && record[at + 2] >= 5 && at + record[at + 2] <= *record)
             snprintf(name, 256, "%.*s", record[at + 2] - 5, record + at + 5);
@@ -60,12 +62,14 @@ static void search(int disk, const uint8_t *descriptor, struct buffer *user_data
             at += SECTOR - at % SECTOR;
             continue;
         }
+        at += *record;
+        if (record[FLAGS_AT] & IS_FOLDER)
+            continue;
         name_of(record, *descriptor == JOLIET, name);
         if (!strcasecmp(name, "user-data") || !strcmp(name, "USER_DAT") || !strcmp(name, "USER_DATA"))
             read_file(disk, record, user_data);
         if (!strcasecmp(name, "meta-data") || !strcmp(name, "META_DAT") || !strcmp(name, "META_DATA"))
             read_file(disk, record, meta_data);
-        at += *record;
     }
     buffer_free(&folder);
 }
