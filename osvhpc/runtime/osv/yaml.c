@@ -1,3 +1,4 @@
+/* OSv has no cloud-init, and a guest has no YAML library, so this reads a seed disk's files. */
 #include "yaml.h"
 
 #include <stdlib.h>
@@ -40,6 +41,12 @@ static int column(const struct reader *in)
     return *in->at ? in->at - start : -1;
 }
 
+/* "---" starts a document and "..." ends one, but only as the first word of a line. */
+static bool at_marker(const struct reader *in, const char *marker)
+{
+    return after(in->at, marker) && is_blank(in->at[3]) && !column(in);
+}
+
 static void skip(struct reader *in)
 {
     while (*(in->at += strspn(in->at, " \t\n")) == '#')
@@ -73,12 +80,13 @@ static void fold(struct reader *in, struct buffer *text)
 
 static void read_escape(struct reader *in, struct buffer *text)
 {
-    static const char names[] = "0abtnvfre \"/\\", meanings[] = "\0\a\b\t\n\v\f\r\033 \"/\\", digits[] = "0123456789abcdef";
+    static const char names[] = "abtnvfre \"/\\", meanings[] = "\a\b\t\n\v\f\r\033 \"/\\", digits[] = "0123456789abcdef";
     const char *known = *++in->at ? strchr(names, *in->at) : NULL;
     int count = *in->at == 'x' ? 2 : *in->at == 'u' ? 4 : *in->at == 'U' ? 8 : 0;
     uint32_t code = 0;
-    if (*in->at == '\n') {
-        in->at += 1 + strspn(in->at + 1, " \t");
+    if (*in->at == '\n') { /* this break is dropped, but not the empty lines after it */
+        while (*(in->at += 1 + strspn(in->at + 1, " \t")) == '\n')
+            buffer_add(text, "\n", 1);
         return;
     }
     if (known) {
@@ -87,10 +95,12 @@ static void read_escape(struct reader *in, struct buffer *text)
         return;
     }
     for (int i = 1; i <= count; i++) {
-        if (!in->at[i] || !(known = strchr(digits, in->at[i] | 0x20)))
+        if (in->at[i] < '0' || !(known = strchr(digits, in->at[i] | 0x20)))
             return fail(in, "an escape lacks its digits");
         code = code << 4 | (known - digits);
     }
+    if (*in->at == '0' || (count && !code))
+        return fail(in, "text cannot hold a NUL; use base64");
     if (!count || code > 0x10ffff)
         return fail(in, "unknown escape; use single quotes");
     in->at += count + 1;
@@ -127,7 +137,7 @@ static struct yaml *read_scalar(struct reader *in, int outer, bool in_flow)
         read_quoted(in, &node->text);
         return node;
     }
-    if (*in->at && (strchr("&*!%@`", *in->at) || (*in->at == '?' && is_blank(in->at[1]))))
+    if (*in->at && (strchr("&*!%@`", *in->at) || (*in->at == '?' && (in_flow || is_blank(in->at[1])))))
         fail(in, "anchors, tags and complex keys are not read; quote the value if it is text");
     while (!ends_plain(in->at, in_flow)) {
         struct reader ahead = *in;
@@ -157,7 +167,7 @@ static struct yaml *read_block(struct reader *in, int outer)
         int spaces = strspn(line, " "), size = strcspn(line, "\n");
         breaks++;
         if (spaces < size && indent < 0)
-            indent = GREATER(spaces, outer + 1);
+            indent = GREATER(spaces, GREATER(outer, 0) + 1);
         if (spaces < size && spaces < indent)
             break;
         in->at = line + size;
@@ -194,9 +204,15 @@ static struct yaml *read_flow(struct reader *in)
     if (++in->depth > DEEPEST)
         fail(in, "it is nested too deeply");
     for (; skip(in), *in->at && *in->at != close; slot = &(*slot)->next) {
+        if (*in->at == ',')
+            fail(in, "nothing stands before this comma");
         *slot = read_flow(in);
         if (node->kind == YAML_MAP) {
             char *key = (*slot)->text.data;
+            if ((*slot)->kind > YAML_TEXT)
+                fail(in, "a key must be text");
+            if (yaml_find(node, key))
+                fail(in, "a key comes twice");
             (*slot = take_colon(in) ? read_flow(in) : create(in, YAML_NOTHING))->key = key;
         }
         if (skip(in), *in->at != close)
@@ -227,7 +243,7 @@ static struct yaml *read_collection(struct reader *in, int indent, struct yaml *
         slot = &(*slot)->next;
         if (skip(in), column(in) > indent)
             fail(in, "this is indented wrongly, or needs quotes");
-        if (column(in) < indent || (!key && !at_dash(in)) || (!indent && after(in->at, "...")))
+        if (column(in) < indent || (!key && !at_dash(in)) || at_marker(in, "...") || at_marker(in, "---"))
             break;
         if (key && (key = read_scalar(in, INT32_MAX, false), !take_colon(in)))
             fail(in, "a key and a colon are expected here");
@@ -244,7 +260,7 @@ static struct yaml *read_value(struct reader *in, int outer, bool under_key)
     bool beside_key = under_key && line == line_of(in);
     if (*in->at && at_dash(in) && !beside_key && indent > outer - under_key)
         return read_collection(in, indent, NULL);
-    if (indent <= outer)
+    if (indent <= outer || at_marker(in, "..."))
         return create(in, YAML_NOTHING);
     if (*in->at == '[' || *in->at == '{')
         return read_flow(in);
@@ -266,11 +282,14 @@ struct yaml *yaml_parse(const char *text, int *line, const char **problem)
             *to++ = *from == '\r' ? '\n' : *from;
     *to = 0;
     struct reader in = {.start = clean, .at = clean, .counted = clean, .line = 1};
-    if (skip(&in), after(in.at, "---") && is_blank(in.at[3]))
+    if (skip(&in), at_marker(&in, "---"))
         in.at += 3;
     struct yaml *root = read_value(&in, -1, false);
-    if (skip(&in), *in.at && !after(in.at, "..."))
-        fail(&in, "this is indented wrongly");
+    bool ended = (skip(&in), at_marker(&in, "..."));
+    if (ended)
+        in.at += 3;
+    if (skip(&in), *in.at)
+        fail(&in, ended || at_marker(&in, "---") ? "only one document is read" : "this is indented wrongly");
     free(clean);
     *line = in.problem_line;
     return (*problem = in.problem) ? NULL : root;
