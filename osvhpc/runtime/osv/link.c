@@ -10,6 +10,8 @@
 #include "port.h"
 
 #define PATIENT_TICKS 1000000 /* about as long as an interrupt would take */
+#define LARGEST_MESSAGE (8 << 20) /* six buffers of 1 MiB, and a struct stat */
+#define MOST_HOST_DESCRIPTORS (1 << 20)
 
 struct pending {
     struct pending *next;
@@ -80,7 +82,7 @@ static void handle_message(struct link *link, const struct wire_message *message
         task_wake(link->rank->supervisor);
     } else {
         for (struct pending *call = link->pending; call; call = call->next) {
-            if (call->tag != message->subject)
+            if (call->tag != message->subject || call->answered)
                 continue;
             call->answered = true;
             call->result = message->value;
@@ -93,7 +95,27 @@ static void handle_message(struct link *link, const struct wire_message *message
     buffer_free(data);
 }
 
-static void take_in(struct link *link, struct arriving *next, const char *data, size_t size)
+static bool is_sound(const struct wire_message *message)
+{
+    if (message->kind == MESSAGE_READY)
+        return !message->size && (uint64_t)message->subject < MOST_HOST_DESCRIPTORS;
+    if (message->kind == MESSAGE_SIGNAL)
+        return message->size == sizeof(struct signalfd_siginfo);
+    return message->kind == MESSAGE_REPLY && message->size <= LARGEST_MESSAGE;
+}
+
+static void break_off(struct link *link)
+{
+    pthread_mutex_lock(&link->lock);
+    link->broken = true;
+    for (struct pending *call = link->pending; call; call = call->next)
+        task_wake(call->task);
+    task_wake(link->rank->supervisor);
+    pthread_mutex_unlock(&link->lock);
+}
+
+/* False once a malformed message has come, since the start of the next one is then unknown. */
+static bool take_in(struct link *link, struct arriving *next, const char *data, size_t size)
 {
     for (size_t part; size; size -= part, data += part) {
         if (next->header_size < sizeof next->message) {
@@ -101,6 +123,10 @@ static void take_in(struct link *link, struct arriving *next, const char *data, 
             memcpy((char *)&next->message + next->header_size, data, part);
             if ((next->header_size += part) < sizeof next->message)
                 continue;
+            if (!is_sound(&next->message)) {
+                next->header_size = 0;
+                return false;
+            }
             next->data.capacity = next->message.size + 1;
             next->data.data = resize(NULL, next->data.capacity);
         } else {
@@ -112,20 +138,14 @@ static void take_in(struct link *link, struct arriving *next, const char *data, 
             next->header_size = 0;
         }
     }
+    return true;
 }
 
 static void receive(void *owner, const void *data, size_t size)
 {
     struct link *link = owner;
-    if (!data) {
-        pthread_mutex_lock(&link->lock);
-        link->broken = true;
-        for (struct pending *call = link->pending; call; call = call->next)
-            task_wake(call->task);
-        task_wake(link->rank->supervisor);
-        pthread_mutex_unlock(&link->lock);
-    }
-    take_in(link, &link->arriving, data, size);
+    if (!data || link_broken(link) || !take_in(link, &link->arriving, data, size))
+        break_off(link);
 }
 
 struct link *link_open(struct rank *rank, unsigned port)
@@ -189,6 +209,15 @@ void host_tell(struct link *link, const struct host_call *call)
         alone_hear(link->rank, call);
 }
 
+static void read_box(struct link *link, const struct wire_box *box)
+{
+    struct arriving next = {0};
+    uint32_t size = *(const volatile uint32_t *)&box->size;
+    if (!take_in(link, &next, box->messages, LESSER(size, sizeof box->messages)) || next.header_size)
+        break_off(link);
+    buffer_free(&next.data);
+}
+
 /* Watches the box for a moment. If the reply is not there by then, it will come down the line. */
 static void call_boxed(struct link *link, const struct host_call *call, uint32_t tag, struct wire_box *box)
 {
@@ -201,7 +230,7 @@ static void call_boxed(struct link *link, const struct host_call *call, uint32_t
         continue;
     pthread_mutex_lock(&link->rank->lock);
     if (*answered == tag && window_box(link->rank, link->port))
-        take_in(link, &(struct arriving){0}, box->messages, LESSER(box->size, sizeof box->messages));
+        read_box(link, box);
     else
         host_tell(link, &(struct host_call){.number = CALL_REPEAT, .arg = {VALUE(tag)}});
     link->box_taken = false;
@@ -209,8 +238,10 @@ static void call_boxed(struct link *link, const struct host_call *call, uint32_t
 
 static long unpack_reply(struct task *task, const struct host_call *call, struct pending *reply)
 {
-    const char *from = reply->data.data;
+    const char *from = reply->data.data, *end = from + reply->data.size;
     if (call->opened) {
+        if (reply->data.size < sizeof *call->opened)
+            return -EIO;
         memcpy(call->opened, from, sizeof *call->opened);
         from += sizeof *call->opened;
     }
@@ -219,6 +250,8 @@ static long unpack_reply(struct task *task, const struct host_call *call, struct
         size_t size = arg->output_size;
         if (call->trimmed == i + 1)
             size = LESSER(size, (size_t)reply->result);
+        if (size > (size_t)(end - from))
+            return -EIO;
         if (arg->in_rank && copy_out(task, (uint64_t)arg->output, from, size))
             return -EFAULT;
         if (!arg->in_rank && size)
