@@ -6,6 +6,7 @@
 
 #define MAX_DESCRIPTORS (1 << 20)
 #define CHANGEABLE_FLAGS (O_APPEND | O_NONBLOCK)
+#define CLOSE_RANGE_ALONE 2 /* CLOSE_RANGE_UNSHARE */
 #define CLOSE_RANGE_ON_EXEC 4
 
 struct file *file_create(enum file_kind kind, int flags)
@@ -105,6 +106,10 @@ static long sys_close(struct task *task, const uint64_t *arg)
 
 static long sys_close_range(struct task *task, const uint64_t *arg)
 {
+    if ((unsigned)arg[0] > (unsigned)arg[1] || (unsigned)arg[2] & ~(CLOSE_RANGE_ALONE | CLOSE_RANGE_ON_EXEC))
+        return -EINVAL;
+    if (arg[2] & CLOSE_RANGE_ALONE && task->rank->tasks->next)
+        return rank_refuse(task->rank, "close_range with a table of one thread's own");
     for (unsigned fd = arg[0]; fd <= (unsigned)arg[1] && fd < task->rank->descriptor_count; fd++) {
         if (arg[2] & CLOSE_RANGE_ON_EXEC)
             task->rank->descriptors[fd].close_on_exec = true;
@@ -136,10 +141,10 @@ static long sys_dup(struct task *task, const uint64_t *arg)
 static long sys_dup3(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_peek(task->rank, arg[0]);
+    if ((int)arg[0] == (int)arg[1] || (int)arg[2] & ~O_CLOEXEC)
+        return -EINVAL;
     if (!file || (unsigned)arg[1] >= MAX_DESCRIPTORS)
         return -EBADF;
-    if ((int)arg[0] == (int)arg[1])
-        return -EINVAL;
     file->references++;
     replace(task, arg[1], file, arg[2] & O_CLOEXEC);
     return (int)arg[1];
@@ -147,8 +152,9 @@ static long sys_dup3(struct task *task, const uint64_t *arg)
 
 static long sys_dup2(struct task *task, const uint64_t *arg)
 {
-    long result = sys_dup3(task, (uint64_t[]){arg[0], arg[1], 0});
-    return result == -EINVAL ? (int)arg[1] : result;
+    if ((int)arg[0] == (int)arg[1])
+        return file_peek(task->rank, arg[0]) ? (int)arg[1] : -EBADF;
+    return sys_dup3(task, (uint64_t[]){arg[0], arg[1], 0});
 }
 
 static long set_flags(struct task *task, struct file *file, int flags)
@@ -184,6 +190,8 @@ static long sys_fcntl(struct task *task, const uint64_t *arg)
     switch (command) {
     case F_DUPFD:
     case F_DUPFD_CLOEXEC:
+        if ((unsigned)arg[2] >= MAX_DESCRIPTORS)
+            return -EINVAL;
         return duplicate_from(task, fd, arg[2], command == F_DUPFD_CLOEXEC);
     case F_GETFD:
         return task->rank->descriptors[fd].close_on_exec;

@@ -6,6 +6,7 @@
 #include "memory.h"
 
 #define MOST_EVENTS 256
+#define LONGEST_CHAIN 5 /* of epolls inside one another, as on Linux */
 
 struct interest {
     struct interest *next;
@@ -71,6 +72,8 @@ void epoll_forget(struct rank *rank, struct file *file)
 
 static long sys_epoll_create1(struct task *task, const uint64_t *arg)
 {
+    if ((int)arg[0] & ~EPOLL_CLOEXEC)
+        return -EINVAL;
     struct file *epoll = file_create(FILE_EPOLL, O_RDWR);
     epoll->next_epoll = task->rank->epolls;
     task->rank->epolls = epoll;
@@ -82,6 +85,25 @@ static long sys_epoll_create(struct task *task, const uint64_t *arg)
     return (int)arg[0] > 0 ? sys_epoll_create1(task, (uint64_t[]){0}) : -EINVAL;
 }
 
+/* Whether a chain of more than MOST epolls starts at FILE. A ring is an endless chain. */
+static bool nests_deeper(const struct file *file, int most)
+{
+    if (file->kind != FILE_EPOLL)
+        return false;
+    const struct interest *interest = file->interests;
+    while (most && interest && !nests_deeper(interest->file, most - 1))
+        interest = interest->next;
+    return !most || interest;
+}
+
+static bool any_nests_too_deep(const struct rank *rank)
+{
+    const struct file *epoll = rank->epolls;
+    while (epoll && !nests_deeper(epoll, LONGEST_CHAIN))
+        epoll = epoll->next_epoll;
+    return epoll;
+}
+
 static long sys_epoll_ctl(struct task *task, const uint64_t *arg)
 {
     struct file *epoll = file_get(task, arg[0]), *file = file_get(task, arg[2]);
@@ -89,7 +111,8 @@ static long sys_epoll_ctl(struct task *task, const uint64_t *arg)
     struct epoll_event event;
     if (!epoll || !file)
         return -EBADF;
-    if (epoll->kind != FILE_EPOLL || epoll == file)
+    if (epoll->kind != FILE_EPOLL || epoll == file ||
+        (operation != EPOLL_CTL_ADD && operation != EPOLL_CTL_MOD && operation != EPOLL_CTL_DEL))
         return -EINVAL;
     if (file->kind == FILE_HOST && !file_can_wait(file))
         return -EPERM;
@@ -108,6 +131,10 @@ static long sys_epoll_ctl(struct task *task, const uint64_t *arg)
         interest = allocate(sizeof *interest);
         *interest = (struct interest){.next = epoll->interests, .fd = fd, .file = file, .event = event};
         epoll->interests = interest;
+        if (file->kind == FILE_EPOLL && any_nests_too_deep(task->rank)) {
+            remove_interests(epoll, file, fd);
+            return -ELOOP;
+        }
         link_wake_pollers(task->rank->link);
     }
     return 0;
@@ -152,7 +179,8 @@ static long sys_epoll_wait(struct task *task, const uint64_t *arg)
 
 static long sys_epoll_pwait(struct task *task, const uint64_t *arg)
 {
-    return signal_mask_for_call(task, arg[4]) ?: sys_epoll_wait(task, arg);
+    /* With no time to wait, Linux lets no signal in. */
+    return signal_mask_for_call(task, (int)arg[3] ? arg[4] : 0) ?: sys_epoll_wait(task, arg);
 }
 
 const struct call epoll_calls[] = {

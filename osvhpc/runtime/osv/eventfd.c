@@ -38,6 +38,8 @@ long eventfd_transfer(struct task *task, struct file *file, void *data, size_t s
 
 static long sys_eventfd2(struct task *task, const uint64_t *arg)
 {
+    if ((int)arg[1] & ~(EFD_NONBLOCK | EFD_SEMAPHORE | EFD_CLOEXEC))
+        return -EINVAL;
     struct file *file = file_create(FILE_EVENTFD, O_RDWR | (arg[1] & EFD_NONBLOCK));
     file->counter = (unsigned)arg[0];
     file->semaphore = arg[1] & EFD_SEMAPHORE;

@@ -11,6 +11,8 @@
 #define LOW_SPACE_END 0x40000000UL
 #define HEAP_SIZE (16UL << 30) /* beyond it, malloc turns to mmap */
 #define READ_WRITE (PROT_READ | PROT_WRITE)
+#define KNOWN_PROTECTION (READ_WRITE | PROT_EXEC | PROT_GROWSDOWN | 8 /* PROT_SEM */)
+#define LAST_ADVICE 21 /* MADV_PAGEOUT */
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
 uint64_t memory_total(void)
@@ -111,8 +113,9 @@ long memory_map(struct task *task, uint64_t address, uint64_t size, int protecti
         return -ENOMEM;
     if (file && (error = check_file(task, file, protection, flags & MAP_SHARED, size)))
         return error;
-    if (shared && !fixed && across_wanted(task, file))
-        return across_map(task, file, offset, size);
+    if (shared && across_wanted(task, file))
+        return fixed ? rank_refuse(task->rank, "mmap at a fixed address of a file that guests share")
+                     : across_map(task, file, offset, size);
     if ((error = shared ? shared_attach(task, file, offset, size, &region.attachment)
                  : copied ? shared_save(task, file) : 0))
         return error;
@@ -186,14 +189,16 @@ static long sys_munmap(struct task *task, const uint64_t *arg)
 
 static long sys_mprotect(struct task *task, const uint64_t *arg)
 {
-    return memory_protect(task, arg[0], arg[1], arg[2]);
+    return arg[2] & ~KNOWN_PROTECTION ? -EINVAL : memory_protect(task, arg[0], arg[1], arg[2]);
 }
 
 static long sys_mremap(struct task *task, const uint64_t *arg)
 {
     uint64_t from = arg[0], old_size = ROUND_UP(arg[1], PAGE), size = ROUND_UP(arg[2], PAGE);
     bool fixed = arg[3] & MREMAP_FIXED;
-    if (from % PAGE || !size)
+    if (from % PAGE || !size || size >> 47 || arg[3] & ~(MREMAP_MAYMOVE | MREMAP_FIXED))
+        return -EINVAL;
+    if (fixed && (!(arg[3] & MREMAP_MAYMOVE) || (arg[4] < from + old_size && from < arg[4] + size)))
         return -EINVAL;
     if (!old_size || !rank_owns(task->rank, from, old_size, PROT_NONE))
         return -EFAULT;
@@ -249,16 +254,28 @@ static long sys_brk(struct task *task, const uint64_t *arg)
     return rank->heap_end = end;
 }
 
+/* Later advice, such as MADV_GUARD_INSTALL, has effects. Its users fall back when it is unknown. */
+static bool is_known_advice(unsigned advice)
+{
+    return advice <= MADV_DONTNEED || (advice >= MADV_FREE && advice <= LAST_ADVICE);
+}
+
 static long sys_madvise(struct task *task, const uint64_t *arg)
 {
     uint64_t start = arg[0], end = start + ROUND_UP(arg[1], PAGE);
-    if (start % PAGE)
+    int advice = arg[2];
+    if (start % PAGE || !is_known_advice(advice))
         return -EINVAL;
     if (!rank_owns(task->rank, start, end - start, PROT_NONE))
         return -ENOMEM;
-    for (struct region *region; arg[2] == MADV_DONTNEED && start < end; start = region->end)
+    if (advice == MADV_REMOVE) /* as on a file system that cannot punch holes */
+        return -EOPNOTSUPP;
+    for (struct region *region; advice == MADV_DONTNEED && start < end; start = region->end) {
         if ((region = region_at(task->rank, start))->anonymous)
             madvise((void *)start, LESSER(region->end, end) - start, MADV_DONTNEED);
+        else if (!region->attachment && region->protection & PROT_WRITE) /* Linux would read it anew */
+            return rank_refuse(task->rank, "MADV_DONTNEED on a writable private file mapping");
+    }
     return 0;
 }
 
@@ -278,6 +295,8 @@ static long sys_msync(struct task *task, const uint64_t *arg)
 
 static long sys_mincore(struct task *task, const uint64_t *arg)
 {
+    if (arg[0] % PAGE)
+        return -EINVAL;
     if (!rank_owns(task->rank, arg[0], arg[1], PROT_NONE))
         return -ENOMEM;
     if (!rank_owns(task->rank, arg[2], ROUND_UP(arg[1], PAGE) / PAGE, PROT_WRITE))

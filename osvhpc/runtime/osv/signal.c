@@ -9,6 +9,9 @@
     (SIGNAL_BIT(SIGCHLD) | SIGNAL_BIT(SIGURG) | SIGNAL_BIT(SIGWINCH) | SIGNAL_BIT(SIGCONT))
 #define STOPPING \
     (SIGNAL_BIT(SIGSTOP) | SIGNAL_BIT(SIGTSTP) | SIGNAL_BIT(SIGTTIN) | SIGNAL_BIT(SIGTTOU))
+#define SYNCHRONOUS \
+    (SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) | SIGNAL_BIT(SIGTRAP) | \
+     SIGNAL_BIT(SIGFPE) | SIGNAL_BIT(SIGSYS))
 #define SYSCALL_SIZE 2
 
 struct queued_signal {
@@ -28,6 +31,8 @@ static bool take_from(struct queued_signal **queue, uint64_t set, siginfo_t *inf
 {
     if (!(set &= queued(*queue)))
         return false;
+    if (set & SYNCHRONOUS) /* a fault goes first, so that its frame shows where it happened */
+        set &= SYNCHRONOUS;
     while ((*queue)->info.si_signo != __builtin_ffsl(set))
         queue = &(*queue)->next;
     struct queued_signal *found = *queue;
@@ -78,6 +83,8 @@ void signal_send(struct rank *rank, struct task *task, const siginfo_t *info)
     int number = info->si_signo;
     struct queued_signal **queue = task ? &task->signals : &rank->signals;
     struct task *judge = task ? task : rank->tasks;
+    if (number < 1 || number > 64) /* it may have come from outside the guest */
+        return;
     if (number == SIGKILL)
         rank_end(rank, SIGKILL);
     if (!judge || (ignored(rank, number) && !(judge->blocked & SIGNAL_BIT(number))))
@@ -159,11 +166,20 @@ static void settle_call(struct task *task, long call, const struct signal_action
     }
 }
 
+static void restore_mask(struct task *task)
+{
+    if (task->restore_mask)
+        signal_set_mask(task, task->mask_to_restore);
+    task->restore_mask = false;
+}
+
 /* CALL is the system call that the task returns from, or negative. */
 void signal_deliver(struct task *task, long call)
 {
     struct rank *rank = task->rank;
     siginfo_t info;
+    if ((long)task->cpu.regs.rax > 0) /* a wait that found something ready lets no signal in */
+        restore_mask(task);
     while (!rank->ending) {
         task->cpu.attention = 0;
         if (!take(task, ~task->blocked, &info))
@@ -189,17 +205,14 @@ void signal_deliver(struct task *task, long call)
         }
     }
     settle_call(task, call, NULL);
-    if (task->restore_mask) {
-        task->restore_mask = false;
-        signal_set_mask(task, task->mask_to_restore);
-    }
+    restore_mask(task);
 }
 
 static long sys_rt_sigaction(struct task *task, const uint64_t *arg)
 {
     struct rank *rank = task->rank;
     int number = arg[0];
-    if (number < 1 || number > 64 || (arg[1] && SIGNAL_BIT(number) & UNBLOCKABLE))
+    if (number < 1 || number > 64 || arg[3] != sizeof(uint64_t) || (arg[1] && SIGNAL_BIT(number) & UNBLOCKABLE))
         return -EINVAL;
     struct signal_action *action = &rank->actions[number - 1], old = *action;
     if (arg[1] && copy_in(task, action, arg[1], sizeof *action))
@@ -216,6 +229,8 @@ static long sys_rt_sigprocmask(struct task *task, const uint64_t *arg)
 {
     uint64_t old = task->blocked, set;
     int how = arg[0];
+    if (arg[3] != sizeof set)
+        return -EINVAL;
     if (arg[1]) {
         if (copy_in(task, &set, arg[1], sizeof set))
             return -EFAULT;
@@ -242,7 +257,7 @@ static long sys_pause(struct task *task, const uint64_t *arg)
 
 static long sys_rt_sigsuspend(struct task *task, const uint64_t *arg)
 {
-    return signal_mask_for_call(task, arg[0]) ?: sys_pause(task, arg);
+    return arg[0] ? signal_mask_for_call(task, arg[0]) ?: sys_pause(task, arg) : -EFAULT;
 }
 
 static long sys_rt_sigtimedwait(struct task *task, const uint64_t *arg)
