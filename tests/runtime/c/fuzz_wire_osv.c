@@ -1,0 +1,67 @@
+/* The input is what a proxy says to an OSv rank that has made one call, with tag 1, before it hangs
+ * up. The first byte chooses the call's shape, and whether the rest comes through the mailbox. */
+#include "fuzz.h"
+
+enum { TRIMMED = 1, OPENS = 2, BOXED = 4, BYTEWISE = 8 };
+#define OUTPUT_SIZE 16
+
+static port_receiver *receiver;
+static void *owner;
+static const char *input;
+static size_t input_size;
+static int shape;
+static struct wire_box box;
+
+bool port_open(unsigned number, port_receiver *its_receiver, void *its_owner)
+{
+    receiver = its_receiver;
+    owner = its_owner;
+    return number;
+}
+
+void port_close(unsigned number)
+{
+    (void)number;
+}
+
+struct wire_box *window_box(struct rank *rank, unsigned port)
+{
+    (void)rank, (void)port;
+    return shape & BOXED ? &box : NULL;
+}
+
+void port_write(unsigned number, const void *data, size_t size)
+{
+    (void)number, (void)data, (void)size;
+    if (shape & BOXED) {
+        box = (struct wire_box){.tag = 1, .size = input_size};
+        memcpy(box.messages, input, LESSER(input_size, sizeof box.messages));
+    }
+    for (size_t at = 0, part = shape & BYTEWISE ? 1 : input_size; !(shape & BOXED) && at < input_size; at += part)
+        receiver(owner, input + at, part);
+    receiver(owner, NULL, 0);
+}
+
+void parse(const char *data, size_t size, struct buffer *description)
+{
+    char output[OUTPUT_SIZE] = "";
+    struct stat status;
+    siginfo_t info;
+    if (!size)
+        return;
+    shape = *data;
+    input = data + 1;
+    input_size = size - 1;
+    struct task *task = fake_rank_start();
+    long result = host_call(task, &(struct host_call){
+        .number = SYS_read, .trimmed = shape & TRIMMED ? 2 : 0, .opened = shape & OPENS ? &status : NULL,
+        .arg = {VALUE(0), OUTPUT(output, sizeof output)}});
+    buffer_print(description, "%ld [%.*s]", result, OUTPUT_SIZE, output);
+    while (link_take_signal(task->rank->link, &info)) {
+        buffer_print(description, " signal %d", info.si_signo);
+        signal_send(task->rank, NULL, &info);
+    }
+    if (link_events(task->rank->link, 3, NULL))
+        buffer_print(description, " ready %d", link_events(task->rank->link, 3, NULL));
+    fake_rank_end(task);
+}

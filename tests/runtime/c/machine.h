@@ -1,0 +1,21 @@
+/* What a script runs on: Linux itself (on_linux.c), or the OSv runtime (on_runtime.c). */
+#pragma once
+
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+void machine_start(void);
+/* Makes a system call, and runs the handlers of the signals that its return delivers. */
+long machine_call(long number, const uint64_t arg[6]);
+/* Writes to memory as an instruction does, with a signal if that is not allowed. */
+void machine_store(uint64_t address, uint64_t value);
+/* Sends a signal from outside the process. Another thread calls this. */
+void machine_signal(int number);
+/* Tells what the page tables really allow at an address. */
+void machine_check_access(uint64_t address, bool readable, bool writable);
+void machine_end(void);
+
+/* script.c: the one signal handler, and the code that it returns to. */
+void on_signal(int number, siginfo_t *info, void *context);
+void return_from_signal(void);

@@ -1,0 +1,138 @@
+/* Runs a script on the OSv runtime. This stands for the CPU: it enters the runtime with a system
+ * call or a fault, and goes on wherever the runtime then points the registers. */
+#include "machine.h"
+#include "runtime.h"
+
+#define STACK_SIZE (1UL << 20)
+#define SSE_IN_USE 2
+#define SYSCALL_SIZE 2
+#define INSTRUCTION 0x1000 /* the address that the script's call or store pretends to be at */
+enum { PAGE_FAULT = 14, FAULT_WRITE = 2 };
+
+extern char __executable_start[], _end[];
+static struct task *task;
+static size_t allocated_at_start;
+
+static void lend(void *start, void *end)
+{
+    region_add(task, (struct region){.start = ROUND_DOWN((uint64_t)start, PAGE), .end = ROUND_UP((uint64_t)end, PAGE),
+                                     .protection = PROT_READ | PROT_WRITE, .borrowed = true});
+}
+
+void machine_start(void)
+{
+    char *here = __builtin_frame_address(0);
+    allocated_at_start = __sanitizer_get_current_allocated_bytes();
+    signal(SIGPIPE, SIG_IGN); /* for the proxy */
+    task = fake_rank_start();
+    lend(__executable_start, _end);
+    lend(here - STACK_SIZE, here + PAGE);
+    for (int fd = 0; fd < 3; fd++)
+        descriptor_set(task->rank, fd, file_create(FILE_EVENTFD, O_RDWR), false);
+    task->cpu.regs.rsp = STACK_SIZE + machine_call(SYS_mmap, (uint64_t[6]){
+        0, STACK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS});
+}
+
+static void check_regions(const struct rank *rank)
+{
+    for (size_t i = 0; i < rank->region_count; i++) {
+        const struct region *region = &rank->regions[i];
+        CHECK(region->start < region->end && (region->start | region->end) % PAGE == 0);
+        CHECK(!i || region[-1].end <= region->start);
+        CHECK(region->borrowed || !msync((void *)region->start, region->end - region->start, MS_ASYNC));
+    }
+}
+
+static void deliver(long call)
+{
+    struct rank *rank = task->rank;
+    signal_deliver(task, call);
+    if (!rank->ending)
+        return;
+    *rank->unserved ? printf("refused: %s\n", rank->unserved) : printf("killed by %d\n", rank->status);
+    syscall(SYS_exit_group, 0); /* the runtime has an exit() of its own */
+}
+
+static void serve(long number, const uint64_t *arg)
+{
+    task->cpu.regs.rax = call_serve(task, number, arg);
+    task_release(task);
+    check_regions(task->rank);
+    deliver(number == SYS_rt_sigreturn ? -1 : number);
+}
+
+/* A handler runs on the host's stack, but its arguments and its way back are the real frame's. */
+static void run_handlers(void)
+{
+    struct registers *regs = &task->cpu.regs;
+    while (regs->rip == (uint64_t)on_signal) {
+        CHECK(regs->rsp % 16 == 8);
+        on_signal(regs->rdi, (siginfo_t *)regs->rsi, (void *)regs->rdx);
+        CHECK(*(uint64_t *)regs->rsp == (uint64_t)return_from_signal);
+        regs->rsp += 8;
+        serve(SYS_rt_sigreturn, (uint64_t[6]){0});
+    }
+}
+
+long machine_call(long number, const uint64_t arg[6])
+{
+    struct registers *regs = &task->cpu.regs;
+    struct xstate *vectors = task->cpu.xstate;
+    uint8_t xmm[sizeof vectors->xmm];
+    for (uint64_t *each = &regs->r8; each != &regs->rsp; each++)
+        *each = next_random(UINT32_MAX);
+    memset(xmm, next_random(256), sizeof xmm);
+    memcpy(vectors->xmm, xmm, sizeof xmm);
+    vectors->in_use |= SSE_IN_USE;
+    regs->rip = INSTRUCTION + SYSCALL_SIZE;
+    regs->rax = number;
+    struct registers before = *regs;
+    do {
+        regs->rip = before.rip;
+        serve(regs->rax, arg);
+        run_handlers();
+    } while (regs->rip == INSTRUCTION);
+    before.rax = regs->rax;
+    CHECK(!memcmp(&before, regs, sizeof before));
+    CHECK(!memcmp(vectors->xmm, xmm, sizeof xmm));
+    return regs->rax;
+}
+
+void machine_store(uint64_t address, uint64_t value)
+{
+    while (!rank_owns(task->rank, address, sizeof value, PROT_WRITE)) {
+        task->cpu.regs.rip = INSTRUCTION;
+        task->cpu.trap = PAGE_FAULT;
+        task->cpu.error = FAULT_WRITE;
+        task->cpu.address = address;
+        signal_from_fault(task);
+        deliver(-1);
+        run_handlers();
+    }
+    *(uint64_t *)address = value;
+}
+
+/* As the rank's supervisor thread does. */
+void machine_signal(int number)
+{
+    siginfo_t info;
+    pthread_mutex_lock(&task->rank->lock);
+    proxy_send_signal(number);
+    CHECK(link_take_signal(task->rank->link, &info));
+    signal_send(task->rank, NULL, &info);
+    pthread_mutex_unlock(&task->rank->lock);
+    allocated_at_start = 0; /* libc keeps some memory for each thread that there has been */
+}
+
+void machine_check_access(uint64_t address, bool readable, bool writable)
+{
+    CHECK(rank_owns(task->rank, address, 8, PROT_READ) == readable);
+    CHECK(rank_owns(task->rank, address, 8, PROT_WRITE) == writable);
+}
+
+void machine_end(void)
+{
+    fake_rank_end(task);
+    CHECK(proxy_open_files == 0);
+    CHECK(!allocated_at_start || __sanitizer_get_current_allocated_bytes() == allocated_at_start);
+}
