@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from osvhpc.composer import cpio
-from osvhpc.core import cache, places, tools
+from osvhpc.core import cache, places
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
 from osvhpc.packages.linux_kernels import GET_ONE, MODULE_FOLDERS, LinuxKernel
@@ -21,7 +21,7 @@ _SLOW_AND_UNUSED = (
 )
 QUICK_BOOT = (
     # One user has the guest, and it lives for one job.
-    *("mitigations=off", "init_on_alloc=0", "rodata=off", "audit=0", "lsm=capability", "nokaslr"),
+    *("mitigations=off", "rodata=off", "audit=0", "lsm=capability", "nokaslr"),
     # The hardware is known, so it need not be probed, timed or tested.
     *("8250.nr_uarts=1", "i8042.nokbd", "i8042.noaux", "no_timer_check", "tsc=reliable"),
     *("cryptomgr.notests", "nowatchdog", "random.trust_cpu=on"),
@@ -42,7 +42,12 @@ def _decompress(data: bytes) -> bytes:
     if data.startswith(b"\x1f\x8b"):
         return zlib.decompressobj(wbits=31).decompress(data)
     if data.startswith(b"\x28\xb5\x2f\xfd"):
-        return tools.run(["zstd", "-d"], "zstd", data=data)
+        import zstandard  # slow to import, and Debian's kernels do without
+
+        try:
+            return zstandard.ZstdDecompressor().decompressobj().decompress(data)
+        except zstandard.ZstdError as error:
+            raise ValueError(str(error)) from None
     return data
 
 
@@ -59,17 +64,19 @@ def unpack_kernel(image: bytes) -> bytes:
     return kernel if _PVH_NOTE.search(kernel) and kernel.startswith(b"\x7fELF") else image
 
 
-def kernel_file(kernel: LinuxKernel) -> Path:
+def kernel_file(kernel: LinuxKernel, *, pvh: bool = True) -> Path:
+    """Without PVH, QEMU can start only a bzImage."""
+
     def make(path: Path) -> None:
         image = kernel.image.read_bytes()
         try:
             if image[_BOOT_MAGIC] != b"HdrS":
                 raise ValueError("it has no x86 boot header")
-            path.write_bytes(unpack_kernel(image))
+            path.write_bytes(unpack_kernel(image) if pvh else image)
         except (ValueError, struct.error, lzma.LZMAError, zlib.error) as error:
             raise OsvhpcError(f"{kernel.image} is not a Linux kernel: {error}", GET_ONE) from None
 
-    return cache.cached("linux", (_FORMAT, Identity.of(kernel.image)), make, _KEPT)
+    return cache.cached("linux", (_FORMAT, Identity.of(kernel.image), pvh), make, _KEPT)
 
 
 def modules(
@@ -84,7 +91,10 @@ def modules(
             return
         if name not in files:
             raise OsvhpcError(f"{kernel.modules} has no module {name}", GET_ONE)
-        data = _decompress(files[name].read_bytes())
+        try:
+            data = _decompress(files[name].read_bytes())
+        except (ValueError, lzma.LZMAError, zlib.error) as error:
+            raise OsvhpcError(f"{files[name]} is damaged: {error}", GET_ONE) from None
         depends = re.search(rb"\0depends=([\w,-]*)\0", data)
         for other in filter(None, depends[1].decode().split(",") if depends else []):
             add(other.replace("-", "_"))

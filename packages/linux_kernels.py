@@ -22,7 +22,6 @@ VIRTIO = ("virtio_pci", "virtio_console")
 sets, to reach the host's files."""
 BY_9P = ("9pnet_virtio", "9p")
 BY_FUSE = ("fuse",)
-NEEDED = (*VIRTIO, *BY_9P)
 NETWORK = "virtio_net"
 _MODULE_ROOTS = ("lib/modules", "usr/lib/modules")
 _MODULE = re.compile(r"([^/]+)\.ko(\.\w+)?$")

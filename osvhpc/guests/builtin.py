@@ -17,28 +17,30 @@ from osvhpc.composer import linux_boot
 from osvhpc.core.errors import UsageError
 from osvhpc.core.files import is_within
 from osvhpc.core.values import MIB
-from osvhpc.guests import linux
+from osvhpc.guests import host_files, linux
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
 from osvhpc.net import addresses
 from osvhpc.packages import linux_kernels
-from osvhpc.vm import qemu
-from osvhpc.vm.spec import DirectBoot, Network, Share
+from osvhpc.vm import capabilities, qemu
+from osvhpc.vm.spec import MOST_PORTS, DirectBoot, Network, Share
 
 if TYPE_CHECKING:
     from osvhpc.vm.machine import Machine
     from plm_osvrest.client import RestClient
 
 SMALLEST_RAM = 128 * MIB
-_ROOT, _SOFTWARE = "/host", "/software"  # where the runtime's boot.c mounts the two shares
+_ROOT, _SOFTWARE = "/host", "/software"  # where the runtime's boot.c mounts the host's root
 _CACHED = ("/usr", "/opt", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 _GUESTS_OWN = ("/dev", "/proc", "/sys")
-_COMMAND_LINE = (
-    *("console=ttyS0", "quiet", "panic=-1", "reboot=t"),
-    *linux_boot.QUICK_BOOT,
-    *("pci=noacpi,lastbus=0", "lpj=4000000"),
+
+
+def _command_line(accel: str) -> Iterator[str]:
+    yield from ("console=ttyS0", "quiet", "panic=-1", "reboot=t", *linux_boot.QUICK_BOOT)
+    yield from ("init_on_alloc=0", "selinux=0", "pci=noacpi,lastbus=0")
+    if accel != "kvm":  # KVM tells the kernel its CPU's speed; else it would measure it, slowly
+        yield "lpj=4000000"
     # Last, because it keeps words that this kernel does not know from becoming init's arguments.
-    f"rdinit={linux.LOADER} -- --library-path {linux.RUNTIME_FOLDER} {linux.RUNTIME}",
-)
+    yield f"rdinit={linux.LOADER} -- --library-path {linux.RUNTIME_FOLDER} {linux.RUNTIME}"
 
 
 def _hostname(request: GuestRequest) -> str:
@@ -61,7 +63,7 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
     wanted = {path for rank in request.ranks for path in (rank.cwd, rank.env.get("HOME", "/"))}
     working = sorted({os.path.realpath(path) for path in (*wanted, *request.settings.vm.share)})
     working = [p for p in working if os.path.isdir(p) and is_within(p, cached) and p not in cached]
-    # A working folder among the software is reached through the first share all the same.
+    # A working folder among the software is reached through the first mount all the same.
     yield from ((_ROOT + folder, _SOFTWARE + folder) for folder in working)
     yield from ((_SOFTWARE + folder, _ROOT + folder) for folder in cached)
     yield from ((folder, _ROOT + folder) for folder in _GUESTS_OWN)
@@ -75,14 +77,20 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
 
 
 class _BuiltinLife(linux.LinuxLife):
-    host_rights = True
+    def __init__(self, request: GuestRequest, way: str) -> None:
+        super().__init__(request)
+        # FUSE leaves every check of access to the host by itself.
+        self.host_rights, self.has_file_proxy = way == "9p", way == "fuse"
 
     async def set_up(self, client: RestClient, machine: Machine) -> None:
         await super().set_up(client, machine)
         network = linux.has_network(self.request)
         pairs = _binds(self.request, network=network)
         fields: list[Field] = [("bind", path) for pair in pairs for path in pair]
-        fields.append(("folder", str(self.request.folder.resolve())))
+        if self.has_file_proxy:
+            fields.append(("file_port", await host_files.start_proxy(machine)))
+        else:
+            fields.append(("folder", str(self.request.folder.resolve())))
         if network:
             own = ipaddress.IPv4Interface((qemu.ADDRESS, qemu.PREFIX))
             numbers = (own.ip, own.netmask, ipaddress.IPv4Address(qemu.GATEWAY))
@@ -98,22 +106,23 @@ def prepare(request: GuestRequest) -> GuestPlan:
         raise UsageError(
             "a Linux guest needs more memory", f"give ram={SMALLEST_RAM // MIB}M or more"
         )
-    kernel = linux_kernels.choose(request.settings.linux_kernel)
+    kernel, way = host_files.for_builtin(request.settings, request.machine.qemu)
+    life = _BuiltinLife(request, way)
     network = linux.has_network(request)
     adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
-    drivers = (*linux_kernels.NEEDED, *adapters)
+    drivers = (*linux_kernels.VIRTIO, *host_files.DRIVERS[way], *adapters)
     machine = replace(
         linux.machine(request),
         boot=DirectBoot(
-            linux_boot.kernel_file(kernel),
-            " ".join(_COMMAND_LINE),
+            linux_boot.kernel_file(kernel, pvh=capabilities.of(request.machine.qemu).pvh),
+            " ".join(_command_line(request.machine.accel)),
             linux_boot.initramfs(kernel, drivers, linux.runtime_files()),
         ),
-        shares=(Share("host", "/"), Share("software", "/")),
+        shares=(Share("host", "/"), Share("software", "/")) if way == "9p" else (),
+        ports=min(request.machine.ports + life.has_file_proxy, MOST_PORTS),
         network=Network(outbound=True) if network else None,
     )
-    ranks = linux.ranks(request, host_rights=True)
-    life = _BuiltinLife(request)
+    ranks = linux.ranks(request, host_rights=life.host_rights)
     return GuestPlan(
         f"Linux {kernel.version}",
         machine,

@@ -12,14 +12,13 @@ from pathlib import Path
 from osvhpc.core import tools
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import is_within
-from osvhpc.guests import images, linux, metadata, mpi, seed, ssh
+from osvhpc.guests import host_files, images, linux, metadata, mpi, seed, ssh
 from osvhpc.guests.cloud_life import DATA, CloudLife
 from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.guests.seed import Account, Mount, Seed
 from osvhpc.vm.spec import Disk, Network, Share
 
 OVERLAY, SEED = "overlay.qcow2", "seed.iso"
-_WITHOUT_9P = ("redhat", "centos")
 _MOST_SHARES = 16
 _OPTIONS = {
     "9p": "trans=virtio,version=9p2000.L,msize=512000,access=any,cache=mmap",
@@ -160,7 +159,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
     vm = request.settings.vm
     image = images.find(vm.img or vm.distro or "", request.settings.cloud.image_pool)
     images.require_bootable(image)
-    by = vm.share_by or ("virtiofs" if vm.distro in _WITHOUT_9P else "9p")
+    by = host_files.for_image(request.settings, request.machine.qemu)
     folders = [] if by == "none" else shared_folders(request)
     shares = tuple(Share(f"host{n}", folder, by) for n, folder in enumerate(folders))
     data, described = _data_disk(vm.disk), describe(request, shares)

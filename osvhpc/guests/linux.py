@@ -105,6 +105,8 @@ class LinuxLife(Life):
     """Sets the date, and runs the user's vm_prologue and vm_epilogue."""
 
     host_rights = False
+    has_file_proxy = False
+    """A process on this node holds the guest's open files and locks."""
 
     def __init__(self, request: GuestRequest) -> None:
         self.request = request

@@ -31,6 +31,8 @@ _START_RUNTIME = (
     f"(setsid {MOUNTED_AT}{linux.LOADER} --library-path {MOUNTED_AT}{linux.RUNTIME_FOLDER} "
     f"{MOUNTED_AT}{linux.RUNTIME} </dev/null >/dev/ttyS0 2>&1 &)"
 )
+# sshd takes the first value that it finds, and that of RHEL 8 has no sshd_config.d.
+_TRUST_KEYS = f'[ ! -e "$1" ] || sed -i "1i AuthorizedKeysFile {_AUTHORIZED_KEYS}/%u" "$1"'
 # The image may have the name or the number for someone else. Its own users must make way.
 _MAKE_WAY = (
     'for old in $(getent passwd "$1" "$2" | cut -d: -f1 | sort -u); do userdel -f "$old"; done; '
@@ -118,10 +120,6 @@ def _files(seed: Seed) -> list[dict[str, str]]:
         _file("/etc/profile.d/osvhpc-job.sh", os.fsencode("".join(exports))),
         # The home is the host's, so no key of the job's may be written there.
         _file(_AUTHORIZED_KEYS + f"/{seed.account.name}", seed.keys.user_public.encode()),
-        _file(
-            "/etc/ssh/sshd_config.d/00-osvhpc.conf",
-            f"AuthorizedKeysFile {_AUTHORIZED_KEYS}/%u\n".encode(),
-        ),
         *(_file(f"{SCRIPTS}/{name}", content, "0755") for name, content in seed.scripts.items()),
     ]
 
@@ -166,6 +164,7 @@ def user_data(seed: Seed) -> dict[str, Any]:
         "resize_rootfs": False,
         "bootcmd": [
             _script(_START_RUNTIME),
+            _script(_TRUST_KEYS, "/etc/ssh/sshd_config"),
             *([_script(_MAKE_WAY, *seed.account[:4])] if seed.account.uid else []),
         ],
         "write_files": _files(seed) + _neighbours(seed),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.guests.linux import LinuxLife
 from osvhpc.guests.running import RunningGuest
 from osvhpc.vm import spec, state
 from osvhpc.vm.machine import Machine
@@ -20,9 +21,15 @@ Description = dict[str, Any]
 """All but the state that another QEMU needs to go on with a guest."""
 
 
-async def require_portable(guest: RunningGuest, name: str) -> None:
-    """Raises what would keep the guest from being saved or moved. Asking disturbs nothing."""
-    machine = guest.machine
+async def require_portable(guest: RunningGuest, name: str, *, stays: bool = False) -> None:
+    """Raises what would keep the guest from being saved or moved. Asking disturbs nothing.
+    STAYS says that it will go on under this very agent."""
+    machine, life = guest.machine, guest.plan.life
+    if isinstance(life, LinuxLife) and life.has_file_proxy and not stays:
+        raise StateError(
+            f"{name} cannot be moved: its open files and locks are held on this node",
+            "use OSv, or an image with share_by=none",
+        )
     problem = await state.obstacle(machine)
     if not problem and any(disk.writes == "dropped" for disk in machine.spec.disks):
         problem = StateError("its disk has no name", "start the job with vsub or `osvhpc job run`")

@@ -16,10 +16,10 @@ _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_void_p] * 7
 _windows: list[memoryview] = []
 
-_FSTAT, _IOCTL, _OPENAT = 5, 16, 257
+_FSTAT, _IOCTL, _OPENAT, _FSTATAT = 5, 16, 257, 262
 _SIOCGIFCONF = 0x8912
-_AT_FDCWD = -100
-# x86-64 numbers of the calls that runtime/osv sends. None touches the stand-in's memory map,
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
+# x86-64 numbers of the calls that the runtimes send. None touches the stand-in's memory map,
 # threads or signal handlers.
 ALLOWED = frozenset(
     (
@@ -132,6 +132,15 @@ def _list_interfaces(fd: int, size: int) -> tuple[int, list[bytes]]:
     return filled, [entries.raw[:filled]]
 
 
+def _stat_names(folder: int, names: bytes) -> tuple[int, list[bytes]]:
+    results = []
+    for name in names.split(b"\0")[:-1]:
+        status = ctypes.create_string_buffer(wire.STAT_SIZE)
+        _raw(_FSTATAT, folder, name, status, _AT_SYMLINK_NOFOLLOW)
+        results.append(status.raw)
+    return len(results), results
+
+
 def open_window(fd: int, port: int) -> memoryview:
     """Maps memory that the guest has too, and returns PORT's box for replies."""
     import mmap
@@ -157,6 +166,11 @@ def perform(call: Call) -> tuple[int, list[bytes]]:
         if call.number == wire.CLOSE:
             os.close(call.values[0])
             return 0, []
+        if call.number == wire.FLUSH:
+            os.close(os.dup(call.values[0]))
+            return 0, []
+        if call.number == wire.STAT_NAMES:
+            return _stat_names(call.values[0], call.inputs[1])
         if call.number == wire.LOAD:
             data = os.pread(call.values[0], call.output_sizes[1], call.values[3])
             data = b"" if data == bytes(len(data)) else data.rstrip(b"\0")

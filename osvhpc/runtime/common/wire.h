@@ -19,6 +19,8 @@ enum {
     CALL_READ_WINDOW, /* descriptor, place in the window, size, offset or -1 */
     CALL_WRITE_WINDOW,
     CALL_REPEAT,      /* tag of a call whose reply must come down the line after all; no reply */
+    CALL_FLUSH,       /* descriptor: closes a copy of it, which is when NFS reports a failed write */
+    CALL_STAT_NAMES,  /* folder, names each ended by a NUL, buffer: an lstat for each, or zeros */
 };
 
 enum {

@@ -9,12 +9,13 @@
 
 #include "guest.h"
 
-/* guests/builtin.py knows these names. Both shares are the host's root. The first passes every
+/* guests/builtin.py knows these names. Both mounts are the host's root. The first passes every
  * read and write to the host; the second caches, and is bound over the folders of software. */
 #define SHARE_OPTIONS "trans=virtio,version=9p2000.L,msize=512000,access=any,cache="
 #define ROOT "/host"
 #define SOFTWARE "/software"
 #define MODULES "/modules/*"
+#define NEW_TIME_NAMESPACE 0x80 /* CLONE_NEWTIME, since Linux 5.6 */
 
 static bool awaits_set_up;
 
@@ -38,7 +39,7 @@ static void mount_at(const char *target, const char *type, const char *source, c
         die("cannot mount %s at %s: %s", source, target, strerror(errno));
 }
 
-static void tune(const char *path, const char *value)
+void tune(const char *path, const char *value)
 {
     int fd = open(path, O_WRONLY);
     if (fd >= 0) { /* else this kernel lacks the feature */
@@ -71,6 +72,17 @@ static void raise_interface(const char *name, uint32_t own, uint32_t mask, uint3
     close(control);
 }
 
+/* Open MPI's MPI_Wtime gives 0 while the monotonic clock is under a second, and under KVM a guest
+ * boots sooner than that. A time namespace moves the clock on for all later processes. */
+void boot_before_fork(void)
+{
+    struct timespec now;
+    mount_at("/proc", "proc", "proc", "");
+    MUST(clock_gettime(CLOCK_MONOTONIC, &now));
+    if (!now.tv_sec && !unshare(NEW_TIME_NAMESPACE))
+        tune("/proc/self/timens_offsets", "1 1 0\n7 1 0\n"); /* CLOCK_MONOTONIC, CLOCK_BOOTTIME */
+}
+
 void boot_as_init(void)
 {
     static const char *const links[][2] = {
@@ -80,21 +92,35 @@ void boot_as_init(void)
     mount_at("/dev", "devtmpfs", "devtmpfs", "");
     mount_at("/dev/shm", "tmpfs", "tmpfs", "mode=1777,size=100%");
     mount_at("/dev/pts", "devpts", "devpts", "mode=620,ptmxmode=666");
-    mount_at("/proc", "proc", "proc", "");
     mount_at("/sys", "sysfs", "sysfs", "");
     for (size_t i = 0; i < COUNT(links); i++)
         MUST(symlink(links[i][0], links[i][1]));
     tune("/proc/sys/kernel/modprobe", "\n");          /* the host's modules are another kernel's */
     tune("/proc/sys/kernel/yama/ptrace_scope", "0\n"); /* MPI copies between ranks */
     load_modules();
-    mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
-    mount_at(SOFTWARE, "9p", "software", SHARE_OPTIONS "loose");
     raise_interface("lo", INADDR_LOOPBACK, IN_CLASSA_NET, 0);
     awaits_set_up = true;
 }
 
-/* Takes pairs of "bind" paths, for each adapter a "network" of address, mask and gateway, and the
- * guest's private "folder". */
+static void mount_host(const struct request *request)
+{
+    uint64_t number;
+    if (http_number(request, "file_port", &number)) {
+        int port = port_open(number);
+        if (port < 0 || !port_await_host(port))
+            die("the host's file proxy is not on port %lu", number);
+        fuse_mount_host(port, ROOT, SOFTWARE);
+        return;
+    }
+    mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
+    mount_at(SOFTWARE, "9p", "software", SHARE_OPTIONS "loose");
+    unlinked_start();
+    if (http_parameter(request, "folder"))
+        unlinked_keep_in(http_parameter(request, "folder"));
+}
+
+/* Takes pairs of "bind" paths, and for each adapter a "network" of address, mask and gateway.
+ * For FUSE it takes the proxy's "file_port", and for 9p the guest's private "folder". */
 void set_up(const struct request *request, struct response *response)
 {
     uint64_t network[3];
@@ -103,6 +129,7 @@ void set_up(const struct request *request, struct response *response)
         return;
     }
     awaits_set_up = false;
+    mount_host(request);
     char **binds = http_list(request, "bind");
     for (char **pair = binds; pair[0] && pair[1]; pair += 2)
         if (mount(pair[0], pair[1], NULL, MS_BIND | MS_REC, NULL))
@@ -112,9 +139,9 @@ void set_up(const struct request *request, struct response *response)
     for (char **text = networks; parse_numbers(*text, network, COUNT(network)); text++, name[3]++)
         raise_interface(name, network[0], network[1], network[2]);
     http_free_list(networks);
-    if (http_parameter(request, "folder"))
-        unlinked_keep_in(http_parameter(request, "folder"));
     MUST(chdir(ROOT));
     MUST(mount(".", "/", NULL, MS_MOVE, NULL));
     MUST(chroot("."));
+    /* This waits only on a kernel without time namespaces. */
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){.tv_sec = 1}, NULL);
 }

@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -18,8 +19,14 @@
 #define MUST(call) ((call) < 0 ? die("%s: %s", #call, strerror(errno)) : (void)0)
 
 /* boot.c */
+void boot_before_fork(void);
 void boot_as_init(void);
+void tune(const char *path, const char *value); /* sets a kernel parameter, if it exists */
 void set_up(const struct request *request, struct response *response);
+
+/* fuse_server.c */
+/* Mounts the host's root twice, through the file proxy on PORT. Only the second mount caches. */
+void fuse_mount_host(int port, const char *working, const char *software);
 
 /* secret.c */
 char *secret_read(void);
@@ -30,22 +37,40 @@ bool port_await_host(int port);
 bool write_all(int fd, const void *data, size_t size);
 
 /* link.c */
-struct host_call {
-    int number, flags;
-    uint64_t value[6];
-    const void *input; /* for the second argument */
-    uint32_t input_size;
-    void *output; /* for the argument after the input, or the second */
-    uint32_t output_size;
+struct host_argument {
+    uint64_t value;
+    const void *input;
+    void *output; /* only one argument of a call may have this */
+    uint32_t size;
     bool trimmed; /* the result says how much output there is */
 };
-#define HOST(link, call, ...) host_call(link, &(struct host_call){.number = call, __VA_ARGS__})
+#define NUMBER(number) {.value = (number)}
+#define TEXT(text) {.input = (text), .size = strlen(text) + 1}
+#define INPUT(data, bytes) {.input = (data), .size = (bytes)}
+#define OUTPUT(data, bytes) {.output = (data), .size = (bytes)}
+#define OUTPUT_UP_TO(data, bytes) {.output = (data), .size = (bytes), .trimmed = true}
+
+/* Lets one thread interrupt a blocking call that another makes, or is about to make. */
+struct cancellation {
+    bool wanted;
+    uint32_t tag;
+};
+
+struct host_call {
+    int number, flags;
+    struct host_argument arguments[6];
+    struct stat *opened; /* with CALL_OPENS, and no other output */
+    struct cancellation *cancellation;
+};
+#define CALL(call, ...) (&(struct host_call){.number = call, .arguments = {__VA_ARGS__}})
+#define HOST(link, call, ...) host_call(link, CALL(call, __VA_ARGS__))
 
 /* Called with each signal that the stand-in gets, and with SIGKILL once it is gone. */
 typedef void signal_receiver(void *owner, int number, int code);
 struct link *link_open(int port, signal_receiver *receiver, void *owner);
 long host_call(struct link *link, const struct host_call *call); /* a negative errno on failure */
 void host_tell(struct link *link, const struct host_call *call);
+void host_cancel(struct link *link, struct cancellation *cancellation);
 bool links_hold(void); /* until released, no call is under way; false if one will not end */
 void links_release(void);
 

@@ -1,4 +1,5 @@
-/* A rank's line to its stand-in, which reads and writes the launcher's descriptors for it. */
+/* A connection to a proxy on the host, which makes system calls there: a rank's own proxy for the
+ * launcher's descriptors, or the guest's file proxy. */
 #include <sys/signalfd.h>
 
 #include "guest.h"
@@ -7,8 +8,8 @@
 
 struct pending {
     struct pending *next;
-    const struct host_call *call;
-    uint32_t tag;
+    void *output;
+    uint32_t room, tag;
     bool answered;
     long result;
     pthread_cond_t done;
@@ -22,7 +23,7 @@ struct link {
     uint32_t last_tag;
     struct pending *pending;
     bool broken;
-    char input[16384]; /* what has been read, from start to end */
+    char input[65536]; /* what has been read, from start to end */
     size_t start, end;
 };
 
@@ -92,8 +93,7 @@ static bool receive_one(struct link *link)
     while (call && call->tag != message.subject)
         call = call->next;
     pthread_mutex_unlock(&link->lock);
-    if (!call || message.size > call->call->output_size ||
-        !take(link, call->call->output, message.size))
+    if (!call || message.size > call->room || !take(link, call->output, message.size))
         return false;
     answer(link, call, message.value);
     return true;
@@ -126,19 +126,42 @@ struct link *link_open(int port, signal_receiver *receiver, void *owner)
     return link;
 }
 
+static void send_cancel(struct link *link, const struct cancellation *cancellation)
+{
+    struct wire_call header = {.number = CALL_CANCEL, .value = {cancellation->tag}};
+    if (cancellation->wanted && cancellation->tag)
+        write_all(link->port, &header, sizeof header);
+}
+
+void host_cancel(struct link *link, struct cancellation *cancellation)
+{
+    pthread_mutex_lock(&link->sending);
+    cancellation->wanted = true;
+    send_cancel(link, cancellation);
+    pthread_mutex_unlock(&link->sending);
+}
+
 static void send_call(struct link *link, const struct host_call *call, uint32_t tag)
 {
-    int output = call->input ? 2 : 1;
-    struct wire_call header = {.tag = tag, .number = call->number, .flags = call->flags,
-                               .trimmed = call->trimmed ? output + 1 : 0};
+    struct wire_call header = {.tag = tag, .number = call->number, .flags = call->flags};
     struct buffer message = {0};
-    memcpy(header.value, call->value, sizeof header.value);
-    header.input[1] = call->input_size;
-    header.output[output] = call->output_size;
     buffer_add(&message, &header, sizeof header);
-    buffer_add(&message, call->input, call->input_size);
+    for (size_t i = 0; i < COUNT(call->arguments); i++) {
+        const struct host_argument *argument = &call->arguments[i];
+        header.value[i] = argument->value;
+        header.input[i] = argument->input ? argument->size : 0;
+        header.output[i] = argument->output ? argument->size : 0;
+        if (argument->trimmed)
+            header.trimmed = i + 1;
+        buffer_add(&message, argument->input, header.input[i]);
+    }
+    memcpy(message.data, &header, sizeof header);
     pthread_mutex_lock(&link->sending);
     write_all(link->port, message.data, message.size); /* the reader finds a broken line */
+    if (call->cancellation) {
+        call->cancellation->tag = tag;
+        send_cancel(link, call->cancellation);
+    }
     pthread_mutex_unlock(&link->sending);
     buffer_free(&message);
 }
@@ -152,7 +175,12 @@ void host_tell(struct link *link, const struct host_call *call)
 
 long host_call(struct link *link, const struct host_call *call)
 {
-    struct pending pending = {.call = call, .result = -EPIPE, .done = PTHREAD_COND_INITIALIZER};
+    struct pending pending = {.result = -EPIPE, .done = PTHREAD_COND_INITIALIZER};
+    if (call->opened)
+        pending.output = call->opened, pending.room = sizeof *call->opened;
+    for (size_t i = 0; i < COUNT(call->arguments); i++)
+        if (call->arguments[i].output)
+            pending.output = call->arguments[i].output, pending.room = call->arguments[i].size;
     pthread_rwlock_rdlock(&calls);
     pthread_mutex_lock(&link->lock);
     if (!link->broken) {

@@ -1,13 +1,15 @@
 /* The built-in guest's init, and a service in a cloud image. It serves REST on its port. */
 #include <stdio.h>
-#include <sys/io.h>
 #include <sys/reboot.h>
+#include <sys/resource.h>
 #include <sys/utsname.h>
 #include <sys/wait.h>
 #include <termios.h>
 
 #include "guest.h"
 #include "system.h"
+
+#define MOST_DESCRIPTORS 16384 /* a dozen for each of 500 ranks, and the unlinked files */
 
 const char system_name[] = "Linux", system_vendor[] = "osvhpc";
 static int rest_port;
@@ -60,12 +62,13 @@ static void fork_server(void)
 
 extern const char __executable_start[];
 
-/* The offset is what addr2line takes. The signal comes again on return, and is then fatal. */
+/* The offset is what addr2line takes. */
 static void report_fault(int number, siginfo_t *info, void *context)
 {
     uintptr_t instruction = ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
     dprintf(2, "osvhpc runtime: %s in its server, at offset %#lx, with address %p\n",
             strsignal(number), instruction - (uintptr_t)__executable_start, info->si_addr);
+    raise(number);
 }
 
 static void report_faults(void)
@@ -81,20 +84,19 @@ int main(void)
     static const struct route *const routes[] = {rank_routes, own_routes, env_routes,
                                                  file_routes, os_routes, unlinked_routes, NULL};
     bool is_init = getpid() == 1;
+    if (is_init)
+        boot_before_fork();
     fork_server();
     report_faults();
     signal(SIGPIPE, SIG_IGN);
+    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){MOST_DESCRIPTORS, MOST_DESCRIPTORS}));
     if (is_init)
         boot_as_init();
     const char *secret = secret_read();
-    if (!secret) {
-        MUST(ioperm(FIRMWARE_SELECT, 2, 1));
-        secret = firmware_secret();
-        MUST(ioperm(FIRMWARE_SELECT, 2, 0));
-    }
     if ((rest_port = port_open(REST_PORT)) < 0)
         die("the guest has no virtio-serial port; its kernel needs virtio_console");
-    unlinked_start();
+    if (!is_init) /* the built-in guest does this only if it mounts 9p */
+        unlinked_start();
     for (;;)
         if (port_await_host(rest_port))
             http_serve(&(struct stream){read_rest, write_rest}, routes, secret);

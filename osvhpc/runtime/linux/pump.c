@@ -19,11 +19,11 @@ struct pump {
 };
 
 /* The launcher may have made its end non-blocking. */
-static long patiently(struct link *link, struct host_call call)
+static long patiently(struct link *link, struct host_call *call)
 {
     long result;
-    call.flags = CALL_BLOCKS;
-    while ((result = host_call(link, &call)) == -EAGAIN || result == -EINTR)
+    call->flags = CALL_BLOCKS;
+    while ((result = host_call(link, call)) == -EAGAIN || result == -EINTR)
         usleep(RETRY_MICROSECONDS);
     return result;
 }
@@ -31,9 +31,8 @@ static long patiently(struct link *link, struct host_call call)
 static long deliver(struct pump *pump, size_t size)
 {
     for (long done = 0, part; size; size -= part, done += part) {
-        part = patiently(pump->pumps->link, (struct host_call){
-            .number = SYS_write, .value = {pump->host, 0, size},
-            .input = pump->data + done, .input_size = size});
+        part = patiently(pump->pumps->link,
+                         CALL(SYS_write, NUMBER(pump->host), INPUT(pump->data + done, size), NUMBER(size)));
         if (part < 0)
             return part;
     }
@@ -58,7 +57,7 @@ static void *to_host(void *argument)
     if (error && error != -EPIPE && error != -ECONNRESET)
         pumps->error = -error;
     if (!shutdown(pump->guest, SHUT_RD))
-        HOST(pumps->link, SYS_shutdown, .value = {pump->host, SHUT_WR});
+        HOST(pumps->link, SYS_shutdown, NUMBER(pump->host), NUMBER(SHUT_WR));
     close(pump->guest);
     pthread_rwlock_unlock(&pumps->writers);
     return NULL;
@@ -69,9 +68,8 @@ static void *to_guest(void *argument)
     struct pump *pump = argument;
     sem_post(&pump->started);
     for (;;) {
-        long size = patiently(pump->pumps->link, (struct host_call){
-            .number = SYS_read, .value = {pump->host, 0, BLOCK},
-            .output = pump->data, .output_size = BLOCK, .trimmed = true});
+        long size = patiently(pump->pumps->link,
+                              CALL(SYS_read, NUMBER(pump->host), OUTPUT_UP_TO(pump->data, BLOCK), NUMBER(BLOCK)));
         /* A terminal can be read again after an end of input. */
         bool goes_on = size > 0 ? write_all(pump->guest, pump->data, size)
                                 : !size && isatty(pump->guest) && write_all(pump->guest, END_OF_TEXT, 1);

@@ -55,7 +55,7 @@ static void report_lost_output(struct rank *rank)
     char text[256];
     int size = snprintf(text, sizeof text, "osvhpc: the program's output could not be written: %s\n",
                         strerror(rank->pumps.error));
-    HOST(rank->pumps.link, SYS_write, .value = {STDERR_FILENO, 0, size}, .input = text, .input_size = size);
+    HOST(rank->pumps.link, SYS_write, NUMBER(STDERR_FILENO), INPUT(text, size), NUMBER(size));
 }
 
 static void *supervise(void *argument)
@@ -67,7 +67,7 @@ static void *supervise(void *argument)
         status = meter_wait(&rank->meter, rank->process);
         if (!WIFSTOPPED(status))
             break;
-        HOST(link, SYS_kill, .value = {rank->record->pid, SIGSTOP});
+        HOST(link, SYS_kill, NUMBER(rank->record->pid), NUMBER(SIGSTOP));
     }
     set_process(rank, -1);
     unlinked_sweep();
@@ -78,9 +78,7 @@ static void *supervise(void *argument)
         status = status ?: 125 << 8;
     }
     rank->record->status = status;
-    host_tell(link, &(struct host_call){.number = CALL_EXIT, .value = {status},
-                                        .input = &rank->meter.usage,
-                                        .input_size = sizeof rank->meter.usage});
+    host_tell(link, CALL(CALL_EXIT, NUMBER(status), INPUT(&rank->meter.usage, sizeof rank->meter.usage)));
     return NULL;
 }
 

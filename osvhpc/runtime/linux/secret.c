@@ -27,5 +27,7 @@ char *secret_read(void)
         die("cannot read %s: %s; the guest's kernel needs CONFIG_DMI", TABLES, strerror(errno));
     char *secret = find_secret(tables.data, tables.data + tables.size);
     buffer_free(&tables);
+    if (!secret)
+        die("the guest was given no secret");
     return secret;
 }

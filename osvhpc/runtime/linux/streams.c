@@ -28,12 +28,12 @@ static bool reopen(struct link *link, struct stream_end *end)
     struct stat theirs, ours;
     bool is_input = access_of(end) == O_RDONLY && (S_ISREG(end->host.mode) || S_ISDIR(end->host.mode));
     if ((!is_input && !S_ISCHR(end->host.mode)) ||
-        HOST(link, SYS_fstat, .value = {host}, .output = &theirs, .output_size = sizeof theirs) ||
+        HOST(link, SYS_fstat, NUMBER(host), OUTPUT(&theirs, sizeof theirs)) ||
         (!is_input && major(theirs.st_rdev) != MEMORY_DEVICES))
         return false;
-    int size = snprintf(name, sizeof name, "/proc/self/fd/%d", host) + 1;
-    if (HOST(link, SYS_readlinkat, .value = {AT_FDCWD, 0, 0, sizeof path - 1}, .input = name,
-             .input_size = size, .output = path, .output_size = sizeof path - 1, .trimmed = true) < 0 ||
+    snprintf(name, sizeof name, "/proc/self/fd/%d", host);
+    if (HOST(link, SYS_readlinkat, NUMBER(AT_FDCWD), TEXT(name), OUTPUT_UP_TO(path, sizeof path - 1),
+             NUMBER(sizeof path - 1)) < 0 ||
         (end->fd = open(path, access_of(end) | O_CLOEXEC | O_NOCTTY)) < 0)
         return false;
     if (is_input && (fstat(end->fd, &ours) || ours.st_size != theirs.st_size ||
@@ -42,7 +42,7 @@ static bool reopen(struct link *link, struct stream_end *end)
         return false;
     }
     if ((end->reopened = is_input && S_ISREG(theirs.st_mode)))
-        MUST(lseek(end->fd, HOST(link, SYS_lseek, .value = {host, 0, SEEK_CUR}), SEEK_SET));
+        MUST(lseek(end->fd, HOST(link, SYS_lseek, NUMBER(host), NUMBER(0), NUMBER(SEEK_CUR)), SEEK_SET));
     return true;
 }
 
@@ -119,7 +119,7 @@ void streams_finish(struct link *link, struct stream_end *ends, size_t count)
     for (struct stream_end *end = ends; end < ends + count; end++) {
         if (!end->reopened)
             continue;
-        HOST(link, SYS_lseek, .value = {end->host.number, lseek(end->fd, 0, SEEK_CUR), SEEK_SET});
+        HOST(link, SYS_lseek, NUMBER(end->host.number), NUMBER(lseek(end->fd, 0, SEEK_CUR)), NUMBER(SEEK_SET));
         close(end->fd);
     }
 }

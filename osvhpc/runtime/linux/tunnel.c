@@ -17,9 +17,9 @@ static void *serve(void *argument)
     struct tunnel *tunnel = argument;
     struct link *link = tunnel->pumps->link;
     for (int guest; (guest = accept4(tunnel->listener, NULL, NULL, SOCK_CLOEXEC)) >= 0; close(guest)) {
-        long host = HOST(link, SYS_socket, .value = {AF_INET, SOCK_STREAM});
-        if (host < 0 || HOST(link, SYS_connect, .value = {host, 0, sizeof tunnel->server},
-                             .input = &tunnel->server, .input_size = sizeof tunnel->server))
+        long host = HOST(link, SYS_socket, NUMBER(AF_INET), NUMBER(SOCK_STREAM));
+        if (host < 0 || HOST(link, SYS_connect, NUMBER(host), INPUT(&tunnel->server, sizeof tunnel->server),
+                             NUMBER(sizeof tunnel->server)))
             continue;
         MUST(setsockopt(guest, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
         pump_to_host(tunnel->pumps, fcntl(guest, F_DUPFD_CLOEXEC, 0), host);

@@ -12,7 +12,6 @@
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/random.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
@@ -246,7 +245,6 @@ void unlinked_start(void)
     };
     unsigned long flags =
         SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW | WAIT_KILLABLE_RECV;
-    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){4 * MOST_HIDDEN, 4 * MOST_HIDDEN}));
     MUST(sem_init(&filter_is_set, 0, 0));
     start_thread(listen_for_calls, NULL, -1);
     listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags,
