@@ -16,6 +16,7 @@ from osvhpc.core.values import MIB
 MOST_VCPUS = 64
 """OSv's limit. A node with more busy cores is divided among several guests."""
 MOST_RANKS = 480
+_LARGE_PAGE = 2 * MIB
 _SHARED_FOR_A_RANK = 128 * MIB
 """MPI's transport takes 4 to 16 MiB of this. The rest is for one-sided and shared windows."""
 
@@ -98,14 +99,12 @@ def shares_memory(settings: Settings) -> bool:
 
 
 def shared_block(slots: int, memory: int, settings: Settings) -> int:
-    """The size of that block, on a node with MEMORY bytes. It is a power of two."""
-    size = settings.vm.unclot_shmem
-    if not size:
-        # Untouched pages cost nothing until the guests are saved, which reads them all.
-        wanted = 1 << (slots * _SHARED_FOR_A_RANK - 1).bit_length()
-        room = limits.clamp(settings, "unclot_shmem", max(memory // 4, 1))
-        size = max(USUAL_SHMEM, min(wanted, 1 << room.bit_length() - 1))
-    return 1 << (size - 1).bit_length()
+    """The size of that block, on a node with MEMORY bytes."""
+    if size := settings.vm.unclot_shmem:
+        return 1 << (size - 1).bit_length()
+    # Untouched pages cost nothing until the guests are saved, which reads them all.
+    wanted = max(USUAL_SHMEM, min(slots * _SHARED_FOR_A_RANK, memory // 4))
+    return limits.clamp(settings, "unclot_shmem", wanted) // _LARGE_PAGE * _LARGE_PAGE
 
 
 def _groups(cpus: list[int], slots: int, hardware: Hardware, wanted: int | str) -> list[list[int]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Mapping
 
 from osvhpc.core.errors import UsageError
@@ -14,6 +16,8 @@ _DEFAULTS = {
     "OMPI_MCA_btl": "self,vader,tcp",
     "OMPI_MCA_osc": "^ucx",
     "OMPI_MCA_shmem": "mmap",
+    # These need ioctls that no guest passes on to the host.
+    "OMPI_MCA_fs": "^gpfs,lustre",
     # Started with no launcher, Open MPI would fork a daemon.
     "OMPI_MCA_ess_singleton_isolated": "1",
     # hwloc's plug-ins look for GPUs and displays.
@@ -53,13 +57,28 @@ _MPICH_ACROSS = {
 _MPICH_SEGMENTS = "/dev/shm/mpich_"
 # MPI-IO would keep its shared file pointer in a mapped file, of which each guest has a copy.
 _LOCKED_POINTER = {"OMPI_MCA_sharedfp": "lockedfile"}
+_LUSTRE_MAGIC, _STATFS_WORDS = 0x0BD00BD0, 15
 _SEGMENT_FOLDERS = tuple(
     f"OMPI_MCA_{part}_backing_directory" for part in ("btl_vader", "osc_sm", "osc_rdma")
 )
 
 
 def defaults(request: GuestRequest) -> dict[str, str]:
-    return _DEFAULTS | ({"OMPI_MCA_mpi_yield_when_idle": "1"} if request.layout.crowded else {})
+    yielding = {"OMPI_MCA_mpi_yield_when_idle": "1"} if request.layout.crowded else {}
+    # This component trusts CPUID alone, and may find there a vector unit that does not work.
+    scalar = {"OMPI_MCA_op": "^avx"} if request.machine.hidden_features else {}
+    return _DEFAULTS | yielding | scalar
+
+
+def _is_on_lustre(path: str) -> bool:
+    status = (ctypes.c_long * _STATFS_WORDS)()
+    return not ctypes.CDLL(None).statfs(os.fsencode(path), status) and status[0] == _LUSTRE_MAGIC
+
+
+def _for_romio(request: GuestRequest) -> dict[str, str]:
+    """ROMIO picks its driver by the file system's type, which 9p passes on. Its Lustre driver
+    needs ioctls that no guest passes on."""
+    return {"ROMIO_FSTYPE_FORCE": "ufs:"} if _is_on_lustre(request.ranks[0].cwd) else {}
 
 
 def _is_mpich(env: Mapping[str, str], *, linked: bool) -> bool:
@@ -100,12 +119,13 @@ def environment(
     SEGMENTS is the folder for shared memory, in a guest that has no /dev/shm of its own."""
     shares_memory = bool(segments and request.machine.shared_memory)
     if _is_mpich(env, linked=linked):
-        return {**env, **_for_mpich(request, shares_memory=shares_memory)}
+        return {**_for_romio(request), **env, **_for_mpich(request, shares_memory=shares_memory)}
     if not linked and "PMIX_NAMESPACE" not in env:
         return dict(env)
     place, result = request.place, dict(env)
     required = dict(_REQUIRED)
     offered = defaults(request) | (_NOT_FOR_RANKS if "OMPI_COMM_WORLD_RANK" in env else {})
+    offered |= _for_romio(request)
     if "OMPI_MCA_orte_hnp_uri" in env and not any(name.startswith(_ASKING) for name in env):
         offered |= _UNLESS_ASKED | (_WHOLE_CHUNKS if segments else {})
     if segments:

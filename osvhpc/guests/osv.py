@@ -133,14 +133,15 @@ def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, .
         common.append(("hostname", place.hostname))
     # Ranks that their launcher puts on one node must name one folder.
     segments = request.folder.parent if request.split else request.folder
-    if shared and request.split:
-        common.append(("across", f"{shared[1]} {segments.resolve()}/"))
     result = []
     for rank, seat, uses_mpi in zip(request.ranks, layout.seats, linked, strict=True):
         env = mpi.environment(rank.env, request, linked=uses_mpi, segments=str(segments))
         stack = min(rank.limits[resource.RLIMIT_STACK][0] % 2**64, _LARGEST_STACK)
         own: list[Field] = [("program", rank.program), ("cpu", seat.home), ("stack", stack)]
         own += [("spawns", 1)] if rank.role == "daemon" else []
+        if shared and request.split:
+            prefix = mpi.segment_prefix(rank.env, str(segments.resolve()), linked=uses_mpi)
+            own.append(("across", f"{shared[1]} {prefix}"))
         result.append(
             (*rank_fields(rank, seat), *process_fields(rank, rank.argv, env), *own, *common)
         )

@@ -50,7 +50,8 @@ static uint64_t find_room(uint64_t size)
     return start + size <= block_size ? start : 0;
 }
 
-static struct segment *take_segment(const struct stat *file)
+/* A rank may map a file before its maker has given it a size, so the mapping's END counts too. */
+static struct segment *take_segment(const struct stat *file, uint64_t end)
 {
     struct segment *unused = NULL;
     for (struct segment *each = table->segments; each < table->segments + MOST_SEGMENTS; each++) {
@@ -58,7 +59,7 @@ static struct segment *take_segment(const struct stat *file)
             return each->users++, each;
         unused = unused ?: each->users ? NULL : each;
     }
-    uint64_t size = ROUND_UP((uint64_t)file->st_size, PAGE), start = find_room(size);
+    uint64_t size = ROUND_UP(GREATER((uint64_t)file->st_size, end), PAGE), start = find_room(size);
     if (!unused || !start)
         return NULL;
     *unused = (struct segment){file->st_dev, file->st_ino, start, size, 1};
@@ -74,8 +75,8 @@ bool across_wanted(struct task *task, struct file *file)
     link_call(task, &(struct host_call){.number = SYS_readlinkat, .trimmed = 3,
         .arg = {VALUE(AT_FDCWD), TEXT(name), OUTPUT(path, sizeof path - 1), VALUE(sizeof path - 1)}});
     uint64_t size;
-    const char *folder = parse_numbers(task->rank->across, &size, 1);
-    if (!folder || !after(path, folder))
+    const char *prefix = parse_numbers(task->rank->across, &size, 1);
+    if (!prefix || !after(path, prefix))
         return false;
     block_size = size;
     return true;
@@ -88,7 +89,7 @@ long across_map(struct task *task, struct file *file, uint64_t offset, uint64_t 
     if (error)
         return error;
     lock();
-    struct segment *segment = take_segment(&now);
+    struct segment *segment = take_segment(&now, offset + size);
     atomic_flag_clear(&table->lock);
     if (!segment || offset + size > segment->size)
         return rank_refuse(task->rank, "mmap of more than unclot_shmem holds");

@@ -5,6 +5,7 @@
 #include "memory.h"
 
 #define BUCKETS 64
+#define ACROSS_NANOSECONDS 1000000
 
 struct key {
     const void *space; /* a rank, or a shared file */
@@ -87,6 +88,17 @@ static long wait(struct task *task, uint64_t address, uint32_t value, uint32_t b
     return deadline == NEVER ? -ERESTART_IF_ASKED : -ERESTART_IF_UNHANDLED;
 }
 
+/* A rank in another guest cannot wake one in this guest, so a wait in memory that guests share
+ * soon ends as if woken, and the caller looks again. MPICH's windows have mutexes there. */
+static long wait_or_poll(struct task *task, uint64_t address, uint32_t value, uint32_t bits, int64_t deadline)
+{
+    struct region *region = region_at(task->rank, address);
+    bool across = region && region->attachment && region->attachment->segment;
+    int64_t soon = across ? clock_now() + ACROSS_NANOSECONDS : NEVER;
+    long result = wait(task, address, value, bits, LESSER(deadline, soon));
+    return soon < deadline && result != -EAGAIN && result != -EFAULT ? 0 : result;
+}
+
 static long sys_futex(struct task *task, const uint64_t *arg)
 {
     int operation = arg[1] & FUTEX_CMD_MASK;
@@ -98,7 +110,7 @@ static long sys_futex(struct task *task, const uint64_t *arg)
     case FUTEX_WAIT:
     case FUTEX_WAIT_BITSET:
         return clock_deadline(task, arg[3], clock, with_bits, &deadline)
-                   ?: wait(task, arg[0], arg[2], bits, deadline);
+                   ?: wait_or_poll(task, arg[0], arg[2], bits, deadline);
     case FUTEX_WAKE:
     case FUTEX_WAKE_BITSET:
         return futex_wake(task, arg[0], GREATER((int)arg[2], 1), bits);
