@@ -58,6 +58,11 @@ def in_handler(step):
     return f"in-handler {step}"
 
 
+def thread(index):
+    """Goes on in the thread with the id "pid+INDEX". Not on Linux."""
+    return _step("thread", index)
+
+
 def store(address, value):
     return _step("store", address, value)
 

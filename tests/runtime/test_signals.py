@@ -28,7 +28,9 @@ from tests.runtime.scripts import (
     in_handler,
     interrupted,
     pages,
+    run,
     store,
+    thread,
 )
 
 SIGINFO, RESTORER, ONSTACK = 4, 0x4000000, 0x8000000
@@ -167,6 +169,26 @@ def test_the_signal_stack_cannot_change_while_in_use(as_on_linux):
     script = [MAP_STACK, USE_STACK, action(SIGUSR1, flags=ONSTACK)]
     script += [in_handler(call("sigaltstack", [0, DISABLE, 0], 0)), kill(SIGUSR1)]
     assert f"stack 1 {-EPERM} " in as_on_linux(script)[-1]
+
+
+BLOCK_ALL = set_mask(SIG_BLOCK, -1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "takers"),
+    [
+        ([kill(SIGUSR1)], [1]),
+        ([call("tgkill", "pid", "pid+2", SIGUSR1)], [2]),
+        ([call("tgkill", "pid", "pid", SIGUSR1)], []),
+        ([thread(1), BLOCK_ALL, thread(0), kill(SIGUSR1)], [2]),
+        ([call("tgkill", "pid", "pid+2", SIGUSR1), action(SIGUSR1, IGNORE), action(SIGUSR1)], []),
+    ],
+    ids=["any", "named", "named but blocking", "the only one", "ignored since"],
+)
+def test_a_signal_reaches_one_thread_that_does_not_block_it(on_runtime, steps, takers):
+    script = [action(SIGUSR1), BLOCK_ALL, thread(1), thread(2), thread(0), *steps]
+    lines = run(on_runtime, [*script, thread(0), thread(1), thread(2)])[-3:]
+    assert [index for index, line in enumerate(lines) if f"signal {SIGUSR1:d} " in line] == takers
 
 
 ERRORS = {

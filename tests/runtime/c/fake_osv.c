@@ -79,14 +79,16 @@ void fake_rank_end(struct task *task)
     task_release(task);
     descriptors_forget(task);
     signal_forget(&rank->signals);
-    signal_forget(&task->signals);
     link_close(rank->link);
     pthread_mutex_unlock(&rank->lock);
     free(rank->regions);
     free(rank->descriptors);
-    free(rank->supervisor->cpu.xstate);
-    free(rank->supervisor);
-    free(task->cpu.xstate);
-    free(task);
+    rank->supervisor->next = rank->tasks;
+    for (struct task *each = rank->supervisor, *next; each; each = next) {
+        next = each->next;
+        signal_forget(&each->signals);
+        free(each->cpu.xstate);
+        free(each);
+    }
     free(rank);
 }

@@ -12,6 +12,8 @@ long machine_call(long number, const uint64_t arg[6]);
 void machine_store(uint64_t address, uint64_t value);
 /* Sends a signal from outside the process. Another thread calls this. */
 void machine_signal(int number);
+/* Goes on in another thread, which is made on first use. Only the runtime can do this. */
+void machine_switch(int thread);
 /* Tells what the page tables really allow at an address. */
 void machine_check_access(uint64_t address, bool readable, bool writable);
 void machine_end(void);

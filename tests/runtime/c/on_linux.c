@@ -1,5 +1,6 @@
 /* Runs a script on Linux, which is the oracle. */
 #include <errno.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "machine.h"
@@ -26,6 +27,12 @@ void machine_store(uint64_t address, uint64_t value)
 void machine_signal(int number)
 {
     kill(getpid(), number);
+}
+
+void machine_switch(int thread)
+{
+    (void)thread;
+    abort();
 }
 
 void machine_check_access(uint64_t address, bool readable, bool writable)

@@ -19,6 +19,12 @@ static void lend(void *start, void *end)
                                      .protection = PROT_READ | PROT_WRITE, .borrowed = true});
 }
 
+static uint64_t new_stack(void)
+{
+    return STACK_SIZE + machine_call(SYS_mmap, (uint64_t[6]){0, STACK_SIZE, PROT_READ | PROT_WRITE,
+                                                             MAP_PRIVATE | MAP_ANONYMOUS});
+}
+
 void machine_start(void)
 {
     char *here = __builtin_frame_address(0);
@@ -29,8 +35,7 @@ void machine_start(void)
     lend(here - STACK_SIZE, here + PAGE);
     for (int fd = 0; fd < 3; fd++)
         descriptor_set(task->rank, fd, file_create(FILE_EVENTFD, O_RDWR), false);
-    task->cpu.regs.rsp = STACK_SIZE + machine_call(SYS_mmap, (uint64_t[6]){
-        0, STACK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS});
+    task->cpu.regs.rsp = new_stack();
 }
 
 static void check_regions(const struct rank *rank)
@@ -110,6 +115,24 @@ void machine_store(uint64_t address, uint64_t value)
         run_handlers();
     }
     *(uint64_t *)address = value;
+}
+
+/* A thread that runs the rank's code comes for its signals only if its attention was asked for. */
+void machine_switch(int thread)
+{
+    struct rank *rank = task->rank;
+    struct task *next = task_find(rank, rank->pid + thread), **last = &rank->tasks;
+    if (!next) {
+        while (*last)
+            last = &(*last)->next;
+        next = *last = task_create(rank, rank->pid + thread);
+        next->cpu.regs.rsp = new_stack();
+    }
+    task = next;
+    task->cpu.regs.rip = INSTRUCTION;
+    if (task->cpu.attention)
+        deliver(-1);
+    run_handlers();
 }
 
 /* As the rank's supervisor thread does. */

@@ -104,6 +104,8 @@ static void step(char *line)
 
     if (!strcmp(verb, "store")) {
         machine_store(arg[0], arg[1]);
+    } else if (!strcmp(verb, "thread")) {
+        machine_switch(arg[0]);
     } else if (!strcmp(verb, "pages")) {
         for (uint64_t page = 0; page < arg[1]; page++)
             show_page(arg[0] + page * PAGE);
