@@ -40,7 +40,7 @@ def init_commands(tree: Mapping[str, Item], env: Mapping[str, str], read: Reader
 
 
 def environment(record: Record, own: Mapping[str, str]) -> dict[str, str]:
-    """OWN over the image's, but with the image's libraries still found."""
+    """The image's variables, overridden by OWN. Library paths are joined, not replaced."""
     env = record.defaults | record.environment | dict(own)
     if own.get(LIBRARY_PATH) and record.environment.get(LIBRARY_PATH):
         env[LIBRARY_PATH] += f":{record.environment[LIBRARY_PATH]}"
@@ -80,7 +80,7 @@ def steps(record: Record, listed: Iterable[Command], *, literal: bool = False) -
         yield from variables("env", dict(env.items() - known.items()))
         known = env
         for step, place in (("cwd", command.cwd), ("redirect", command.redirect)):
-            # A line's options hold for all its commands, yet the place may be on the mount.
+            # Not before a command that mounts: the folder or file may be on that mount.
             if place and places.get(step) != place and mount_words(command) is None:
                 places[step] = place
                 yield step, place
@@ -89,7 +89,7 @@ def steps(record: Record, listed: Iterable[Command], *, literal: bool = False) -
 
 
 def opening(record: Record) -> list[Step]:
-    """What comes before an image's commands, wherever it boots."""
+    """The steps that come before an image's commands, both under osvhpc and in plain QEMU."""
     env = variables("env", environment(record, record.env))
     return [FORMAT, *env, *([CLOUD_INIT] if "cloud-init" in record.features else [])]
 
@@ -102,7 +102,7 @@ def encode(script: Iterable[Step]) -> bytes:
 
 
 def mount_steps(record: Record, listed: Iterable[Command]) -> Iterator[Step]:
-    """For commands that mount. A failure of these steps is an answer, not the guest's end."""
+    """Steps for commands that mount NFS. If one fails, the guest reports it and keeps running."""
     for command in listed:
         env = environment(record, command.env)
         words = mount_words(command) or ()

@@ -69,7 +69,7 @@ def _file_part(name: str, version: str, path: Path, sha256: str = "") -> Part:
 
 def _boot_line(found: Contents, wishes: Wishes) -> str:
     for name in wishes.boot:
-        runsets.commands(found.resolution, name)  # names the sets that there are, if it is none
+        runsets.commands(found.resolution, name)  # refuses an unknown set
     return wishes.run if wishes.run is not None else contents.boot_line(wishes.boot) or found.boot
 
 
@@ -81,7 +81,7 @@ def _libnfs(found: Contents) -> str:
 
 
 def _programs(found: Contents, made: Record, listed: Iterable[Command]) -> dict[str, str]:
-    """Those that the image is meant to run, each with its library path."""
+    """The programs that the image is meant to run, each with its library path."""
     usual = boot_script.environment(made, made.env)
     programs = {}
     mounted: list[str] = []
@@ -120,7 +120,7 @@ def _check(
             problems.append(f"the program {path} is not in the image")
             continue
         for lack in image_check.lacks(found.tree, path, library_path.split(":"), kernel.elf):
-            # Published packages import much that they never call.
+            # Published packages import many functions that they never call: only a notice.
             if lack.fatal or found.tree[lack.path].package in found.loose:
                 problems.append(f"{lack.path} {lack.message}")
             else:
@@ -227,4 +227,4 @@ def write(planned: Plan, output: Path, form: str) -> None:
             return
         with open(fd, "wb"):
             write_to(planned, nameless := Path(f"/proc/self/fd/{fd}"), form)
-            os.link(nameless, partial, src_dir_fd=fd)  # with that, Python follows the link
+            os.link(nameless, partial, src_dir_fd=fd)  # src_dir_fd makes Python use linkat

@@ -27,12 +27,12 @@ _TOKEN = re.compile(r"\$(?:(ORIGIN|LIB|PLATFORM)\b|\{(ORIGIN|LIB|PLATFORM)\})", 
 
 class Member(msgspec.Struct, frozen=True):
     path: str
-    """As the loader would name it, which is what $ORIGIN goes by."""
+    """The path by which the loader opens it, links unresolved. $ORIGIN is this path's folder."""
     real_path: str
     facts: ElfFacts
     loaded_by: Member | None
     late: bool
-    """A plug-in, or needed by one alone. The program starts without it."""
+    """It is a plug-in, or only a plug-in needs it, so the program can start without it."""
 
     @property
     def name(self) -> str:
@@ -63,7 +63,7 @@ class _Search:
         loader = os.path.realpath(self.program.facts.interpreter or _STANDARD_LOADER)
         self.multiarch = _MULTIARCH in loader
         standard = _MULTIARCH_FOLDERS if self.multiarch else _LIB64_FOLDERS
-        # A glibc outside the system's folders looks beside its own loader.
+        # A glibc that is installed elsewhere also searches the folder that its loader is in.
         self.default_folders = (*standard, os.path.join(os.path.dirname(loader), ""))
         self.has_levels = functools.cache(lambda folder: os.path.isdir(f"{folder}/glibc-hwcaps"))
         self.library_path = self.folders(
@@ -87,7 +87,7 @@ class _Search:
         return [self.expand(part, owner) for part in text.split(":")] if text else []
 
     def builds(self, folder: str, name: str) -> list[str]:
-        """A folder may hold a build for each level of CPU, and the guest's is not known yet."""
+        """NAME in FOLDER and each glibc-hwcaps subfolder, as the guest's CPU is not known yet."""
         levels = _CPU_LEVELS if self.has_levels(folder) else ()
         return [os.path.join(folder, level, name) for level in (*levels, "")]
 
@@ -135,7 +135,7 @@ class _Search:
         try:
             for builds in self.candidates(name, parent):
                 if [path for path in builds if self.take(path, parent, late)]:
-                    if "$" not in name:  # $ORIGIN/x names another file for another parent
+                    if "$" not in name:  # what $ORIGIN/x means depends on who needs it
                         self.names.add(name)
                     return
         except BadElfError:

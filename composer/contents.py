@@ -36,7 +36,7 @@ class Contents:
     """The names and versions of the packages that are not in the store."""
 
     def add(self, path: str, source: str | Path, package: str) -> None:
-        """Unless the tree has something there."""
+        """Adds the file, unless the tree already has something at PATH."""
         real = follow(self.tree, path)
         self.tree.setdefault(real, Item("file", Path(source), None, False, package))
         while (real := posixpath.dirname(real)) != "/":
@@ -61,7 +61,7 @@ def of_packages(root: Path | Sequence[str], notify: Notify) -> Contents:
 
 
 def of_folder(folder: Path, output: Path, notify: Notify) -> Contents:
-    """Images that lie in the folder are left out, or each would hold the one before."""
+    """Images in the folder are left out, or each new image would contain the previous one."""
     contents = of_packages(folder, notify)
     for path, item in list(contents.tree.items()):
         if not item.source or item.package not in contents.loose:
@@ -131,7 +131,7 @@ def entries(items: Mapping[str, Item]) -> dict[str, rofs.Entry]:
 
 
 def digest(own: Mapping[str, rofs.Entry]) -> str:
-    """Of paths and contents. Files are read again only when one of them has changed."""
+    """A digest of paths and contents. Files are read again only when one has changed."""
     listed = sorted(own.items())
 
     def compute(output: Path) -> None:

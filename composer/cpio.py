@@ -21,7 +21,7 @@ def _member(
 
 
 def write(files: Mapping[str, bytes], out: BinaryIO) -> None:
-    """FILES are absolute paths with their contents. The console is always there."""
+    """FILES are absolute paths with their contents. /dev/console is always added."""
     folders = {str(folder) for name in files for folder in PurePosixPath(name).parents}
     for folder in sorted(folders - {"/"} | {"/dev"}):
         _member(out, folder, stat.S_IFDIR | 0o755)

@@ -46,7 +46,7 @@ for module in /modules/*; do /busybox insmod $module; done
 exec /busybox switch_root /root /sbin/init
 """
 
-# An emulated CPU takes longer to import cloud-init than to run it, so its stages share one import.
+# cloud-init takes longer to import than to run, so all its stages run in one process.
 _STAGES = """\
 #!/usr/bin/python3
 import gc, os, subprocess, sys
@@ -142,8 +142,8 @@ _MASKED_GENERATORS = (
 _WANTED = {"cloud-init-stages": "/etc", "console-getty": "/lib"}
 REMOVED = (
     *("etc/ssh/ssh_host_*", "etc/hostname", "etc/network/if-up.d/resolved"),
-    "etc/systemd/system/sysinit.target.wants/systemd-timesyncd.service",  # a seed may ask for it
-    "etc/systemd/system/multi-user.target.wants/ssh.service",  # it needs its keys first
+    "etc/systemd/system/sysinit.target.wants/systemd-timesyncd.service",  # cloud-init may start it
+    "etc/systemd/system/multi-user.target.wants/ssh.service",  # started once it has host keys
 )
 LINKS = {
     **{f"etc/systemd/system/{unit}": "/dev/null" for unit in _MASKED_UNITS},

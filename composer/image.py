@@ -14,7 +14,7 @@ from osvhpc.composer.closure import Closure
 from osvhpc.core import cache
 from osvhpc.core.files import Identity
 
-# The runtime's image.c knows these two.
+# The runtime's image.c has the same two paths.
 COPIES = "/host"
 INDEX = "/osvhpc/index"
 _FORMAT = 2
@@ -28,7 +28,7 @@ class ImagePlan(msgspec.Struct, frozen=True):
 def plan(
     closures: Iterable[Closure], own_files: Mapping[str, rofs.Entry], more: Iterable[str] = ()
 ) -> ImagePlan:
-    """Copies of all that the programs load, with an index by which the runtime knows them."""
+    """Copies of all that the programs load, with an index from host files to their copies."""
     paths = sorted(
         {member.real_path for closure in closures for member in closure.members} | {*more}
     )

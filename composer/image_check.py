@@ -32,9 +32,9 @@ _VERDICTS_KEPT = 16 << 20
 class Lack:
     path: str
     message: str
-    """Goes on from the path."""
+    """The rest of a sentence that starts with PATH."""
     fatal: bool
-    """False if it stops the program only when a call gets there."""
+    """False if the program starts, and fails only if it calls the missing function."""
 
 
 class _Program:
@@ -130,7 +130,7 @@ def lacks(
     program.load()
     sources = [program.source(member) for member in program.members]
     symbols = _unresolved(sources, [] if program.loader else [str(kernel)])
-    if program.loader or any(symbols):  # OSv passes over a library that it cannot find
+    if program.loader or any(symbols):  # OSv's loader ignores a missing library
         for user, name in program.missing:
             yield Lack(user, f"needs {name}, which is not in the image", bool(program.loader))
         if program.missing:

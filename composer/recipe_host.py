@@ -117,7 +117,7 @@ class HostFiles:
                     self.add(os.path.join(folder, name))
 
     def add_link(self, path: str, target: str) -> None:
-        """A link that the host does not have. It yields to anything of the host's at PATH."""
+        """Adds a link that the host does not have, unless the host has something at PATH."""
         self.add(os.path.dirname(path))
         real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         self.tree.setdefault(real, Item("link", None, target, False, self.package))

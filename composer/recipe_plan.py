@@ -36,7 +36,7 @@ class Plan:
 
 
 class Survey:
-    """What the host has for one recipe. Making one raises NotInstalledError if it lacks a part."""
+    """What the host has for one recipe. Raises NotInstalledError if a part is missing."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -82,7 +82,7 @@ class Survey:
         raise self.lack(" or ".join("/".join(each.rsplit(":", 1)) for each in candidates))
 
     def version(self, required: Sequence[Plan]) -> str:
-        """A recipe that does not say where its version is shares that of what it requires."""
+        """A recipe that names no source for its version takes the version of its requirement."""
         if not self.recipe.version:
             return required[0].manifest.version if required else __version__
         for file, pattern in self.recipe.version:

@@ -12,7 +12,7 @@ OWN_FOLDER = "/osvhpc"
 RECORD = "/osvhpc/image.json"
 RUNTIME = "/osvhpc/runtime.so"
 KERNEL = "/osvhpc/loader.elf"
-# The runtime's boot.h and nfs.c know these two.
+# The runtime's boot.h and nfs.c have the same two paths.
 SCRIPT = "/osvhpc/boot"
 LIBNFS = "/osvhpc/libnfs.so"
 
@@ -22,9 +22,9 @@ class Part:
     name: str
     version: str
     sha256: str
-    """Of a package's .mpm; of a folder's paths and contents; of a kernel's or runtime's file."""
+    """The digest of a package's .mpm, a folder's paths and contents, or a kernel or runtime."""
     size: int
-    """Of its files that are in the image."""
+    """The bytes that its files take in the image."""
     files: int
 
 
@@ -36,13 +36,13 @@ class Record:
     packages: tuple[Part, ...]
     features: tuple[str, ...]
     boot: str
-    """In OSv's syntax."""
+    """The boot line, in OSv's syntax."""
     env: dict[str, str]
-    """What the composer's user set."""
+    """The variables given with `compose --env`."""
     environment: dict[str, str]
-    """What the packages need."""
+    """The variables that the packages need."""
     defaults: dict[str, str]
-    """For a program that no launcher starts."""
+    """Variables such as PATH, which a rank gets from its launcher instead."""
     provides: dict[str, str]
 
     def dump(self) -> bytes:

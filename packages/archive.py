@@ -129,7 +129,7 @@ def _check_text(path: str) -> None:
 
 
 def examine(path: Path, name: object, notify: Notify, *, made_here: bool = False) -> Contents:
-    """Reads all of PATH, which messages call NAME. What was MADE_HERE may be packed any tighter."""
+    """Reads all of PATH, which messages call NAME. MADE_HERE lifts the limit on compression."""
     limit = MAX_BYTES
     if not made_here:
         limit = min(limit, ALWAYS_ALLOWED + MAX_RATIO * path.stat().st_size)

@@ -35,7 +35,7 @@ class Command:
     argv: tuple[str, ...]
     """With `$NAME` still in it: see `expand`."""
     env: dict[str, str]
-    """All that is set by the end of its line. As in OSv, commands share one environment."""
+    """The variables set up to the end of its line, since OSv's commands share them."""
     cwd: str | None = None
     redirect: str | None = None
     """A file for stdout and stderr. A leading `>>` appends."""

@@ -99,7 +99,7 @@ def names() -> list[str]:
 
 
 def _match(pattern: str, name: str) -> str | None:
-    """What stands for the program in NAME; None if NAME does not fit PATTERN."""
+    """The program's name within the package NAME, or None if NAME does not fit PATTERN."""
     before, template, after = pattern.partition(_ANY)
     middle = "([a-z0-9_]+)" if template else "()"
     match = re.fullmatch(re.escape(before) + middle + re.escape(after), name)
@@ -114,7 +114,7 @@ def find(name: str) -> Recipe | None:
 
 
 def modern_name(name: str) -> str | None:
-    """The recipe that stands for a historic package."""
+    """The recipe that replaces a package that Capstan's repositories once had."""
     for recipe in recipes():
         for pattern in recipe.historic:
             if (program := _match(pattern, name)) is not None:

@@ -11,14 +11,14 @@ from osvhpc.core.errors import suggestion
 from osvhpc.core.yamlfile import Node
 from osvhpc.packages.manifest import Notify
 
-_LIKENESS = 0.72  # `nmae` is `name`, but `description` is not `version`
+_LIKENESS = 0.72  # takes `nmae` for `name`, but not `description` for `version`
 
 
 @dataclass(frozen=True)
 class Keys:
     notify: Notify
     own: bool
-    """The file is the user's to mend. In anyone else's, a mistyped key is only a notice."""
+    """The user wrote the file, so a mistyped key is an error. Otherwise it is a notice."""
 
     def read(
         self, node: Node, what: str, known: Sequence[str], needed: Sequence[str] = ()

@@ -27,7 +27,7 @@ class Package:
     root: Path
     """Its files on the host."""
     sha256: str | None = None
-    """Of its .mpm; None for a folder."""
+    """The digest of its .mpm; None for a folder."""
     release: str | None = None
     """The tag of the GitHub release that it was pulled from. See also `manifest.platform`."""
 

@@ -55,7 +55,7 @@ def available(name: str, notify: Notify) -> list[Stored]:
 
 
 def absence(wanted: Requirement, others: Sequence[str]) -> tuple[str, str]:
-    """Words for a package that is not stored, though these OTHERS of its versions are."""
+    """The message for a package that is not stored. OTHERS are its versions that are."""
     cure = f"get it with `osvhpc package pull {wanted.name}` or `osvhpc package import FILE`"
     if others:
         listed = ", ".join(version or "one with no version" for version in others)
@@ -103,7 +103,7 @@ class _Store:
         if name not in self.renamed:
             self.notify(f"{name} is a historic name; using {modern}")
         self.renamed[name] = modern
-        return Requirement(modern)  # a range would speak of the old package
+        return Requirement(modern)  # the range was for the old package's versions
 
     def candidates(self, wanted: Requirement) -> list[Package]:
         name = wanted.name

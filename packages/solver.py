@@ -69,12 +69,12 @@ class _Choice(Generic[C]):
     need: _Need
     untried: list[C]
     pending: _Needs
-    """What was left to do when it was made."""
+    """The requirements still unmet when this choice was made."""
     blamed: set[str] = field(default_factory=set)
 
 
 class _Search(Generic[C]):
-    """Tries preferred versions first. On a failure it goes back to the latest choice to blame."""
+    """Tries preferred versions first. On a conflict it backjumps to the last choice involved."""
 
     def __init__(self, catalog: Catalog[C], top: Candidate | None) -> None:
         self.catalog = catalog

@@ -26,7 +26,7 @@ RECORD = "package.json"
 ARCHIVE = "package.mpm"
 FILES = "files"
 CAPSTAN = "capstan"  # the origin of copies unpacked from Capstan's own repository
-_ABANDONED_SECONDS = 24 * 3600  # where there are no locks to tell
+_ABANDONED_SECONDS = 24 * 3600  # for file systems that have no locks
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Stored:
     manifest: Manifest
     sha256: str
     size: int
-    """Of the .mpm."""
+    """The size of the .mpm."""
     origin: str
     """`import`, `recipe`, `capstan`, or the repository that it came from."""
     release: str | None = None
@@ -183,7 +183,7 @@ def commit(folder: Path, stored: Stored) -> None:
             except OSError:  # with no locks, another process may have got there first
                 if not find(stored.name, stored.sha256):
                     raise
-        elif stored.origin != CAPSTAN:  # its files may be in use, and they are the same
+        elif stored.origin != CAPSTAN:  # only the record: the files are equal, and may be in use
             os.replace(folder / RECORD, stored.folder / RECORD)
 
 

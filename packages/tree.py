@@ -42,14 +42,14 @@ class _Merger:
         )
 
     def unbeaten(self, path: str, item: Item) -> list[Item]:
-        """Those at PATH that ITEM has no right to override."""
+        """The items at PATH from packages that ITEM's does not require, and so cannot override."""
         holders = self.rivals.pop(path, []) or [self.tree[path]]
         return [each for each in holders if each.package not in self.below[item.package]]
 
     def folder(self, path: str, item: Item) -> str:
         """Makes sure of a folder at PATH, or where links lead from there, and returns its path."""
         real = follow(self.tree, path).rstrip("/")
-        if self.tree.get(real, item).kind == "file":  # a link to it is in the way, not the file
+        if self.tree.get(real, item).kind == "file":  # PATH links to a file: the clash is the link
             parent, _, name = path.rpartition("/")
             real = f"{follow(self.tree, parent).rstrip('/')}/{name}"
         here = ""

@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
 
 def job_id(text: str) -> str:
-    """It becomes the name of a folder of root's."""
+    """Checked strictly, since root makes a folder of this name."""
     if not re.fullmatch(r"[0-9]{1,15}(\[[0-9]{1,15}\])?(\.[\w.-]{1,200})?", text, re.ASCII):
         raise UsageError(f"{text!r} is not a job's id", "give it as the batch system prints it")
     return text

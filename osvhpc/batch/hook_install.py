@@ -55,11 +55,11 @@ def install_torque(folder: Path) -> list[str]:
     paths = list(_torque_paths(folder))
     theirs = [each for each in paths if os.path.lexists(each[1]) and not _is_ours(each[1])]
     for _, path, kept in theirs:
-        ownership.require_trusted(str(path))  # Torque checks this only of what it runs itself
+        ownership.require_trusted(str(path))  # Torque will no longer check it for us
         if os.path.lexists(kept):
             raise OsvhpcError(f"both {path} and {kept} are the site's", "merge them, or move one")
     for _, path, kept in theirs:
-        os.link(path, kept, follow_symlinks=False)  # so that a job that starts now finds a hook
+        os.link(path, kept, follow_symlinks=False)  # not moved: a job may be starting
     for name, path, kept in paths:
         word = shlex.quote(str(kept.absolute()))
         # To Torque, a hook that a signal ended has succeeded.

@@ -10,7 +10,7 @@ from osvhpc.core import tools
 from osvhpc.core.options import SiteOptions
 
 _HALF = 1 << 23
-_SPREAD = 2654435761  # keeps the members of neighbouring arrays far apart
+_SPREAD = 2654435761  # keeps the ids of consecutive job arrays from overlapping
 _OVERHEAD = 50
 _LAST_ROOT_PORT = 1023
 
@@ -37,7 +37,7 @@ class Network(NamedTuple):
 
 
 def number_of(job: str) -> int:
-    """The VXLAN's. Nodes cannot confer in a prologue, so it follows from the job's id alone."""
+    """The job's VXLAN id. Prologues cannot talk to each other, so each derives it from JOB."""
     number, *member = map(int, re.findall("[0-9]+", job.partition(".")[0]))
     return _HALF + (number * _SPREAD + member[0]) % _HALF if member else number % _HALF
 

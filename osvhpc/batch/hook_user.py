@@ -32,7 +32,7 @@ def run(name: str, command: Sequence[str], env: Mapping[str, str], seconds: floa
     user, is_root = account(name), os.geteuid() == 0
     basics = {"HOME": user.pw_dir, "USER": name, "LOGNAME": name, "LANG": "C.UTF-8"}
     inherited = {key: os.environ[key] for key in ("PATH", "SLURM_CONF") if key in os.environ}
-    # A file, since whatever the command leaves running would hold a pipe open.
+    # Not a pipe: a process that the command leaves running would hold it open.
     with tempfile.TemporaryFile() as output:
         try:
             status = subprocess.run(

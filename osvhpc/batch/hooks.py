@@ -168,7 +168,7 @@ def prologue(call: Call, settings: Settings, log: Log) -> None:
         except (OsvhpcError, OSError) as error:
             log(f"job {call.job} must boot its guests itself: {words_for(error)}")
         else:
-            if _ledger(folder) == ledger:  # else the epilogue has come and gone meanwhile
+            if _ledger(folder) == ledger:  # else the epilogue ran during the boot
                 return
         _stop(call.user, call.job, ticket.env, site, log)
 
@@ -187,7 +187,7 @@ def release(job: str, site: SiteOptions, log: Log, only: Ledger | None = None) -
     with _alone(site):
         if not folder.exists() or _ledger(folder) != ledger:
             return True
-        # Lazily, and without ever looking inside: what is there is the user's.
+        # The ram disk's files are the user's, so root unmounts it without touching them.
         if os.path.ismount(ramdisk := folder / "ramdisk"):
             tools.run(["umount", "--lazy", ramdisk], "mount")
         if ledger and ledger.taps:

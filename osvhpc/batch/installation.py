@@ -19,5 +19,5 @@ def call(module: str, function: str, *, isolated: bool = False) -> list[str]:
 
 
 def command(*, isolated: bool = False) -> list[str]:
-    """`osvhpc` itself."""
+    """The command line of `osvhpc` itself. Installed hooks hold it, so its names cannot change."""
     return call("osvhpc.cli.main", "main", isolated=isolated)

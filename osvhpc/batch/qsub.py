@@ -37,7 +37,7 @@ def _is_list(word: str) -> bool:
 
 
 def _take_list(text: str, rest: list[str]) -> str:
-    """People type a space after a comma."""
+    """Joins a `-vm` list that the shell split because it has a space after a comma."""
     while (not text or text.endswith(",")) and rest and _is_list(rest[0]):
         text += rest.pop(0)
     return text

@@ -128,7 +128,7 @@ def _file(given: str | None, letter: str, is_array: bool) -> str:
 
 
 def output_files(options: Options) -> list[str]:
-    """Named as Torque names them."""
+    """sbatch's options for output files with the names that Torque would give them."""
     joined, is_array = qsub.last(options, "j"), qsub.last(options, "t") is not None
     output, errors = (_file(qsub.last(options, each), each, is_array) for each in "oe")
     if joined in ("oe", "eo"):
@@ -137,7 +137,7 @@ def output_files(options: Options) -> list[str]:
 
 
 def variables(options: Options, env: Mapping[str, str]) -> dict[str, str]:
-    """Those of `-v`. sbatch's --export cannot carry a comma, so they travel with the task."""
+    """The variables of `-v`. They go in the task, as sbatch's --export cannot carry a comma."""
     found = {}
     for text in (text for letter, text in options if letter == "v"):
         for match in re.finditer(r"""([^,=\s]+)(=(?:'([^']*)'|"([^"]*)"|([^,]*)))?""", text):

@@ -19,7 +19,7 @@ _OUR_FLAG = re.compile(rf"(?<!\S)(?:{'|'.join(qsub.OURS)})(?![^\s=])")
 
 class Head(NamedTuple):
     lines: tuple[str, ...]
-    """Its comments, less our options. Other programs read directives there too."""
+    """The leading comments, without our options. The batch system reads its directives here."""
     options: tuple[tuple[str, str], ...]
     vm: tuple[tuple[str, str], ...]
     """Each `-vm` list, and its place."""
@@ -118,6 +118,6 @@ def read_head(text: str, name: str, prefix: str = "#PBS") -> Head:
 
 
 def interpreter(text: str, shell: str) -> list[str]:
-    """Read here and not by the kernel, as homes may be mounted noexec."""
+    """The command of the `#!` line. We run it ourselves, as homes may be mounted noexec."""
     first = text.partition("\n")[0]
     return (first.startswith("#!") and first[2:].strip().split(None, 1)) or [shell]

@@ -10,7 +10,7 @@ from osvhpc.core.errors import NotFoundError
 
 
 def _is_torques(path: str) -> bool:
-    """Not our shim, nor the script that Slurm offers under that name."""
+    """Whether PATH is Torque's own qsub, and not our shim or Slurm's imitation."""
     if not os.path.isfile(path) or places.is_shim(path):
         return False
     with open(path, "rb") as file:

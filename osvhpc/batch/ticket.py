@@ -22,7 +22,7 @@ class Ticket(NamedTuple):
     flags: list[str]
     env: dict[str, str]
     guests: int | str
-    """On each node, or "numa"."""
+    """How many guests each node gets, or "numa"."""
     taps: bool
     ramdisk: bool
     complete: bool = True

@@ -45,7 +45,7 @@ def pull(words: tuple[str, ...], addresses: tuple[str, ...]) -> None:
             for_folders = (pulling.pull_for(folder, remote, report) for folder in folders)
             for stored in itertools.chain(pulling.pull(wants, remote, report), *for_folders):
                 done.append(stored)
-    finally:  # while the bars show, they would send these lines to stderr
+    finally:  # printed last, as progress bars redirect stdout to stderr
         for stored in done:
             output.announce("stored", stored.manifest.label, stored.sha256)
 

@@ -11,7 +11,7 @@ from osvhpc.core import yamlfile
 from osvhpc.core.errors import UsageError
 from osvhpc.core.options import CloudOptions, Settings
 
-# Those of the runtime's cloud_init.c.
+# The keys that the runtime's cloud_init.c acts on.
 KEYS = (
     *("hostname", "env", "bootcmd", "mounts", "write_files"),
     *("files", "runcmd", "run", "phone_home"),
@@ -42,9 +42,9 @@ def _write(user_data: bytes, name: str, path: Path) -> None:
 
 
 def disk(settings: Settings, name: str, folder: Path) -> Path:
-    """The metadata is a disk already, or user-data. NAME becomes the instance's id."""
+    """The metadata file if it is a disk, or else a disk made of it. NAME is the instance id."""
     path, keys = Path(settings.vm.metadata or ""), settings.cloud.metadata_keys
-    # The usual list guards a Linux guest's accounts, and OSv has none.
+    # The default list of keys protects a Linux guest's accounts. OSv has none, so it allows all.
     allowed = None if keys == CloudOptions().metadata_keys else keys
     if not path.is_file():
         raise UsageError(f"metadata={path} is not a file", "check the path")

@@ -113,7 +113,7 @@ class Ledger:
         write_text(self.agent_path(node), json.dumps([node, address]))
 
     def agents(self) -> dict[str, Address]:
-        """By node. An agent takes its record along when it ends."""
+        """By node. An agent removes its record when it ends."""
         found = filter(None, map(_read, sorted(self.folder.glob("agents/[!.]*"))))
         return {node: Address(*address) for node, address in found}
 
@@ -148,7 +148,7 @@ class Ledger:
         """Each node has its own file, since appending is not atomic on NFS."""
         line = json.dumps({"time": time.time(), "event": event, "node": node, **facts})
         path = self.folder / "events" / f"{node}.jsonl"
-        with contextlib.suppress(OSError), path.open("a") as file:  # a full home ends no job
+        with contextlib.suppress(OSError), path.open("a") as file:  # a full disk must not end it
             file.write(line + "\n")
 
     def events(self) -> list[dict[str, Any]]:
@@ -173,7 +173,7 @@ def user() -> str:
 
 
 def claim(job: Job) -> tuple[Job, Ledger]:
-    """A ledger that no other leader has. A batch job may lead twice, or be requeued."""
+    """A new ledger. A batch job may be requeued or run two scripts, so its id can recur."""
     for turn in itertools.count(1):
         book = Ledger.of(name := f"{job.id}-{turn}" if turn > 1 else job.id)
         book.create()
@@ -189,7 +189,7 @@ def every() -> list[Ledger]:
 
 
 def find(word: str) -> Ledger:
-    """The job whose id is WORD, or alone in starting so. Torque's 21 stands for 21.server."""
+    """The job whose id is WORD, or uniquely starts with it. Torque's 21 stands for 21.server."""
     if (ledger := Ledger.of(word)).folder.is_dir() and word:
         return ledger
     names = [each.folder.name for each in every()]

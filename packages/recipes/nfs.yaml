@@ -1,6 +1,6 @@
 name: nfs
 title: NFS client (libnfs)
-install: install libnfs (Debian's libnfs13 or later)
+install: install libnfs 4 or 5 (Debian's libnfs13 or libnfs14, or an RPM named libnfs)
 historic: [osv.nfs]
 require: ["glibc >={version}"]
 features: [nfs]

@@ -1,6 +1,6 @@
 name: openfoam.core
 title: OpenFOAM's common libraries and settings
-install: install OpenFOAM (Debian's openfoam), or source its etc/bashrc
+install: install OpenFOAM (Debian's openfoam, or its makers' RPM), or source its etc/bashrc
 historic: [openfoam.core-2.4.0]
 require: ["openmpi >={version}"]
 search: ["{FOAM_LIBBIN}/{FOAM_MPI}", "{FOAM_LIBBIN}"]

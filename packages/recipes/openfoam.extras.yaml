@@ -1,6 +1,6 @@
 name: openfoam.extras
 title: Libraries that fewer OpenFOAM cases load, for moving meshes, particles and waves
-install: install OpenFOAM (Debian's openfoam), or source its etc/bashrc
+install: install OpenFOAM (Debian's openfoam, or its makers' RPM), or source its etc/bashrc
 require: ["openfoam.core =={version}"]
 search: ["{FOAM_LIBBIN}/{FOAM_MPI}", "{FOAM_LIBBIN}"]
 libraries: [libfvMotionSolvers.so]

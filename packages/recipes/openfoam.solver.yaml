@@ -1,7 +1,7 @@
 # One package for each OpenFOAM program of the host: openfoam.simplefoam, openfoam.blockmesh, ...
 name: openfoam.{program}
 title: OpenFOAM's {command}
-install: check the solver's name; install OpenFOAM (Debian's openfoam), or source its etc/bashrc
+install: check the solver's name; install OpenFOAM (Debian's openfoam, or its makers' RPM), or source its etc/bashrc
 historic: ["openfoam.{program}-2.4.0"]
 require: ["openfoam.core =={version}"]
 program_needs: libOpenFOAM.so

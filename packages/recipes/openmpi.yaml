@@ -1,6 +1,6 @@
 name: openmpi
 title: Open MPI
-install: install Open MPI (Debian's openmpi-bin), or load its module
+install: install Open MPI (Debian's openmpi-bin, RHEL's openmpi), or load its module
 historic: [ompi-1.10, ompi, osv.openmpi]
 require: ["glibc >={version}"]
 search: ["{MPI_LIB}", "{MPI_HOME}/lib", /usr/lib64/openmpi/lib]
