@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
@@ -74,10 +75,14 @@ def load(data: bytes | str, shape: type[T], name: object, newest: int) -> T:
 def named_tuple(fields: dict[str, Any], shape: type[T]) -> T:
     """Like `convert`, for a NamedTuple that is stored by its fields' names and not as a list."""
     fields = getattr(shape, "_field_defaults", {}) | fields
+    names = list(shape.__annotations__)
+    if missing := [name for name in names if name not in fields]:
+        raise ValueError(f"it lacks the field `{missing[0]}`")
     try:
-        return convert([fields[field] for field in shape.__annotations__], shape)
-    except KeyError as error:
-        raise ValueError(f"it lacks the field {error}") from None
+        return convert([fields[name] for name in names], shape)
+    except ValueError as error:  # it names the field by its number
+        text = re.sub(r"\$\[(\d+)\]", lambda match: f"$.{names[int(match[1])]}", str(error))
+        raise ValueError(text) from None
 
 
 def save(path: Path, version: int, fields: Mapping[str, object]) -> None:
