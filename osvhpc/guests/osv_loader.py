@@ -26,8 +26,11 @@ def _real_mode_part(entry: int) -> bytes:
 
 def _wrap(source: Path) -> bytes:
     """The kernel's segments as they lie in memory, behind runtime/boot/pvh_loader.S."""
+    from elftools.elf.segments import NoteSegment  # slow to import
+
     with elf.opened(str(source)) as kernel:
-        notes = (note for part in kernel.iter_segments("PT_NOTE") for note in part.iter_notes())
+        parts = (part for part in kernel.iter_segments() if isinstance(part, NoteSegment))
+        notes = (note for part in parts for note in part.iter_notes())
         entries = [n for n in notes if (n["n_name"], n["n_type"]) == ("Xen", _PVH_ENTRY_NOTE)]
         segments = [(s["p_paddr"], s["p_memsz"], s.data()) for s in kernel.iter_segments("PT_LOAD")]
     end = max(address + size for address, size, _ in segments)

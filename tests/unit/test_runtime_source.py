@@ -1,5 +1,6 @@
 """The C that ships."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -9,11 +10,17 @@ import osvhpc
 from osvhpc.guests import osv, toolchain
 
 
-@pytest.mark.parametrize("kind", ["osv", "linux", "host"])
+@pytest.mark.parametrize("kind", ["osv", "linux", "host", "boot"])
 def test_the_runtime_builds_without_a_warning(kind, tmp_path):
     sources = [path for path in toolchain.files_of(kind) if path.suffix != ".h"]
     flags = osv.FLAGS if kind == "osv" else ("-shared", "-fPIC")
     assert toolchain.compile_with([*flags, *sources, "-o", tmp_path / kind]) == ""
+
+
+def test_the_osv_runtime_calls_nothing_that_newer_headers_rename():
+    """From glibc 2.38 on, these become __isoc23_strtol and its like, which OSv lacks."""
+    renamed = re.compile(r"\b(ato[il]+|(str|wcs)to(u?ll?|u?q|[iu]max)(_l)?|v?[fs]?w?scanf)\s*\(")
+    assert not [path.name for path in toolchain.files_of("osv") if renamed.search(path.read_text())]
 
 
 def test_the_benchmarks_build_without_a_warning():

@@ -9,14 +9,14 @@
 static volatile bool has_saved, has_restored;
 
 /* These run before OSv has saved the vector registers, so they must use none. */
-__attribute__((target("general-regs-only"))) static void save(void *area)
+__attribute__((target("no-sse"))) static void save(void *area)
 {
     __asm__ volatile("xsave64 (%0)" : : "r"(area), "a"(XSTATE_OF_OSV), "d"(0) : "memory");
     if (!has_saved)
         has_saved = true;
 }
 
-__attribute__((target("general-regs-only"))) static void restore(void *area)
+__attribute__((target("no-sse"))) static void restore(void *area)
 {
     __asm__ volatile("xrstor64 (%0)" : : "r"(area), "a"(XSTATE_OF_OSV), "d"(0) : "memory");
     if (!has_restored)
