@@ -80,6 +80,7 @@ def random_step(rng):
         in_handler(kill(number)): 1,
         in_handler(set_mask(SIG_SETMASK, mask)): 0.5,
         call("rt_sigpending", [0], 8): 2,
+        call("ppoll", 0, 0, [0, 0], [mask], 8): 1,
         call("rt_sigtimedwait", [mask], [0, 0, HIDDEN, *[0] * 13], [0, 0], 8): 1,
     }
     return rng.choices(list(steps), list(steps.values()))[0]
@@ -205,6 +206,7 @@ ERRORS = {
     "none pending": (call("rt_sigtimedwait", [1], 0, [0, 1000], 8), EAGAIN),
     "bad time": (call("rt_sigtimedwait", [1], 0, [0, 10**9], 8), EINVAL),
     "small stack": (call("sigaltstack", [STACK, 0, 100], 0), ENOMEM),
+    "stack's flags": (call("sigaltstack", [STACK, 8, STACK_SIZE], 0), EINVAL),
     "size of a mask": (call("rt_sigprocmask", SIG_BLOCK, [1], 0, 4), EINVAL),
     "size of an action's mask": (call("rt_sigaction", SIGHUP, 0, 0, 128), EINVAL),
     "suspend with no mask": (call("rt_sigsuspend", 0, 8), EFAULT),

@@ -43,8 +43,8 @@ short poll_events(struct task *task, struct file *file, short events)
 
 long poll_until(struct task *task, long (*scan)(struct task *, void *), void *state, int64_t deadline)
 {
-    if (!deadline)
-        return scan(task, state);
+    if (!deadline) /* the call's own mask may have let a signal in */
+        return scan(task, state) ?: task->restore_mask && task_interrupted(task) ? -ERESTART_IF_UNHANDLED : 0;
     long result;
     link_add_poller(task);
     task->polling = true;

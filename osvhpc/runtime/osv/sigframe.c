@@ -108,6 +108,9 @@ static long sys_sigaltstack(struct task *task, const uint64_t *arg)
             return -EFAULT;
         if (on_signal_stack(task))
             return -EPERM;
+        if (wanted.ss_flags & ~(SS_DISABLE | SS_ONSTACK))
+            return -EINVAL;
+        wanted.ss_flags &= SS_DISABLE;
         if (wanted.ss_flags & SS_DISABLE)
             wanted = (stack_t){.ss_flags = SS_DISABLE};
         else if (wanted.ss_size < SMALLEST_STACK)
