@@ -67,10 +67,15 @@ def test_a_checkpoint_is_restored(installed, cloud, tmp_path):
         while [ $step -lt 60 ]; do echo $((step += 1)); sleep 1; done
         cat /tmp/on-disk; cat /sys/class/dmi/id/sys_vendor; exit 3
     """
+    # With no host folders, the jobs' working folders must be made in the guest.
+    folders = [str(tmp_path / name) for name in ("first", "later")]
+    (metadata := tmp_path / "user-data").write_text(
+        "#cloud-config\n" + json.dumps({"bootcmd": [["mkdir", "-p", *folders]]})
+    )
 
     def job(name, more=""):
-        words = ("--nodes", "localhost:1", "env", "-C", "/tmp", "sh", "-c", script)
-        vm = f"share_by=none,ram=384M,{more}"
+        words = ("--nodes", "localhost:1", "sh", "-c", script)
+        vm = f"share_by=none,ram=384M,metadata={metadata},{more}"
         return start(installed, tmp_path / name, *words, flags=cloud.flags, verb="job run", vm=vm)
 
     with job("first") as first:
