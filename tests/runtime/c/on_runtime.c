@@ -55,7 +55,7 @@ static void deliver(long call)
     if (!rank->ending)
         return;
     *rank->unserved ? printf("refused: %s\n", rank->unserved) : printf("killed by %d\n", rank->status);
-    syscall(SYS_exit_group, 0); /* the runtime has an exit() of its own */
+    exit(0);
 }
 
 static void serve(long number, const uint64_t *arg)
