@@ -38,3 +38,16 @@ def test_the_label_decides(read, label, seen):
 def test_a_disk_that_is_cut_off_says_so(parse):
     [seen] = parse("iso", iso(FILES)[: -SECTOR // 2])
     assert seen.startswith(b"died: the cidata disk is cut off")
+
+
+def test_a_record_that_ends_outside_its_folder_is_not_read(parse):
+    disk = bytearray(iso(FILES))
+    record = disk.index(b"USER_DATA") - 33
+    disk[166:170] = (record % SECTOR + disk[record] - 1).to_bytes(4, "little")  # the root's size
+    assert parse("iso", bytes(disk)) == [b"|meta"]
+
+
+def test_a_name_that_ends_outside_its_record_is_not_read(parse):
+    disk = iso(FILES, rock_ridge="1.09").replace(b"USER_DATA", b"ELSEWHERE")
+    overlong = disk.replace(b"NM\x0e\1\0user-dataP", b"NM\xff\1\0user-data\0")
+    assert parse("iso", disk, overlong) == [b"user|meta", b"|meta"]

@@ -120,10 +120,11 @@ def test_a_mapping_that_cannot_grow_moves_with_its_content(as_on_linux):
 def test_a_shared_mapping_moves_and_outlives_its_descriptor(as_on_linux):
     script = [*two_files(4), call("dup", SHARED_FILE)]
     script += [call("mmap", ARENA, 2 * PAGE, WRITABLE, MAP_SHARED | FIXED, 5, PAGE)]
+    script += [call("mprotect", ARENA, PAGE, PROT_READ)]  # splits it
     script += [call("close", 5), call("mremap", at(1), PAGE, 2 * PAGE, MOVE_TO, at(4))]
     script += [store(at(5), 7), pages(ARENA, 6), call("munmap", ARENA, 6 * PAGE)]
     lines = as_on_linux([*script, call("pread64", SHARED_FILE, [0], 8, 3 * PAGE)])
-    assert lines[-3:] == ["w4001 - - - w4002 w7", "0", "8 [7]"]
+    assert lines[-3:] == ["r4001 - - - w4002 w7", "0", "8 [7]"]
 
 
 @pytest.mark.parametrize("seed", range(3))
