@@ -10,6 +10,19 @@ from pathlib import Path
 
 from osvhpc.core.errors import OsvhpcError
 
+_IN_RHEL = {
+    "apt": None,
+    "build-essential": "gcc, gcc-c++",
+    "iproute2": "iproute",
+    "libopenmpi-dev": "openmpi-devel",
+    "mmdebstrap": None,
+    "mount": "util-linux",
+    "openssh-client": "openssh-clients",
+    "qemu-utils": "qemu-img",
+    "slurm-client": "slurm",
+}
+"""Debian's packages that have another name in RHEL, or no counterpart."""
+
 
 class ToolError(OsvhpcError):
     """The program ran, and failed."""
@@ -18,7 +31,9 @@ class ToolError(OsvhpcError):
 def find(name: str, package: str) -> str:
     found = shutil.which(name) or shutil.which(name, path="/usr/bin:/usr/sbin:/sbin")
     if not found:
-        raise OsvhpcError(f"{name} was not found", f"install it (Debian: {package})")
+        other = _IN_RHEL.get(package, package)
+        where = f"Debian: {package}" + (f"; RHEL: {other}" if other else "")
+        raise OsvhpcError(f"{name} was not found", f"install it ({where})")
     return found
 
 

@@ -75,7 +75,7 @@ async def save(node: Node, line: Line, request: SaveGuests) -> None:
         stack.callback(saves.abandon, folder)
         seated = await _hold_slots(node, stack)
         for slot, guest in seated:
-            await transfer.require_portable(guest, slot.name)
+            await transfer.require_portable(guest, slot.name, stays=True)
         reasons = [await _not_restartable(guest, stack) for _, guest in seated]
         order = await messages.ask(line, Checked(next(filter(None, reasons), None)), StopGuests)
         for slot, guest in seated:
