@@ -1,22 +1,26 @@
-"""Tries each thing that a job needs of its host."""
+"""Describes the host, tries what a job needs of it, and ends with a job in each guest."""
 
 from __future__ import annotations
 
+import functools
 import os
+import platform
 import subprocess
-import time
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from osvhpc.bench.bed import OSVHPC
+from osvhpc import __version__
+from osvhpc.bench import host, selftest
 from osvhpc.core import places, settings, tools
 from osvhpc.core.errors import OsvhpcError, from_os_error
 from osvhpc.core.options import Settings
 from osvhpc.guests import toolchain
 from osvhpc.packages import kernels, linux_kernels
-from osvhpc.vm import accel, qemu
+from osvhpc.vm import accel, capabilities, qemu
 
 OK, LIMIT, FAULT = "ok", "limit", "fault"
+_DEVICES = {"9p": "virtio-9p-pci", "virtiofs": "vhost-user-fs-pci", "VFIO": "vfio-pci"}
 
 
 class Finding(NamedTuple):
@@ -37,6 +41,15 @@ def _try(part: str, look: Callable[[], str], otherwise: str = FAULT) -> Finding:
         return Finding(part, otherwise, error.message, error.hint)
 
 
+def _installed(find: Callable[[], str], debian: str, rhel: str, otherwise: str = "") -> str:
+    """What FIND gives. If that is missing, the cure names its package in both families."""
+    try:
+        return find()
+    except OsvhpcError as error:
+        cure = f"install {debian} (Debian, Ubuntu) or {rhel} (RHEL and its kin)"
+        raise OsvhpcError(error.message, f"{cure}, or {otherwise}" if otherwise else cure) from None
+
+
 def _version(program: str) -> str:
     said = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace")
     return f"{program}: {next(iter(said.stdout.splitlines()), 'no version')}"
@@ -48,6 +61,26 @@ def _folders() -> str:
         if not os.access(folder, os.W_OK):
             raise OsvhpcError(f"you cannot write in {folder}", "OSVHPC_HOME moves it")
     return f"{places.store()}, {places.cache()}, {places.running()}"
+
+
+def _qemu(chosen: Settings) -> str:
+    by_setting = "name it in the `qemu` setting"
+    path = _installed(
+        lambda: qemu.find_qemu(chosen.qemu), "qemu-system-x86", "qemu-kvm", by_setting
+    )
+    return _version(path)
+
+
+def _qemu_features(chosen: Settings) -> str:
+    offered = capabilities.of(qemu.find_qemu(chosen.qemu))
+    features = {name: device in offered.devices for name, device in _DEVICES.items()}
+    features |= {"PVH": offered.pvh, "user networking": offered.user_network}
+    listed = (name if there else f"no {name}" for name, there in features.items())
+    return f"{', '.join(listed)}, up to {offered.most_vcpus} vCPUs"
+
+
+def _compiler() -> str:
+    return _version(_installed(toolchain.find_compiler, "gcc and libc6-dev", "gcc"))
 
 
 def _kvm(chosen: Settings) -> str:
@@ -64,48 +97,59 @@ def _kvm(chosen: Settings) -> str:
 def _mpirun(chosen: Settings) -> str:
     from mpirun_shim import launch
 
-    return _version(launch.find_real("mpirun", chosen.mpirun))
-
-
-def _boot(kind: str, name: str) -> str:
-    began = time.monotonic()
-    command = [*OSVHPC, "exec", "--guest", kind, "--vm", "ram=256M,vcpus=1", "true"]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        said = [line.removeprefix("osvhpc: ") for line in os.fsdecode(done.stderr).splitlines()]
-        said = [line for line in said if not line.startswith("emulating")] or ["it failed"]
-        raise OsvhpcError(said[0], said[-1] if said[1:] else "")
-    return f"{name} ran a program in {time.monotonic() - began:.1f} s"
-
-
-def _osv(chosen: Settings) -> str:
-    if not (kernel := kernels.choose(chosen.kernel)):
-        raise OsvhpcError("there is no kernel, so jobs get Linux guests", kernels.GET_ONE)
-    return _boot("osv", kernel.name)
-
-
-def _linux(chosen: Settings) -> str:
-    return _boot("linux", linux_kernels.choose(chosen.linux_kernel).version)
+    path = _installed(
+        lambda: launch.find_real("mpirun", chosen.mpirun),
+        "openmpi-bin",
+        "openmpi with `module load mpi`",
+        "load your site's MPI module, or set OSVHPC_MPIRUN",
+    )
+    return _version(path)
 
 
 def _image_tools() -> str:
-    return ", ".join(map(tools.find, ("qemu-img", "ssh-keygen"), ("qemu-utils", "openssh-client")))
+    def find(program: str, debian: str, rhel: str) -> str:
+        return _installed(lambda: tools.find(program, debian), debian, rhel)
+
+    disks = find("qemu-img", "qemu-utils", "qemu-img")
+    return f"{disks}, {find('ssh-keygen', 'openssh-client', 'openssh-clients')}"
+
+
+def _self_test(guest: str, chosen: Settings, *, has_mpirun: bool) -> str:
+    if guest == "linux":
+        name = linux_kernels.choose(chosen.linux_kernel).version
+    elif kernel := kernels.choose(chosen.kernel):
+        name = kernel.name
+    else:
+        raise OsvhpcError("there is no kernel, so jobs get Linux guests", kernels.GET_ONE)
+    accelerator = accel.choose(os.path.abspath(qemu.find_qemu(chosen.qemu)), chosen.accel)[0]
+    return f"{name} {selftest.run(guest, accelerator, has_mpirun=has_mpirun)}"
+
+
+def _description() -> Iterator[Finding]:
+    yield Finding("osvhpc", OK, __version__)
+    yield _try("system", host.system, LIMIT)
+    yield Finding("Python", OK, f"{sys.executable}: {platform.python_version()}")
+    yield _try("CPU", host.cpu, LIMIT)
+    yield _try("size", host.size, LIMIT)
+    yield _try("address bits", host.address_bits, LIMIT)
+    yield _try("vectors", host.vector_extensions, LIMIT)
 
 
 def examine() -> Iterator[Finding]:
+    yield from _description()
     yield (read := _try("settings", lambda: settings.load() and places.user_settings()))
     if read.state != OK:
         return
     chosen = settings.load()
-    needs = [
-        _try("folders", _folders),
-        _try("QEMU", lambda: _version(qemu.find_qemu(chosen.qemu))),
-        _try("C compiler", toolchain.find_compiler),
-    ]
-    yield from needs
-    yield _try("mpirun", lambda: _mpirun(chosen))
+    yield (folders := _try("folders", _folders))
+    yield (emulator := _try("QEMU", lambda: _qemu(chosen)))
+    if folders.state == emulator.state == OK:
+        yield (emulator := _try("QEMU features", lambda: _qemu_features(chosen)))
+    yield _try("C compiler", _compiler)
+    yield (mpirun := _try("mpirun", lambda: _mpirun(chosen)))
     yield _try("cloud images", _image_tools, LIMIT)
-    if needs[0].state == needs[1].state == OK:
+    if folders.state == emulator.state == OK:
+        test = functools.partial(_self_test, chosen=chosen, has_mpirun=mpirun.state == OK)
         yield _try("KVM", lambda: _kvm(chosen), LIMIT)
-        yield (osv := _try("OSv guest", lambda: _osv(chosen), LIMIT))
-        yield _try("Linux guest", lambda: _linux(chosen), LIMIT if osv.state == OK else FAULT)
+        yield (osv := _try("OSv guest", lambda: test("osv"), LIMIT))
+        yield _try("Linux guest", lambda: test("linux"), LIMIT if osv.state == OK else FAULT)
