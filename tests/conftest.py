@@ -3,8 +3,9 @@
 import os
 
 import hypothesis
+import pytest
 
-from tests import guests  # noqa: F401 (it finds the user's store, which must come first)
+from tests import guests, osv_record  # guests finds the user's store, which must come first
 
 for name in [name for name in os.environ if name.startswith("OSVHPC_")]:
     if not name.startswith("OSVHPC_TEST_"):
@@ -20,3 +21,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed or (report.passed and report.when == "call"):
+        for value in item.funcargs.values():
+            if isinstance(value, guests.Kind):
+                osv_record.note_outcome(value, report.outcome)
+    return report

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.batch import software
+from tests.vm.harness import SLOWNESS
 
 USER, UID, HOME = "alice", 4242, "/home/alice"
 HEAD = "head"
-PATIENCE = 200
+PATIENCE = 200 * SLOWNESS
 _YIELD = "OMPI_MCA_mpi_yield_when_idle"  # no node knows that the others use its cores
 _PRIVATE = "/tmp /var/tmp /run /dev/shm /var/spool"
 
@@ -230,7 +231,7 @@ class Cluster:
     def configure(self, **settings):
         """Writes the site's config file anew."""
         accel = os.environ.get("OSVHPC_TEST_ACCEL", "tcg")
-        record = {"accel": accel, "boot_timeout": 150, "vm": {"ram": "1G"}, **settings}
+        record = {"accel": accel, "boot_timeout": 150 * SLOWNESS, "vm": {"ram": "1G"}, **settings}
         (path := self.local("/srv/etc/osvhpc/config.yaml")).write_text(json.dumps(record))
         path.chmod(0o644)
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.processes import shell_status
 from tests.lab import node, parts
@@ -37,7 +36,7 @@ def main(cpu, vcpus, module, share, root, command, **features):
         cpu,
         vcpus,
         modules=module,
-        own=(Path.cwd(), Path(places.store()), Path(places.cache())),
+        own=(Path.cwd(),),
         shares=share,
     )
     try:

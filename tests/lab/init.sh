@@ -25,7 +25,7 @@ layer() {
 reachable() {
     while [ "$1" ]; do
         set -- "${1%/*}"
-        chmod o+x "/new$1"
+        chmod o+rx "/new$1"
     done
 }
 own() {
@@ -41,7 +41,7 @@ share() {
 layer /lab/system /new
 mount -t proc proc /new/proc
 mount -t sysfs sysfs /new/sys
-mount -t debugfs -o mode=755 debugfs /new/sys/kernel/debug
+mount -t debugfs debugfs /new/sys/kernel/debug
 mount -t devtmpfs devtmpfs /new/dev
 mkdir /new/dev/pts /new/dev/shm
 mount -t devpts -o ptmxmode=666 devpts /new/dev/pts

@@ -41,7 +41,8 @@ def set_up(user, home, features):
     prepend("/etc/passwd", f"lab:x:{user[0]}:{user[1]}::{home}:/bin/sh")
     prepend("/etc/group", f"lab:x:{user[1]}:")
     prepend("/etc/hosts", "127.0.0.1 localhost lab")
-    devices = ["/dev/kvm", "/dev/fuse"]
+    os.chmod("/dev/kvm", 0o666)  # as on most distributions
+    devices = []
     if "huge_pages" in features:
         mount("hugetlbfs", "/dev/hugepages", "mode=1777")
         Path("/proc/sys/vm/hugetlb_shm_group").write_text(str(user[1]))

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from osvhpc.composer import cpio, linux_boot
-from osvhpc.core import settings
+from osvhpc.core import places, settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import is_within
 from osvhpc.core.processes import die_with_parent
@@ -39,6 +39,8 @@ FEATURES = {
 }
 USER = (os.getuid(), os.getgid()) if os.getuid() else (4242, 4242)
 """Whom commands run as. For root it is an ordinary user, who is given root's own folders."""
+_HOME = Path.home()
+_USERS_OWN = (_HOME, CHECKOUT, sys.prefix, places.store(), places.cache())
 _MODULES = ("virtio_pci", "virtio_console", "virtiofs", "overlay", "kvm_amd")
 _MORE_MODULES = {"vhost_net": ("tun", "vhost_net"), "iommu": ("vfio_iommu_type1", "vfio_pci")}
 _NODES_OWN = ("/dev", "/proc", "/run", "/sys")
@@ -60,7 +62,7 @@ class Spec:
     gib: int = 8
     modules: tuple[str, ...] = ()
     own: tuple[Path, ...] = ()
-    """Folders that the user may write in, beside the home and the checkout."""
+    """Folders that the user may write in, beside the home, store, cache and checkout."""
     shares: tuple[Path, ...] = ()
     """Folders whose changes are seen at once on both sides. They are slow."""
 
@@ -88,12 +90,11 @@ def _outermost(folders):
 
 
 def _initramfs(spec):
-    home = Path.home()
-    own, shares = _outermost([home, CHECKOUT, *spec.own]), _outermost(spec.shares)
+    own, shares = _outermost([*_USERS_OWN, *spec.own]), _outermost(spec.shares)
     for folder in (*own, *shares):
         if is_within(folder, _NODES_OWN):
             raise UsageError(f"the lab node cannot see {folder}", "work in another folder")
-    arguments = {"user": USER, "home": str(home), "features": sorted(spec.features)}
+    arguments = {"user": USER, "home": str(_HOME), "features": sorted(spec.features)}
     lines = [
         *(["own", folder] for folder in own),
         *(["share", folder] for folder in shares),
