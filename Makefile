@@ -5,6 +5,8 @@ VENV = .venv
 BIN = $(CURDIR)/$(VENV)/bin
 IMAGE = build/debian.qcow2
 NEED_IMAGE = cloud or linux_guest_moves or with_an_image
+BOOT_GUESTS = tests/batch tests/install tests/vm
+PYTEST = $(BIN)/pytest -q -p no:cacheprovider -m 'not long'
 
 TO_RUN = gcc libc6-dev python3-venv qemu-system-x86 openmpi-bin libopenmpi-dev xz-utils zstd
 TO_TEST = $(TO_RUN) g++ gfortran git iproute2 procps netpipe-openmpi python3-mpi4py \
@@ -13,7 +15,12 @@ TO_TEST = $(TO_RUN) g++ gfortran git iproute2 procps netpipe-openmpi python3-mpi
 	libnfs13 nfs-ganesha nfs-ganesha-vfs rpcbind \
 	slurmctld slurmd slurm-client munge nftables environment-modules prometheus rpm \
 	debian-archive-keyring
-TO_TEST_ALL = clang libclang-rt-dev
+TO_TEST_ALL = clang libclang-rt-dev bubblewrap
+
+# OSv's release is pulled if the store has no kernel, unless the caller is offline.
+ifeq ($(origin PULL_OSV),undefined)
+export PULL_OSV := $(if $(filter-out 0 no false,$(OSVHPC_OFFLINE)),no,yes)
+endif
 
 # Only the steps that fetch packages may use the network.
 export OSVHPC_OFFLINE = 1
@@ -22,28 +29,39 @@ AS_ANY_USER = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 # Every rank starts a Python, which should not compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all image-tests other-tests lint to-run to-test linux-kernel
+.PHONY: demo test test-all image-tests guest-tests other-tests lint to-run to-test
+.PHONY: osv-kernel linux-kernel linux-kernel-with-fuse lab lab-node
 
 demo: to-run
-	$(MAKE) linux-kernel
+	$(MAKE) osv-kernel linux-kernel
 	mkdir -p build
 	mpicc osvhpc/bench/programs/hello.c -o build/hello
 	$(AS_ANY_USER) $(BIN)/osvhpc mpirun --oversubscribe -np 2 build/hello
 
-# Cloud images take long to build and boot, and mostly use one core, so the rest runs beside them.
+# Cloud images take long to build and boot, and mostly use one core, so the other guests run beside
+# them. The remaining tests go to the core that is free first.
 test: to-test
-	$(MAKE) linux-kernel
-	$(MAKE) --jobs=2 image-tests other-tests
+	$(MAKE) osv-kernel linux-kernel-with-fuse
+	$(MAKE) --jobs=2 --keep-going image-tests lint guest-tests other-tests
 
 test-all: test
 	.ci/install-packages $(TO_TEST_ALL)
+	$(FETCH) $(BIN)/python -m tests.lab.debian13
 	$(BIN)/pytest -q -m long
 
-image-tests: $(IMAGE)
-	$(BIN)/pytest -q -p no:cacheprovider -m 'not long' -k '$(NEED_IMAGE)'
+# TESTS are pytest's arguments. Without them, the lab's own short tests run.
+lab: to-test
+	$(MAKE) osv-kernel linux-kernel lab-node
+	$(if $(TESTS),$(BIN)/python -m tests.lab.suite $(TESTS),$(BIN)/pytest -m 'not long' tests/lab)
 
-other-tests: lint
-	$(BIN)/pytest -q -m 'not long' -k 'not ($(NEED_IMAGE))'
+image-tests: $(IMAGE)
+	$(PYTEST) -k '$(NEED_IMAGE)'
+
+guest-tests: $(VENV)/installed
+	$(PYTEST) -k 'not ($(NEED_IMAGE))' $(BOOT_GUESTS)
+
+other-tests: lab-node
+	$(PYTEST) -k 'not ($(NEED_IMAGE))' $(addprefix --ignore=,$(BOOT_GUESTS))
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check
@@ -62,8 +80,21 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[test]'
 	touch $@
 
+osv-kernel: $(VENV)/installed
+	@test -n "$$($(BIN)/osvhpc kernel list 2>/dev/null)" || \
+	{ test "$(PULL_OSV)" = yes && $(FETCH) $(BIN)/osvhpc kernel pull; } || \
+	echo 'Going on without OSv: the store has no kernel, and none was pulled.' >&2
+
+lab-node: $(VENV)/installed
+	$(FETCH) $(BIN)/python -m tests.lab
+
 linux-kernel: $(VENV)/installed
 	$(BIN)/osvhpc linux list | grep -q 'usable$$' || $(FETCH) $(BIN)/osvhpc linux pull
+
+# Kernels that the first release stored lack it.
+linux-kernel-with-fuse: linux-kernel
+	$(BIN)/python -c 'from osvhpc.packages.linux_kernels import *; exit(not choose(None).has(BY_FUSE))' || \
+	$(FETCH) $(BIN)/osvhpc linux pull
 
 $(IMAGE): composer/debian_image.py | $(VENV)/installed
 	$(FETCH) $(BIN)/osvhpc linux build-image $@ --include openmpi-bin
