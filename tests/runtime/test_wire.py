@@ -66,8 +66,11 @@ def test_a_reply_that_is_cut_off_fails_its_call(osv_hears):
         (message(REPLY, 1, 17, b"x" * 17), f"{-EPIPE} []"),
         (message(REPLY, 2) + ANSWER, f"{-EPIPE} []"),
         (ANSWER[:10], f"{-EPIPE} []"),
+        (message(REPLY, 1, 99, b"abc"), f"{-EPIPE} []"),
+        (message(9, 1), f"{-EPIPE} []"),
+        (signal(65) + ANSWER, f"{-EPIPE} []"),
     ],
-    ids=["sound", "too long", "unknown tag", "cut off"],
+    ids=["sound", "too long", "unknown tag", "cut off", "result", "kind", "no such signal"],
 )
 def test_a_linux_guest_reads_a_reply_or_gives_up(parse, said, heard):
     assert parse("wire-linux", bytes([TRIMMED]) + said) == [heard.encode()]

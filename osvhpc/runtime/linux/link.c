@@ -10,7 +10,7 @@ struct pending {
     struct pending *next;
     void *output;
     uint32_t room, tag;
-    bool answered;
+    bool trimmed, answered;
     long result;
     pthread_cond_t done;
 };
@@ -83,7 +83,7 @@ static bool receive_one(struct link *link)
     if (!take(link, &message, sizeof message))
         return false;
     if (message.kind == MESSAGE_SIGNAL) {
-        if (!take(link, &info, sizeof info))
+        if (message.size != sizeof info || !take(link, &info, sizeof info) || info.ssi_signo - 1 >= 64)
             return false;
         link->receiver(link->owner, info.ssi_signo, info.ssi_code);
         return true;
@@ -93,7 +93,8 @@ static bool receive_one(struct link *link)
     while (call && call->tag != message.subject)
         call = call->next;
     pthread_mutex_unlock(&link->lock);
-    if (!call || message.size > call->room || !take(link, call->output, message.size))
+    if (!call || message.kind != MESSAGE_REPLY || message.size > call->room ||
+        (call->trimmed && call->room && message.value > message.size) || !take(link, call->output, message.size))
         return false;
     answer(link, call, message.value);
     return true;
@@ -178,9 +179,11 @@ long host_call(struct link *link, const struct host_call *call)
     struct pending pending = {.result = -EPIPE, .done = PTHREAD_COND_INITIALIZER};
     if (call->opened)
         pending.output = call->opened, pending.room = sizeof *call->opened;
-    for (size_t i = 0; i < COUNT(call->arguments); i++)
+    for (size_t i = 0; i < COUNT(call->arguments); i++) {
         if (call->arguments[i].output)
             pending.output = call->arguments[i].output, pending.room = call->arguments[i].size;
+        pending.trimmed |= call->arguments[i].trimmed;
+    }
     pthread_rwlock_rdlock(&calls);
     pthread_mutex_lock(&link->lock);
     if (!link->broken) {
