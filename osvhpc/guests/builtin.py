@@ -106,7 +106,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
         raise UsageError(
             "a Linux guest needs more memory", f"give ram={SMALLEST_RAM // MIB}M or more"
         )
-    kernel, way = host_files.for_builtin(request.settings, request.machine.qemu)
+    kernel, way = host_files.for_builtin(request)
     life = _BuiltinLife(request, way)
     network = linux.has_network(request)
     adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []

@@ -59,7 +59,13 @@ def build(kind: str, flags: Sequence[str]) -> Path:
     def key(chosen: Callable[[Path], bool]) -> object:
         data = b"\0".join(text for path, text in texts.items() if chosen(path))
         # Nodes that share a cache may run different distributions.
-        return os.confstr("CS_GNU_LIBC_VERSION"), kind, _FLAGS, tuple(flags), hashlib.sha256(data).hexdigest()
+        return (
+            os.confstr("CS_GNU_LIBC_VERSION"),
+            kind,
+            _FLAGS,
+            tuple(flags),
+            hashlib.sha256(data).hexdigest(),
+        )
 
     def compile_one(source: Path) -> Path:
         def make(output: Path) -> None:

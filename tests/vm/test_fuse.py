@@ -14,7 +14,7 @@ import pytest
 
 from osvhpc.core.errors import UsageError
 from tests.guests import BUILTIN, CLOUD, usable
-from tests.vm import file_calls, qemus, test_behaviour, test_mpi
+from tests.vm import file_calls, qemus, test_behaviour, test_mpi, test_suspend
 from tests.vm.harness import PATIENCE, Job, Kind, empty, processes_under, run, snapshot, wait_until
 
 FUSE = Kind("fuse", ("--guest", "linux", "--vm", "share_by=fuse"))
@@ -62,12 +62,15 @@ def evaluator(prefix, folder):
 
 @pytest.fixture(scope="module")
 def evaluators(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("evaluators")
+    """The guest gets FUSE unasked, because 9p cannot reach its working folder."""
+    folder = empty(tmp_path_factory.mktemp("evaluators") / "work")
+    folder.parent.chmod(0o300)
     with (
         evaluator(LIMITED, folder) as bare,
-        evaluator([*LIMITED, *FUSE.command("exec")], folder) as guest,
+        evaluator([*LIMITED, *BUILTIN.command("exec")], folder) as guest,
     ):
         assert guest("b' / fuse.osvhpc ' in read('/proc/mounts')")
+        folder.parent.chmod(0o700)
         yield bare, guest
 
 
@@ -234,6 +237,15 @@ def test_an_mpi_job_gets_fuse_from_a_qemu_without_9p_or_pvh(programs, tmp_path):
     bare, guest = test_mpi.both(BUILTIN, tmp_path / "work", *words, **env)
     assert (bare.status, bare.stderr, guest.status, guest.stderr) == (0, b"0\n0\n", 0, b"1\n1\n")
     assert sorted(guest.stdout.splitlines()) == sorted(bare.stdout.splitlines())
+
+
+@pytest.mark.long
+def test_a_suspended_job_keeps_its_open_files(programs, tmp_path):
+    with test_suspend.Steady(FUSE, programs, tmp_path) as job:
+        job.must("suspend")
+        assert not job.qemus()
+        job.must("resume")
+        job.assert_ends_whole()
 
 
 def test_the_job_ends_with_its_file_proxy(tmp_path):

@@ -93,9 +93,8 @@ long do_getattr(struct operation *operation)
     struct stat status;
     long result = locate(operation->node, &at) ?: reply_attributes(operation, &at, &status);
     bool precedes_read = in->getattr_flags & FUSE_GETATTR_FH && S_ISREG(operation->node->type);
-    if (result > 0 && precedes_read && !operation->volume->cached &&
-        !cached_data_is_current(operation->node, &status))
-        drop_cached_data(operation->node, 0);
+    if (result > 0 && precedes_read && !operation->volume->cached)
+        operation->data_is_stale = !cached_data_is_current(operation->node, &status);
     return location_done(&at, result);
 }
 

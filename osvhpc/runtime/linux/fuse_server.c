@@ -119,6 +119,8 @@ static long perform(uint32_t opcode, struct operation *operation)
     long result = handlers[opcode].handle(operation);
     if (use != NO_PATHS)
         pthread_rwlock_unlock(&paths);
+    if (operation->data_is_stale) /* this waits for other requests, so no lock may be held */
+        drop_cached_data(operation->node, 0);
     return result;
 }
 

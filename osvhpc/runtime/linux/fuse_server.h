@@ -68,6 +68,7 @@ struct operation {
     const void *in; /* what follows the request's header */
     void *out;      /* room for WIRE_MAX_DATA bytes */
     struct cancellation cancellation;
+    bool data_is_stale; /* the kernel must drop the file's cached data before it gets the reply */
 };
 /* Gives the size of the reply that it left in OUT, or a negative errno. */
 typedef long fuse_handler(struct operation *operation);
