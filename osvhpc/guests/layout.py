@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Seat:
+class Seat(NamedTuple):
     vcpus: tuple[int, ...]
     """Those that the rank's threads may use."""
     home: int
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     vcpus: int
     seats: tuple[Seat, ...]
     crowded: bool
