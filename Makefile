@@ -29,7 +29,7 @@ AS_ANY_USER = OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 # Every rank starts a Python, which should not compile our modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all image-tests guest-tests other-tests lint to-run to-test
+.PHONY: docs demo test test-all image-tests guest-tests other-tests lint to-run to-test
 .PHONY: osv-kernel linux-kernel linux-kernel-with-fuse lab lab-node
 
 demo: to-run
@@ -68,6 +68,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/installed
+	$(BIN)/python -c 'from osvhpc.runtime.abi import manual; print(manual.page(), end="")' >docs/system-calls.md
 
 to-run:
 	.ci/install-packages $(TO_RUN)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from osvhpc.runtime.abi import syscalls
+
 # What a library loads later, relative to its own folder. Debian's layout comes first.
 PLUGINS = {
     "libopen-pal": ("openmpi/lib/openmpi3/mca_*.so", "openmpi/mca_*.so", "openmpi3/mca_*.so"),
@@ -19,33 +21,22 @@ UNUSED_PLUGINS = re.compile(
 IN_MPI_HEADER = frozenset({"MPI_Comm_spawn", "MPI_Comm_spawn_multiple"})
 MPI_CLASSES = ("_ZN3MPI", "_ZNK3MPI")
 # A user's library may well define a function of its own by one of these names.
-COMMON_WORDS = frozenset({"clone", "daemon", "mount", "personality", "splice", "system", "tee"})
+COMMON_WORDS = frozenset(
+    {"acct", "clone", "daemon", "mount", "personality", "reboot", "splice", "system", "tee"}
+)
 
-_PROCESSES = "OSv has no processes to start"
-_CALLS = {
-    _PROCESSES: (
-        "fork _Fork vfork __fork __vfork forkpty daemon clone __clone system popen "
-        "posix_spawn posix_spawnp pidfd_spawn pidfd_spawnp "
-        "execl execle execlp execv execve execveat execvp execvpe fexecve wordexp "
-        "_gfortran_execute_command_line_i4 _gfortran_execute_command_line_i8 "
-        "_gfortran_system _gfortran_system_sub"
+_MPI_SPAWNS = dict.fromkeys(
+    (
+        *("MPI_Comm_spawn", "PMPI_Comm_spawn", "mpi_comm_spawn_", "mpi_comm_spawn_f08_"),
+        *("MPI_Comm_spawn_multiple", "PMPI_Comm_spawn_multiple"),
+        *("mpi_comm_spawn_multiple_", "mpi_comm_spawn_multiple_f08_"),
     ),
-    "it needs another process to trace": "ptrace",
-    "System V and POSIX queues, semaphore sets and segments are not served": (
-        "shmget shmat semget msgget mq_open"
-    ),
-    "it is not served": "signalfd splice vmsplice tee recvmmsg personality",
-    "a rank keeps the user's identity and view of the host": (
-        "setuid setgid seteuid setegid setreuid setregid setresuid setresgid chroot mount "
-        "unshare setns"
-    ),
-    "gprof's timer counts CPU time, which is not served": "__monstartup monstartup",
-    "every rank must be known when the guest boots": (
-        "MPI_Comm_spawn MPI_Comm_spawn_multiple mpi_comm_spawn_ mpi_comm_spawn_multiple_ "
-        "mpi_comm_spawn_f08_ mpi_comm_spawn_multiple_f08_ PMPI_Comm_spawn PMPI_Comm_spawn_multiple"
-    ),
+    "every rank must be known when the guest boots",
+)
+UNSERVED_CALLS = _MPI_SPAWNS | {
+    name: call.note for call in syscalls.table() for name in call.refused_functions
 }
-UNSERVED_CALLS = {name: reason for reason, names in _CALLS.items() for name in names.split()}
+"""Why each of these functions keeps a program off OSv."""
 
 # These hold such calls for uses that a rank does not have: starting daemons, printing a stack
 # trace, compiling code at run time. So does most of what a distribution installs.

@@ -16,8 +16,9 @@ from osvhpc.core.errors import UsageError
 from osvhpc.core.options import Settings
 from osvhpc.core.values import MIB
 from osvhpc.guests import images, layout, osv_run
-from osvhpc.guests.plan import REST_PORT, GuestRequest, Place
+from osvhpc.guests.plan import GuestRequest, Place
 from osvhpc.job.folders import Workplace
+from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import accel, qemu
 from osvhpc.vm.spec import MachineSpec
 

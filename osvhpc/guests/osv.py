@@ -26,6 +26,7 @@ from osvhpc.guests.plan import (
 )
 from osvhpc.net import addresses
 from osvhpc.packages.kernels import Kernel
+from osvhpc.runtime.abi import wire
 from osvhpc.vm.spec import DirectBoot, Disk, MachineSpec
 
 if TYPE_CHECKING:
@@ -42,7 +43,6 @@ COMMAND_LINE = f"--rootfs=rofs --console=serial --power-off-on-abort --norandom 
 _LARGEST_STACK = 4 << 30
 _LATE_DISKS = 6
 _MOST_ADDRESS_BITS = 48  # v0.57.0 halts on a CPU with 52
-_WINDOW = 16 << 20  # as in window.c
 
 
 def build_runtime(kernel: Kernel) -> Path:
@@ -156,7 +156,7 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
     machine = replace(
         bare_machine(request, kernel),
         disks=(Disk(disk(kernel, closures, request.settings.cache_size)),),
-        window=_WINDOW,
+        window=wire.BOUNCE_BUFFER_SIZE,
         late_disks=("",) * _LATE_DISKS if request.place.lasting else (),
     )
     request = replace(request, machine=machine)

@@ -15,7 +15,7 @@ from osvhpc.vm import capabilities
 _KEPT = 64 << 20
 _LOAD_ADDRESS = 1 << 20  # where QEMU puts all of a bzImage but its real-mode part
 _HIGHEST_ADDRESS = 256 << 20
-_PVH_ENTRY_NOTE = 18
+_PVH_ENTRY_NOTE = "Xen 18"  # its owner and type
 
 
 def _real_mode_part(entry: int) -> bytes:
@@ -31,7 +31,7 @@ def _wrap(source: Path) -> bytes:
     with elf.opened(str(source)) as kernel:
         parts = (part for part in kernel.iter_segments() if isinstance(part, NoteSegment))
         notes = (note for part in parts for note in part.iter_notes())
-        entries = [n for n in notes if (n["n_name"], n["n_type"]) == ("Xen", _PVH_ENTRY_NOTE)]
+        entries = [n for n in notes if f"{n['n_name']} {n['n_type']}" == _PVH_ENTRY_NOTE]
         segments = [(s["p_paddr"], s["p_memsz"], s.data()) for s in kernel.iter_segments("PT_LOAD")]
     end = max(address + size for address, size, _ in segments)
     if not entries or min(segments)[0] < _LOAD_ADDRESS or end > _HIGHEST_ADDRESS:

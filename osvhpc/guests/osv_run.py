@@ -7,7 +7,6 @@ import contextlib
 import os
 import signal
 import socket
-import struct
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,12 +21,10 @@ from osvhpc.guests import osv_image
 from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
 from osvhpc.guests.running import RunningGuest
 from osvhpc.packages.cmdline import Command
+from osvhpc.runtime.abi import wire
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
 
-# The guest's side of this protocol is in the runtime's streams.c.
-_FRAME = struct.Struct("<II")
-_INPUT, _OUTPUT, _ERRORS, _STATUS, _SIGNAL = range(5)
 _LARGEST_INPUT = 1 << 16
 _FORWARDED = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
@@ -72,28 +69,28 @@ async def _relay(line: socket.socket) -> int:
     loop = asyncio.get_running_loop()
 
     def send(kind: int, data: bytes) -> None:
-        writer.write(_FRAME.pack(kind, len(data)) + data)
+        writer.write(wire.FRAME.pack(kind, len(data)) + data)
 
     def read_input() -> None:
         data = b""
         with contextlib.suppress(OSError):
             data = os.read(0, _LARGEST_INPUT)
         with contextlib.suppress(RuntimeError):  # the run is over
-            loop.call_soon_threadsafe(send, _INPUT, data)
+            loop.call_soon_threadsafe(send, wire.FRAME_INPUT, data)
 
     for number in _FORWARDED:
         if signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, send, _SIGNAL, bytes([number]))
+            loop.add_signal_handler(number, send, wire.FRAME_SIGNAL, bytes([number]))
     with contextlib.closing(writer):
         while True:
-            kind, size = _FRAME.unpack(await reader.readexactly(_FRAME.size))
+            kind, size = wire.FRAME.unpack(await reader.readexactly(wire.FRAME.size))
             data = await reader.readexactly(size)
-            if kind == _STATUS:
+            if kind == wire.FRAME_STATUS:
                 return data[0]
-            if kind == _INPUT:
+            if kind == wire.FRAME_INPUT:
                 threading.Thread(target=read_input, daemon=True).start()
             try:
-                while data and kind in (_OUTPUT, _ERRORS):
+                while data and kind in (wire.FRAME_OUTPUT, wire.FRAME_ERRORS):
                     data = data[os.write(kind, data) :]
             except BrokenPipeError:
                 return 128 + signal.SIGPIPE

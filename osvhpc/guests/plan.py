@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from osvhpc.vm.machine import Machine
     from plm_osvrest.client import RestClient
 
-REST_PORT = 1
 Field = tuple[str, str | int]
 
 

@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from osvhpc.core import cache
@@ -15,8 +15,8 @@ from osvhpc.core.errors import OsvhpcError
 SOURCES = Path(__file__).parent.parent / "runtime"
 _FLAGS = ("-std=gnu11", "-O2", "-g1", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-pthread", "-pipe")
 _KEPT = 16 << 20
-# Images hold the runtime, and must not differ by where osvhpc is installed or was started.
-_PLACELESS = (f"-ffile-prefix-map={SOURCES}=runtime",)
+_GUESTS = ("osv", "linux")
+_HEADERS_COME_FROM = ("syscall.tbl", "syscalls.py", "wire.py", "header.py")
 
 
 def find_compiler() -> str:
@@ -31,20 +31,35 @@ def find_compiler() -> str:
 
 
 def files_of(kind: str) -> list[Path]:
-    parts = [kind] if kind in ("host", "boot") else ["common", kind]
-    return sorted(path for part in parts for path in (SOURCES / part).glob("*.[chS]"))
+    parts = ["common", kind] if kind in _GUESTS else [kind]
+    return sorted(path for part in parts for path in (SOURCES / part).rglob("*.[chS]"))
+
+
+def include_flags(folder: Path) -> list[str]:
+    """Writes the generated headers in FOLDER. A guest's files name its other headers by their
+    paths below its own folder, and those differ between guests."""
+    from osvhpc.runtime.abi import header
+
+    for name, text in header.headers().items():
+        (folder / name).write_text(text)
+    return [f"-iquote{each}" for each in (folder, *(SOURCES / p for p in ("common", *_GUESTS)))]
 
 
 def compile_with(words: Sequence[str | Path]) -> str:
     """Runs the compiler with our flags, and gives its warnings."""
-    result = subprocess.run(
-        [find_compiler(), *_FLAGS, f"-I{SOURCES / 'common'}", *_PLACELESS, *words],
-        cwd="/",
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
-    )
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="osvhpc-") as generated:
+        # Images hold the runtime, and must not differ by where osvhpc is installed or was started.
+        placeless = [f"-ffile-prefix-map={each}=runtime" for each in (SOURCES, generated)]
+        result = subprocess.run(
+            [find_compiler(), *_FLAGS, *include_flags(Path(generated)), *placeless, *words],
+            cwd="/",
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
+        )
     if result.returncode:
         raise OsvhpcError(
             f"the guest runtime does not compile:\n{result.stderr[-2000:].rstrip()}",
@@ -54,31 +69,28 @@ def compile_with(words: Sequence[str | Path]) -> str:
 
 
 def build(kind: str, flags: Sequence[str]) -> Path:
-    texts = {path: path.read_bytes() for path in files_of(kind)}
+    files = files_of(kind)
+    sources = [path for path in files if path.suffix != ".h"]
+    shared = [path for path in files if path.suffix == ".h"]
+    shared += [SOURCES / "abi" / name for name in _HEADERS_COME_FROM]
+    texts = {path: path.read_bytes() for path in (*sources, *shared)}
 
-    def key(chosen: Callable[[Path], bool]) -> object:
-        data = b"\0".join(text for path, text in texts.items() if chosen(path))
-        # Nodes that share a cache may run different distributions.
-        return (
-            os.confstr("CS_GNU_LIBC_VERSION"),
-            kind,
-            _FLAGS,
-            tuple(flags),
-            hashlib.sha256(data).hexdigest(),
-        )
+    def key(own: Iterable[Path]) -> object:
+        data = b"\0".join(texts[path] for path in (*own, *shared))
+        libc = os.confstr("CS_GNU_LIBC_VERSION")  # nodes that share a cache may differ in it
+        return libc, kind, _FLAGS, tuple(flags), hashlib.sha256(data).hexdigest()
 
     def compile_one(source: Path) -> Path:
         def make(output: Path) -> None:
             compile_with([*flags, "-c", source, "-o", output])
 
-        its_key = key(lambda path: path == source or path.suffix == ".h")
-        return cache.cached("objects", its_key, make, _KEPT)
+        return cache.cached("objects", key([source]), make, _KEPT)
 
     def link(output: Path) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_one, (path for path in texts if path.suffix != ".h")))
+            objects = list(pool.map(compile_one, sources))
         compile_with([*flags, "-o", output, *objects])
 
-    return cache.cached("runtime", key(lambda _: True), link, _KEPT)
+    return cache.cached("runtime", key(sources), link, _KEPT)

@@ -8,7 +8,7 @@ import os
 import stat
 import struct
 
-from osvhpc.job import wire
+from osvhpc.runtime.abi import syscalls, wire
 
 libc = ctypes.CDLL(None, use_errno=True)
 _syscall = libc.syscall
@@ -16,37 +16,13 @@ _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_void_p] * 7
 _windows: list[memoryview] = []
 
-_FSTAT, _IOCTL, _OPENAT, _FSTATAT = 5, 16, 257, 262
+_NUMBERS = syscalls.made_by_proxy()
+ALLOWED = frozenset(_NUMBERS.values())
+_FSTAT, _IOCTL, _OPENAT, _FSTATAT = map(
+    _NUMBERS.__getitem__, ("fstat", "ioctl", "openat", "newfstatat")
+)
 _SIOCGIFCONF = 0x8912
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
-# x86-64 numbers of the calls that the runtimes send. None touches the stand-in's memory map,
-# threads or signal handlers.
-ALLOWED = frozenset(
-    (
-        *(0, 1, 4, 5, 6, 8, 16, 17, 18, 21, 22, 36, 37, 38),  # files, pipes, timers
-        *range(41, 46),  # sockets
-        *range(48, 56),
-        *(
-            61,
-            62,
-            63,
-            129,
-            157,
-            228,
-            302,
-            318,
-        ),  # wait, kill, uname, prctl, the date, limits, randomness
-        *range(72, 85),  # fcntl to rmdir
-        *(86, 87, 88, 90, 91, 92, 93, 94, 95, 97, 160),  # links, modes, owners, limits
-        *(102, 104, 107, 108, 109, 110, 111, 112, 115, 118, 120, 121, 124),  # identity
-        *(132, 133, 137, 138, 140, 141, 146, 147, 162),
-        *range(187, 200),  # extended attributes
-        *range(221, 227),  # POSIX timers
-        *(217, 235, 253, 254, 255, 257, 258, 259, 260),
-        *range(262, 270),  # calls relative to a folder
-        *(277, 280, 283, 285, 286, 287, 288, 293, 294, 306, 316, 319, 332, 439),
-    )
-)
 
 
 class Call:
@@ -62,7 +38,7 @@ class Call:
 
     def may_wait(self) -> bool:
         if self.number != _OPENAT:
-            return bool(self.flags & wire.BLOCKS)
+            return bool(self.flags & wire.CALL_BLOCKS)
         folder = ctypes.c_int(self.values[0]).value
         try:  # opening a named pipe waits for its other end
             path = self.inputs[1].rstrip(b"\0")
@@ -78,7 +54,7 @@ def take_call(data: bytearray) -> Call | None:
     if len(data) < wire.CALL.size:
         return None
     fields = wire.CALL.unpack_from(data)
-    if max(fields[10:]) > wire.LARGEST_BUFFER:
+    if max(fields[10:]) > wire.WIRE_MAX_BUFFER:
         raise ValueError("a call's buffer is too large")
     if len(data) < wire.CALL.size + sum(fields[10:16]):
         return None
@@ -114,7 +90,7 @@ def _forward(call: Call) -> tuple[int, list[bytes]]:
     parts = [
         ctypes.string_at(each, min(size, result) if cut else size) for each, size, cut in outputs
     ]
-    if call.flags & wire.OPENS:
+    if call.flags & wire.CALL_OPENS:
         status = ctypes.create_string_buffer(wire.STAT_SIZE)
         _raw(_FSTAT, result, status)
         parts.insert(0, status.raw)
@@ -147,13 +123,13 @@ def open_window(fd: int, port: int) -> memoryview:
 
     _windows.append(memoryview(mmap.mmap(fd, 0)))
     os.close(fd)
-    return _windows[0][wire.BOXES_AT + port * wire.BOX_SIZE :][: wire.BOX_SIZE]
+    return _windows[0][wire.MAILBOXES_AT + port * wire.MAILBOX_SIZE :][: wire.MAILBOX_SIZE]
 
 
 def _through_window(call: Call) -> int:
     fd, start, size, offset = call.values[:4]
     room, is_current = [_windows[0][start : start + size]], offset >> 63
-    if call.number == wire.READ_WINDOW:
+    if call.number == wire.CALL_READ_BOUNCE:
         return os.readv(fd, room) if is_current else os.preadv(fd, room, offset)
     return os.writev(fd, room) if is_current else os.pwritev(fd, room, offset)
 
@@ -163,21 +139,21 @@ def perform(call: Call) -> tuple[int, list[bytes]]:
     if call.number in ALLOWED:
         return _forward(call)
     try:
-        if call.number == wire.CLOSE:
+        if call.number == wire.CALL_CLOSE:
             os.close(call.values[0])
             return 0, []
-        if call.number == wire.FLUSH:
+        if call.number == wire.CALL_FLUSH:
             os.close(os.dup(call.values[0]))
             return 0, []
-        if call.number == wire.STAT_NAMES:
+        if call.number == wire.CALL_STAT_NAMES:
             return _stat_names(call.values[0], call.inputs[1])
-        if call.number == wire.LOAD:
+        if call.number == wire.CALL_LOAD:
             data = os.pread(call.values[0], call.output_sizes[1], call.values[3])
             data = b"" if data == bytes(len(data)) else data.rstrip(b"\0")
             return len(data), [data]
-        if call.number in (wire.READ_WINDOW, wire.WRITE_WINDOW):
+        if call.number in (wire.CALL_READ_BOUNCE, wire.CALL_WRITE_BOUNCE):
             return _through_window(call), []
-        if call.number == wire.INTERFACES:
+        if call.number == wire.CALL_INTERFACES:
             return _list_interfaces(call.values[0], call.output_sizes[1])
     except OSError as error:
         return -(error.errno or errno.EIO), []

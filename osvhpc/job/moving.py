@@ -17,7 +17,6 @@ from osvhpc.batch.shapes import Shape
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import abilities, transfer
-from osvhpc.guests.plan import REST_PORT
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job import health
 from osvhpc.job.agent import provision
@@ -37,6 +36,7 @@ from osvhpc.job.protocol.migration import (
 from osvhpc.net import lines, messages
 from osvhpc.net.lines import Line
 from osvhpc.net.messages import Message
+from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import spec, state
 
 _held: dict[str, dict[int | None, socket.socket]] = {}

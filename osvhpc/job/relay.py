@@ -11,8 +11,9 @@ import socket
 import struct
 
 from osvhpc.core import turns
-from osvhpc.job import hostcalls, wire
+from osvhpc.job import hostcalls
 from osvhpc.job.hostcalls import Call
+from osvhpc.runtime.abi import wire
 
 _CANCEL_SIGNAL = signal.SIGRTMAX
 # The guest raises SIGPIPE itself. Stops from the terminal must stop the stand-in, like any job.
@@ -54,7 +55,7 @@ class Relay:
         channel = self._channel.fileno()
         while True:
             while call := hostcalls.take_call(self._received):
-                if call.number in (wire.EXIT, wire.UNSERVED, wire.FORK):
+                if call.number in (wire.CALL_EXIT, wire.CALL_UNSERVED, wire.CALL_FORK):
                     return call
                 self._dispatch(call)
             poller = select.poll()
@@ -70,7 +71,9 @@ class Relay:
                     signal.pthread_kill(self._waiting[tag], _CANCEL_SIGNAL)
             ready = dict(poller.poll(_RETRY_MILLISECONDS if self._cancelled else None))
             if self._signals in ready:
-                self._send(wire.SIGNAL, 0, 0, [os.read(self._signals, wire.SIGNAL_SIZE)])
+                self._send(
+                    wire.MESSAGE_SIGNAL, 0, 0, [os.read(self._signals, wire.SIGNAL_INFO_SIZE)]
+                )
             if self._nudge in ready:
                 os.eventfd_read(self._nudge)
             if not ready.keys().isdisjoint(self._watched):
@@ -91,7 +94,7 @@ class Relay:
         has the rank's descriptors, and gets its own relay."""
         if pid := os.fork():
             channel.close()
-            self._send(wire.REPLY, call.tag, pid, [struct.pack("<I", port)])
+            self._send(wire.MESSAGE_REPLY, call.tag, pid, [struct.pack("<I", port)])
             return None
         self._channel.close()
         os.close(self._signals)
@@ -104,12 +107,12 @@ class Relay:
 
     def _dispatch(self, call: Call) -> None:
         subject = call.values[0]
-        if call.number == wire.CANCEL:
+        if call.number == wire.CALL_CANCEL:
             self._cancelled.add(subject)
-        elif call.number == wire.REPEAT:
+        elif call.number == wire.CALL_REPEAT:
             if subject == self._boxed[0]:
                 self._write(self._boxed[1])
-        elif call.number == wire.WATCH:
+        elif call.number == wire.CALL_WATCH:
             with self._lock:
                 self._watched[subject] = self._watched.get(subject, 0) | call.values[1]
                 self._told[subject] = -1
@@ -119,7 +122,7 @@ class Relay:
             with self._lock:
                 self._waiting[call.tag] = _thread.start_new_thread(self._wait_for, (call,))
         else:
-            if call.number == wire.CLOSE and subject in self._watched:
+            if call.number == wire.CALL_CLOSE and subject in self._watched:
                 with self._lock:
                     del self._watched[subject], self._told[subject]
                     self._watcher.unregister(subject)
@@ -130,19 +133,24 @@ class Relay:
         with self._lock:
             del self._waiting[call.tag]
             before = self._changes
-            self._send(wire.REPLY, call.tag, *result)
+            self._send(wire.MESSAGE_REPLY, call.tag, *result)
             if self._changes != before:
                 os.eventfd_write(self._nudge, 1)
 
     def _reply(self, call: Call, value: int, data: list[bytes]) -> None:
         with self._lock:
-            messages = self._pack(wire.REPLY if call.tag else None, call.tag, value, data)
-            if self._box and call.flags & wire.BOXED:
+            messages = self._pack(wire.MESSAGE_REPLY if call.tag else None, call.tag, value, data)
+            if self._box and call.flags & wire.CALL_MAILBOX:
                 # A waiting call's reply could overtake the news that belongs with it, in the box.
-                fits = len(messages) <= wire.BOX_SIZE - wire.BOX_HEAD and not self._waiting
+                fits = (
+                    len(messages) <= wire.MAILBOX_SIZE - wire.MAILBOX_HEAD.size
+                    and not self._waiting
+                )
                 boxed, messages = (messages, b"") if fits else (b"", messages)
                 self._boxed = (call.tag, boxed)
-                self._box[4 : wire.BOX_HEAD + len(boxed)] = struct.pack("<I", len(boxed)) + boxed
+                self._box[4 : wire.MAILBOX_HEAD.size + len(boxed)] = (
+                    struct.pack("<I", len(boxed)) + boxed
+                )
                 self._box[:4] = struct.pack("<I", call.tag)
             self._write(messages)
 
@@ -157,7 +165,9 @@ class Relay:
             if (now := ready.get(fd, 0)) != told:
                 self._told[fd] = now
                 self._changes += 1
-                parts.append(wire.MESSAGE.pack(wire.READY, 0, fd, self._changes << 16 | now))
+                parts.append(
+                    wire.MESSAGE.pack(wire.MESSAGE_READY, 0, fd, self._changes << 16 | now)
+                )
         if kind is not None:
             parts += [wire.MESSAGE.pack(kind, sum(map(len, data)), subject, value), *data]
         return b"".join(parts)

@@ -10,7 +10,7 @@ from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import Identity
 from osvhpc.core.tasks import in_thread
 from osvhpc.guests import transfer
-from osvhpc.guests.plan import REST_PORT, GuestPlan, GuestRequest
+from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.job import saves, saving, state_files
 from osvhpc.job.agent.booting import Notify, assign
 from osvhpc.job.agent.node import Node
@@ -18,6 +18,7 @@ from osvhpc.job.agent.slot import GuestSlot
 from osvhpc.job.agent.slot_state import State
 from osvhpc.job.protocol.snapshot import SavedGuest
 from osvhpc.job.saves import Save
+from osvhpc.runtime.abi.wire import REST_PORT
 
 _AS_BEFORE = "submit the job as before, with restore= added"
 

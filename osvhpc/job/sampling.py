@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import json
 import os
-import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from osvhpc.core import places, processes
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import write_text
+from osvhpc.runtime.abi import wire
 
 if TYPE_CHECKING:
     from osvhpc.guests.running import RunningGuest
@@ -33,9 +33,7 @@ _NETWORK = ("received_bytes", "sent_bytes")
 GUEST_COUNTERS = ("cpu_seconds", *_NETWORK, "disk_read_bytes", "disk_written_bytes")
 GUEST_GAUGES = ("cpu_load", "vcpus", "memory_bytes", "ram_bytes", "ram_free_bytes")
 RANK_COUNTERS = ("cpu_seconds", "read_bytes", "written_bytes", *_NETWORK)
-_RANK_USAGE = ("cpu_nanoseconds", "memory_bytes", "read_bytes", "written_bytes", *_NETWORK)
-"""The runtime's struct rank_usage."""
-_UNKNOWN = 2**64 - 1  # Linux before 5.6 cannot tell a rank's network traffic
+
 _ANSWER_SECONDS = 1
 _LOAD_SECONDS = 0.5  # over less, the load is mostly noise
 _HISTORY_STEPS = 200
@@ -44,7 +42,11 @@ _Figures = dict[str, Any]
 
 
 def _rank_figures(usage: _Figures) -> _Figures:
-    figures = {name: usage[name] for name in _RANK_USAGE if usage.get(name, _UNKNOWN) != _UNKNOWN}
+    figures = {
+        name: usage[name]
+        for name in wire.USAGE.names
+        if usage.get(name, wire.NOT_COUNTED) != wire.NOT_COUNTED
+    }
     return {"cpu_seconds": round(figures.pop("cpu_nanoseconds") / 1e9, 6)} | figures
 
 
@@ -148,9 +150,9 @@ class Sampler:
             for member in members:
                 rank, figures = member.rank, tally.ranks.pop(member.rank.pid, {})
                 figures.pop("running", None)
-                if len(member.usage) == 8 * len(_RANK_USAGE):
-                    values = struct.unpack(f"<{len(_RANK_USAGE)}Q", member.usage)
-                    figures = _rank_figures(dict(zip(_RANK_USAGE, values, strict=True)))
+                if len(member.usage) == wire.USAGE.size:
+                    values = wire.USAGE.unpack(member.usage)
+                    figures = _rank_figures(dict(zip(wire.USAGE.names, values, strict=True)))
                 if figures:
                     label, program = rank.labels
                     ranks.append({"pid": rank.pid, "rank": label, "program": program} | figures)

@@ -159,13 +159,14 @@ def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], 
     }
     agent.sendall(rendezvous.pack("rank", position.key, greeting))
 
-    from osvhpc.job import hostcalls, relay, wire  # while the guest boots
+    from osvhpc.job import hostcalls, relay  # while the guest boots
+    from osvhpc.runtime.abi import wire
 
     (port,), (channel, *window) = _hear(agent, parent)
     assert isinstance(port, int)
     box = hostcalls.open_window(window[0], port) if window else None
     line = relay.Relay(socket.socket(fileno=channel), box)
-    while not (last := line.run([agent.fileno(), *parent])) or last.number == wire.FORK:
+    while not (last := line.run([agent.fileno(), *parent])) or last.number == wire.CALL_FORK:
         if not last:
             _hear(agent, parent)
             continue
@@ -188,9 +189,9 @@ def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], 
 
 
 def _status(argv: list[str], last: Call) -> int:
-    from osvhpc.job import wire
+    from osvhpc.runtime.abi import wire
 
-    if last.number == wire.EXIT:
+    if last.number == wire.CALL_EXIT:
         return last.values[0]
     call = last.inputs[0].rstrip(b"\0").decode(errors="replace") or "posix_spawn in a child"
     raise OsvhpcError(

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from osvhpc.core import cache
 from osvhpc.core.files import Identity, replacing
+from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import qemu
-from osvhpc.vm.process import FIRST_PORT, Process
+from osvhpc.vm.process import Process
 from osvhpc.vm.spec import MachineSpec
 
 _FORMAT = 1
@@ -39,7 +40,7 @@ async def keep(spec: MachineSpec, folder: Path, path: Path) -> None:
     try:
         await machine.attach()
         while not any(
-            each["label"] == qemu.port_name(FIRST_PORT) and each["frontend-open"]
+            each["label"] == qemu.port_name(REST_PORT) and each["frontend-open"]
             for each in await machine.execute("query-chardev")
         ):
             await asyncio.sleep(_POLL_SECONDS)

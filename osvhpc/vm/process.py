@@ -10,11 +10,11 @@ from pathlib import Path
 
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.processes import die_with_parent
+from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import capabilities, qemu
 from osvhpc.vm.spec import MachineSpec
 
 QEMU_LOG = "qemu.log"
-FIRST_PORT = 1
 
 
 class Process:
@@ -41,8 +41,8 @@ class Process:
         self.lan, its_lan = socket.socketpair()
         self.ends = dict(ends or {})
         """QEMU's end of the line behind each serial port."""
-        if FIRST_PORT not in self.ends:
-            self.first_line, self.ends[FIRST_PORT] = socket.socketpair()
+        if REST_PORT not in self.ends:
+            self.first_line, self.ends[REST_PORT] = socket.socketpair()
         self.window = open(memory_file("window"), "wb", buffering=0) if spec.window else None  # noqa: SIM115
         self.children: list[subprocess.Popen[bytes]] = []
         with (

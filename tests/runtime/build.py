@@ -40,6 +40,7 @@ class Runtime:
         files = toolchain.files_of(kind)
         headers = sorted({f"-iquote{path.parent}" for path in files if path.suffix == ".h"})
         self._folder = folder
+        headers += toolchain.include_flags(folder)
         self._compile = (compiler, *FLAGS, *flags, *headers, f"-DGUEST_{kind.upper()}")
         self._archive = folder / "runtime.a"
         sources = {

@@ -14,9 +14,10 @@ from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.options import Settings
 from osvhpc.guests import choose
-from osvhpc.guests.plan import REST_PORT, Place
+from osvhpc.guests.plan import Place
 from osvhpc.job.agent.context import Context
 from osvhpc.net import addresses, switch
+from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import accel, capabilities, qemu
 from osvhpc.vm.spec import MOST_PORTS, Lan, MachineSpec
 

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "http.h"
+#include "wire.h"
 
 extern const struct route env_routes[], file_routes[], os_routes[], rank_routes[], own_routes[];
 extern const struct route lasting_routes[]; /* OSv's alone */
@@ -23,12 +24,6 @@ struct rank_record {
 
 /* Shows a rank under /ranks, once it has started. */
 void rank_list(struct rank_record *record, const char *label, const char *program);
-
-/* A rank's totals. The last of them go to the stand-in with its status. */
-#define NOT_COUNTED UINT64_MAX /* for the bytes on sockets, if the guest's kernel cannot tell */
-struct rank_usage {
-    uint64_t cpu_nanoseconds, memory_bytes, read_bytes, written_bytes, received_bytes, sent_bytes;
-};
 
 /* One "fd" field of POST /ranks: a descriptor as the stand-in inherited it. */
 struct inherited {

@@ -1,7 +1,8 @@
 /* What the common code needs from the kernel that it runs on, and from QEMU. */
 #pragma once
 
-#define REST_PORT 1 /* of the serial ports to the host; each rank has one of the rest */
+#include "wire.h"
+
 #define FIRMWARE_SELECT 0x510
 #define FIRMWARE_DATA 0x511
 

@@ -9,10 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "routes.h"
+#include "syscall_numbers.h"
 #include "wire.h"
 
 /* Ends the guest unless a system call succeeded. */

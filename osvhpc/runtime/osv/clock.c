@@ -110,20 +110,20 @@ static struct timeval to_timeval(int64_t time)
     return (struct timeval){time / BILLION, time % BILLION / 1000};
 }
 
-static long sys_clock_gettime(struct task *task, const uint64_t *arg)
+long syscall_clock_gettime(struct task *task, const uint64_t *arg)
 {
     int64_t now = read_clock(task, arg[0]);
     return now < 0 ? now : put_timespec(task, arg[1], now);
 }
 
-static long sys_clock_getres(struct task *task, const uint64_t *arg)
+long syscall_clock_getres(struct task *task, const uint64_t *arg)
 {
     if (read_clock(task, arg[0]) < 0)
         return -EINVAL;
     return arg[1] ? put_timespec(task, arg[1], 1) : 0;
 }
 
-static long sys_gettimeofday(struct task *task, const uint64_t *arg)
+long syscall_gettimeofday(struct task *task, const uint64_t *arg)
 {
     struct timeval now = to_timeval(read_clock(task, CLOCK_REALTIME));
     if (arg[1] && copy_out(task, arg[1], &(struct timezone){0}, sizeof(struct timezone)))
@@ -131,13 +131,13 @@ static long sys_gettimeofday(struct task *task, const uint64_t *arg)
     return arg[0] ? copy_out(task, arg[0], &now, sizeof now) : 0;
 }
 
-static long sys_time(struct task *task, const uint64_t *arg)
+long syscall_time(struct task *task, const uint64_t *arg)
 {
     time_t now = read_clock(task, CLOCK_REALTIME) / BILLION;
     return arg[0] && copy_out(task, arg[0], &now, sizeof now) ? -EFAULT : now;
 }
 
-static long sys_clock_nanosleep(struct task *task, const uint64_t *arg)
+long syscall_clock_nanosleep(struct task *task, const uint64_t *arg)
 {
     int64_t deadline;
     bool absolute = arg[1] & TIMER_ABSTIME;
@@ -155,18 +155,18 @@ static long sys_clock_nanosleep(struct task *task, const uint64_t *arg)
     return -ERESTART_IF_UNHANDLED;
 }
 
-static long sys_nanosleep(struct task *task, const uint64_t *arg)
+long syscall_nanosleep(struct task *task, const uint64_t *arg)
 {
-    return sys_clock_nanosleep(task, (uint64_t[]){CLOCK_MONOTONIC, 0, arg[0], arg[1]});
+    return syscall_clock_nanosleep(task, (uint64_t[]){CLOCK_MONOTONIC, 0, arg[0], arg[1]});
 }
 
-static long sys_times(struct task *task, const uint64_t *arg)
+long syscall_times(struct task *task, const uint64_t *arg)
 {
     struct tms used = {.tms_utime = clock_of_rank(task->rank) / TICK};
     return arg[0] && copy_out(task, arg[0], &used, sizeof used) ? -EFAULT : clock_now() / TICK;
 }
 
-static long sys_getrusage(struct task *task, const uint64_t *arg)
+long syscall_getrusage(struct task *task, const uint64_t *arg)
 {
     struct rusage used = {0};
     int who = arg[0];
@@ -179,7 +179,7 @@ static long sys_getrusage(struct task *task, const uint64_t *arg)
 }
 
 /* Timers run in the stand-in, whose signals reach the rank. Its CPU time is not the rank's. */
-static long sys_setitimer(struct task *task, const uint64_t *arg)
+long syscall_setitimer(struct task *task, const uint64_t *arg)
 {
     struct itimerval wanted = {0}, old;
     if (arg[0] != ITIMER_REAL)
@@ -190,7 +190,7 @@ static long sys_setitimer(struct task *task, const uint64_t *arg)
                 OUTPUT(&old, sizeof old)) ?: arg[2] ? copy_out(task, arg[2], &old, sizeof old) : 0;
 }
 
-static long sys_timer_create(struct task *task, const uint64_t *arg)
+long syscall_timer_create(struct task *task, const uint64_t *arg)
 {
     struct sigevent event = {0};
     int timer;
@@ -218,29 +218,13 @@ static long arm_timer(struct task *task, int call, int timer, const uint64_t *ar
                 OUTPUT(&old, sizeof old)) ?: arg[3] ? copy_out(task, arg[3], &old, sizeof old) : 0;
 }
 
-static long sys_timer_settime(struct task *task, const uint64_t *arg)
+long syscall_timer_settime(struct task *task, const uint64_t *arg)
 {
     return arm_timer(task, SYS_timer_settime, arg[0], arg);
 }
 
-static long sys_timerfd_settime(struct task *task, const uint64_t *arg)
+long syscall_timerfd_settime(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     return file ? arm_timer(task, SYS_timerfd_settime, file->host, arg) : -EBADF;
 }
-
-const struct call clock_calls[] = {
-    {SYS_clock_gettime, sys_clock_gettime},
-    {SYS_clock_getres, sys_clock_getres},
-    {SYS_gettimeofday, sys_gettimeofday},
-    {SYS_time, sys_time},
-    {SYS_clock_nanosleep, sys_clock_nanosleep},
-    {SYS_nanosleep, sys_nanosleep},
-    {SYS_times, sys_times},
-    {SYS_getrusage, sys_getrusage},
-    {SYS_setitimer, sys_setitimer},
-    {SYS_timer_create, sys_timer_create},
-    {SYS_timer_settime, sys_timer_settime},
-    {SYS_timerfd_settime, sys_timerfd_settime},
-    {0},
-};

@@ -99,12 +99,12 @@ static long replace(struct task *task, int fd, struct file *file, bool close_on_
     return file_drop(task, old);
 }
 
-static long sys_close(struct task *task, const uint64_t *arg)
+long syscall_close(struct task *task, const uint64_t *arg)
 {
     return file_peek(task->rank, arg[0]) ? replace(task, arg[0], NULL, false) : -EBADF;
 }
 
-static long sys_close_range(struct task *task, const uint64_t *arg)
+long syscall_close_range(struct task *task, const uint64_t *arg)
 {
     if ((unsigned)arg[0] > (unsigned)arg[1] || (unsigned)arg[2] & ~(CLOSE_RANGE_ALONE | CLOSE_RANGE_ON_EXEC))
         return -EINVAL;
@@ -121,7 +121,7 @@ static long sys_close_range(struct task *task, const uint64_t *arg)
 
 void descriptors_forget(struct task *task)
 {
-    sys_close_range(task, (uint64_t[]){0, UINT_MAX, 0});
+    syscall_close_range(task, (uint64_t[]){0, UINT_MAX, 0});
 }
 
 static long duplicate_from(struct task *task, int fd, unsigned lowest, bool close_on_exec)
@@ -133,12 +133,12 @@ static long duplicate_from(struct task *task, int fd, unsigned lowest, bool clos
     return descriptor_add(task, file, lowest, close_on_exec);
 }
 
-static long sys_dup(struct task *task, const uint64_t *arg)
+long syscall_dup(struct task *task, const uint64_t *arg)
 {
     return duplicate_from(task, arg[0], 0, false);
 }
 
-static long sys_dup3(struct task *task, const uint64_t *arg)
+long syscall_dup3(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_peek(task->rank, arg[0]);
     if ((int)arg[0] == (int)arg[1] || (int)arg[2] & ~O_CLOEXEC)
@@ -150,11 +150,11 @@ static long sys_dup3(struct task *task, const uint64_t *arg)
     return (int)arg[1];
 }
 
-static long sys_dup2(struct task *task, const uint64_t *arg)
+long syscall_dup2(struct task *task, const uint64_t *arg)
 {
     if ((int)arg[0] == (int)arg[1])
         return file_peek(task->rank, arg[0]) ? (int)arg[1] : -EBADF;
-    return sys_dup3(task, (uint64_t[]){arg[0], arg[1], 0});
+    return syscall_dup3(task, (uint64_t[]){arg[0], arg[1], 0});
 }
 
 static long set_flags(struct task *task, struct file *file, int flags)
@@ -181,7 +181,7 @@ static long lock_file(struct task *task, struct file *file, int command, uint64_
     return result;
 }
 
-static long sys_fcntl(struct task *task, const uint64_t *arg)
+long syscall_fcntl(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     int fd = arg[0], command = arg[1];
@@ -225,13 +225,3 @@ long descriptor_control(struct task *task, struct file *file, const uint64_t *ar
     return copy_in(task, &on, arg[2], sizeof on)
                ?: set_flags(task, file, (file->flags & ~O_NONBLOCK) | (on ? O_NONBLOCK : 0));
 }
-
-const struct call descriptor_calls[] = {
-    {SYS_close, sys_close},
-    {SYS_close_range, sys_close_range},
-    {SYS_dup, sys_dup},
-    {SYS_dup2, sys_dup2},
-    {SYS_dup3, sys_dup3},
-    {SYS_fcntl, sys_fcntl},
-    {0},
-};

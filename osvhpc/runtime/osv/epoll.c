@@ -70,7 +70,7 @@ void epoll_forget(struct rank *rank, struct file *file)
     }
 }
 
-static long sys_epoll_create1(struct task *task, const uint64_t *arg)
+long syscall_epoll_create1(struct task *task, const uint64_t *arg)
 {
     if ((int)arg[0] & ~EPOLL_CLOEXEC)
         return -EINVAL;
@@ -80,9 +80,9 @@ static long sys_epoll_create1(struct task *task, const uint64_t *arg)
     return descriptor_add(task, epoll, 0, arg[0] & EPOLL_CLOEXEC);
 }
 
-static long sys_epoll_create(struct task *task, const uint64_t *arg)
+long syscall_epoll_create(struct task *task, const uint64_t *arg)
 {
-    return (int)arg[0] > 0 ? sys_epoll_create1(task, (uint64_t[]){0}) : -EINVAL;
+    return (int)arg[0] > 0 ? syscall_epoll_create1(task, (uint64_t[]){0}) : -EINVAL;
 }
 
 /* Whether a chain of more than MOST epolls starts at FILE. A ring is an endless chain. */
@@ -104,7 +104,7 @@ static bool any_nests_too_deep(const struct rank *rank)
     return epoll;
 }
 
-static long sys_epoll_ctl(struct task *task, const uint64_t *arg)
+long syscall_epoll_ctl(struct task *task, const uint64_t *arg)
 {
     struct file *epoll = file_get(task, arg[0]), *file = file_get(task, arg[2]);
     int operation = arg[1], fd = arg[2];
@@ -166,7 +166,7 @@ static long scan_interests(struct task *task, void *state)
     return count;
 }
 
-static long sys_epoll_wait(struct task *task, const uint64_t *arg)
+long syscall_epoll_wait(struct task *task, const uint64_t *arg)
 {
     struct harvest harvest;
     if (!(harvest.epoll = file_get(task, arg[0])))
@@ -177,17 +177,8 @@ static long sys_epoll_wait(struct task *task, const uint64_t *arg)
     return count <= 0 ? count : copy_out(task, arg[1], harvest.events, count * sizeof *harvest.events) ?: count;
 }
 
-static long sys_epoll_pwait(struct task *task, const uint64_t *arg)
+long syscall_epoll_pwait(struct task *task, const uint64_t *arg)
 {
     /* With no time to wait, Linux lets no signal in. */
-    return signal_mask_for_call(task, (int)arg[3] ? arg[4] : 0) ?: sys_epoll_wait(task, arg);
+    return signal_mask_for_call(task, (int)arg[3] ? arg[4] : 0) ?: syscall_epoll_wait(task, arg);
 }
-
-const struct call epoll_calls[] = {
-    {SYS_epoll_create, sys_epoll_create},
-    {SYS_epoll_create1, sys_epoll_create1},
-    {SYS_epoll_ctl, sys_epoll_ctl},
-    {SYS_epoll_wait, sys_epoll_wait},
-    {SYS_epoll_pwait, sys_epoll_pwait},
-    {0},
-};

@@ -36,7 +36,7 @@ long eventfd_transfer(struct task *task, struct file *file, void *data, size_t s
     return sizeof wish.amount;
 }
 
-static long sys_eventfd2(struct task *task, const uint64_t *arg)
+long syscall_eventfd2(struct task *task, const uint64_t *arg)
 {
     if ((int)arg[1] & ~(EFD_NONBLOCK | EFD_SEMAPHORE | EFD_CLOEXEC))
         return -EINVAL;
@@ -45,5 +45,3 @@ static long sys_eventfd2(struct task *task, const uint64_t *arg)
     file->semaphore = arg[1] & EFD_SEMAPHORE;
     return descriptor_add(task, file, 0, arg[1] & EFD_CLOEXEC);
 }
-
-const struct call eventfd_calls[] = {{SYS_eventfd2, sys_eventfd2}, {0}};

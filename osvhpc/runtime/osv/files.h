@@ -62,7 +62,6 @@ void descriptor_set(struct rank *rank, unsigned fd, struct file *file, bool clos
 void descriptors_forget(struct task *task);
 
 /* forward.c */
-bool forwards(uint64_t number);
 void forward_subjects(int number, unsigned *descriptors, unsigned *paths); /* adds bits */
 long forward(struct task *task, int number, const uint64_t *arg);
 
@@ -102,7 +101,7 @@ long file_reach_host(struct task *task, struct file *file);
 
 /* window.c */
 unsigned window_generation(uint64_t physical);
-struct wire_box *window_box(struct rank *rank, unsigned port); /* NULL once the window is shut */
+struct mailbox *window_box(struct rank *rank, unsigned port); /* NULL once the window is shut */
 void window_shut(const struct request *request, struct response *response);
 /* False if the serial line must do it. Otherwise SIZE is cut to what was tried. */
 bool window_exchange(struct task *task, struct file *file, char *data, size_t *size, long offset,

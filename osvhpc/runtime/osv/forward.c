@@ -1,9 +1,10 @@
-/* The calls that the stand-in makes just as the rank asked, and the shape of their arguments. */
+/* The calls that the stand-in makes just as the rank asked. abi/syscall.tbl gives their arguments. */
 #include <sys/socket.h>
 
 #include "files.h"
 #include "link.h"
 #include "memory.h"
+#include "syscall_table.h"
 
 enum kind { NUMBER, DESCRIPTOR, PATH, STRING, READS, WRITES, UPDATES, READS_SIZED, FILLS, ADDRESS };
 
@@ -13,7 +14,7 @@ struct argument {
 };
 
 enum traits {
-    SERVED = 1,
+    FORWARDED = 1,
     WAITS = 2,     /* if its descriptor blocks */
     OPENS = 4,     /* the result is a new descriptor */
     OPENS_TWO = 8, /* as pipe does, in its output */
@@ -26,62 +27,8 @@ struct shape {
     uint8_t open_flags; /* 1 + the argument that may hold O_CLOEXEC and O_NONBLOCK */
 };
 
-#define N {NUMBER, 0}
-#define FD {DESCRIPTOR, 0}
-#define P {PATH, 0}
-#define S {STRING, 0}
-#define IN(bytes) {READS, bytes}
-#define OUT(bytes) {WRITES, bytes}
-#define BOTH(bytes) {UPDATES, bytes}
-#define IN_BY(index) {READS_SIZED, index}
-#define OUT_BY(index) {FILLS, index}  /* the result says how much was filled */
-#define OUT_AT(index) {ADDRESS, index} /* that argument points to the size */
-#define STAT OUT(sizeof(struct stat))
-#define CALL(name, ...) [SYS_##name] = {SERVED, {__VA_ARGS__}, 0}
-#define SPECIAL(name, traits, flags, ...) [SYS_##name] = {SERVED | (traits), {__VA_ARGS__}, flags}
-
-static const struct shape shapes[] = {
-    CALL(stat, P, STAT), CALL(lstat, P, STAT), CALL(fstat, FD, STAT), CALL(newfstatat, FD, P, STAT),
-    CALL(statx, FD, P, N, N, OUT(256)), CALL(statfs, P, OUT(120)), CALL(fstatfs, FD, OUT(120)),
-    CALL(access, P), CALL(faccessat, FD, P), CALL(faccessat2, FD, P),
-    CALL(readlinkat, FD, P, OUT_BY(3)), CALL(getdents, FD, OUT_BY(2)), CALL(getdents64, FD, OUT_BY(2)),
-    CALL(getcwd, OUT_BY(1)), CALL(chdir, P), CALL(fchdir, FD), CALL(umask, N),
-    CALL(mkdir, P), CALL(mkdirat, FD, P), CALL(mknod, P), CALL(mknodat, FD, P),
-    CALL(rmdir, P), CALL(unlink, P), CALL(unlinkat, FD, P),
-    CALL(rename, P, P), CALL(renameat, FD, P, FD, P), CALL(renameat2, FD, P, FD, P),
-    CALL(link, P, P), CALL(linkat, FD, P, FD, P), CALL(symlink, S, P), CALL(symlinkat, S, FD, P),
-    CALL(chmod, P), CALL(fchmod, FD), CALL(fchmodat, FD, P),
-    CALL(chown, P), CALL(lchown, P), CALL(fchown, FD), CALL(fchownat, FD, P),
-    CALL(utime, P, IN(16)), CALL(utimes, P, IN(32)), CALL(utimensat, FD, P, IN(32)),
-    CALL(truncate, P), CALL(ftruncate, FD), CALL(fallocate, FD), CALL(lseek, FD),
-    CALL(fsync, FD), CALL(syncfs, FD), CALL(sync, N), CALL(sync_file_range, FD),
-    CALL(fadvise64, FD), CALL(readahead, FD), SPECIAL(flock, ALWAYS_WAITS, 0, FD),
-    CALL(getxattr, P, S, OUT_BY(3)), CALL(lgetxattr, P, S, OUT_BY(3)), CALL(fgetxattr, FD, S, OUT_BY(3)),
-    CALL(setxattr, P, S, IN_BY(3)), CALL(lsetxattr, P, S, IN_BY(3)), CALL(fsetxattr, FD, S, IN_BY(3)),
-    CALL(listxattr, P, OUT_BY(2)), CALL(llistxattr, P, OUT_BY(2)), CALL(flistxattr, FD, OUT_BY(2)),
-    CALL(removexattr, P, S), CALL(lremovexattr, P, S), CALL(fremovexattr, FD, S),
-
-    SPECIAL(pipe, OPENS_TWO, 0, OUT(8)), SPECIAL(pipe2, OPENS_TWO, 2, OUT(8)),
-    SPECIAL(memfd_create, OPENS, 0, S), SPECIAL(timerfd_create, OPENS, 2, N),
-    CALL(timerfd_gettime, FD, OUT(32)), SPECIAL(inotify_init, OPENS, 0, N),
-    SPECIAL(inotify_init1, OPENS, 1, N), CALL(inotify_add_watch, FD, P), CALL(inotify_rm_watch, FD),
-
-    SPECIAL(socket, OPENS, 2, N), SPECIAL(socketpair, OPENS_TWO, 2, N, N, N, OUT(8)),
-    CALL(bind, FD, IN_BY(2)), CALL(listen, FD), CALL(shutdown, FD),
-    SPECIAL(connect, WAITS, 0, FD, IN_BY(2)), SPECIAL(accept, WAITS | OPENS, 0, FD, OUT_AT(2), BOTH(4)),
-    SPECIAL(accept4, WAITS | OPENS, 4, FD, OUT_AT(2), BOTH(4)),
-    CALL(getsockname, FD, OUT_AT(2), BOTH(4)), CALL(getpeername, FD, OUT_AT(2), BOTH(4)),
-    CALL(getsockopt, FD, N, N, OUT_AT(4), BOTH(4)), CALL(setsockopt, FD, N, N, IN_BY(4)),
-
-    CALL(uname, OUT(390)), CALL(getrandom, OUT_BY(1)), CALL(getppid, N),
-    CALL(getresuid, OUT(4), OUT(4), OUT(4)), CALL(getresgid, OUT(4), OUT(4), OUT(4)),
-    CALL(getpgrp, N), CALL(getpgid, N), CALL(setpgid, N), CALL(getsid, N), CALL(setsid, N),
-    CALL(getpriority, N), CALL(setpriority, N),
-    CALL(sched_get_priority_max, N), CALL(sched_get_priority_min, N),
-    CALL(getrlimit, N, OUT(16)), CALL(setrlimit, N, IN(16)), CALL(prlimit64, N, N, IN(16), OUT(16)),
-    CALL(alarm, N), CALL(getitimer, N, OUT(32)),
-    CALL(timer_gettime, N, OUT(32)), CALL(timer_getoverrun, N), CALL(timer_delete, N),
-};
+#define SHAPE(number, traits, open_flags, ...) [number] = {traits, {__VA_ARGS__}, open_flags},
+static const struct shape shapes[] = {EACH_FORWARDED_CALL(SHAPE)};
 
 /* What a call's arguments point to while it is away. */
 struct room {
@@ -89,7 +36,7 @@ struct room {
     int string_count;
 };
 
-bool forwards(uint64_t number)
+static bool forwards(uint64_t number)
 {
     return number < COUNT(shapes) && shapes[number].traits;
 }
@@ -180,7 +127,7 @@ long forward(struct task *task, int number, const uint64_t *arg)
     return result;
 }
 
-static long sys_getgroups(struct task *task, const uint64_t *arg)
+long syscall_getgroups(struct task *task, const uint64_t *arg)
 {
     long count = HOST(task, SYS_getgroups, VALUE(0));
     if (count <= 0 || !(int)arg[0])
@@ -190,5 +137,3 @@ static long sys_getgroups(struct task *task, const uint64_t *arg)
     return HOST(task, SYS_getgroups, VALUE(count),
                 {.output = (void *)arg[1], .output_size = count * sizeof(gid_t), .in_rank = true});
 }
-
-const struct call forward_calls[] = {{SYS_getgroups, sys_getgroups}, {0}};

@@ -99,7 +99,7 @@ static long wait_or_poll(struct task *task, uint64_t address, uint32_t value, ui
     return soon < deadline && result != -EAGAIN && result != -EFAULT ? 0 : result;
 }
 
-static long sys_futex(struct task *task, const uint64_t *arg)
+long syscall_futex(struct task *task, const uint64_t *arg)
 {
     int operation = arg[1] & FUTEX_CMD_MASK;
     clockid_t clock = arg[1] & FUTEX_CLOCK_REALTIME ? CLOCK_REALTIME : CLOCK_MONOTONIC;
@@ -128,9 +128,3 @@ static long sys_futex(struct task *task, const uint64_t *arg)
         return rank_refuse(task->rank, "futex operation %d", operation);
     }
 }
-
-const struct call futex_calls[] = {
-    {SYS_futex, sys_futex},
-    {SYS_set_robust_list, call_succeed},
-    {0},
-};

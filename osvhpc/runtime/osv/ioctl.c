@@ -39,7 +39,7 @@ static long list_interfaces(struct task *task, struct file *file, uint64_t addre
     return result < 0 ? result : copy_out(task, address, &list, sizeof list);
 }
 
-static long sys_ioctl(struct task *task, const uint64_t *arg)
+long syscall_ioctl(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     unsigned code = arg[1];
@@ -68,5 +68,3 @@ static long sys_ioctl(struct task *task, const uint64_t *arg)
     /* On files the rest are hints that a file system may lack; on devices they are the point. */
     return file_can_wait(file) ? rank_refuse(task->rank, "ioctl %#x", code) : -ENOTTY;
 }
-
-const struct call ioctl_calls[] = {{SYS_ioctl, sys_ioctl}, {0}};

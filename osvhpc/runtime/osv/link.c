@@ -209,22 +209,22 @@ void host_tell(struct link *link, const struct host_call *call)
         alone_hear(link->rank, call);
 }
 
-static void read_box(struct link *link, const struct wire_box *box)
+static void read_box(struct link *link, const struct mailbox *box)
 {
     struct arriving next = {0};
-    uint32_t size = *(const volatile uint32_t *)&box->size;
+    uint32_t size = *(const volatile uint32_t *)&box->head.size;
     if (!take_in(link, &next, box->messages, LESSER(size, sizeof box->messages)) || next.header_size)
         break_off(link);
     buffer_free(&next.data);
 }
 
 /* Watches the box for a moment. If the reply is not there by then, it will come down the line. */
-static void call_boxed(struct link *link, const struct host_call *call, uint32_t tag, struct wire_box *box)
+static void call_boxed(struct link *link, const struct host_call *call, uint32_t tag, struct mailbox *box)
 {
-    volatile uint32_t *answered = &box->tag;
+    volatile uint32_t *answered = &box->head.tag;
     link->box_taken = true;
     *answered = 0; /* an earlier rank had this port, and the same tags */
-    send_call(link, call, tag, CALL_BOXED);
+    send_call(link, call, tag, CALL_MAILBOX);
     pthread_mutex_unlock(&link->rank->lock);
     for (uint64_t start = __rdtsc(); *answered != tag && __rdtsc() - start < PATIENT_TICKS;)
         continue;
@@ -278,7 +278,7 @@ long link_call(struct task *task, const struct host_call *call)
     pending.next = link->pending;
     link->pending = &pending;
     pthread_mutex_unlock(&link->lock);
-    struct wire_box *box = link->box_taken || call->flags & CALL_BLOCKS ? NULL : window_box(task->rank, link->port);
+    struct mailbox *box = link->box_taken || call->flags & CALL_BLOCKS ? NULL : window_box(task->rank, link->port);
     if (box)
         call_boxed(link, call, pending.tag, box);
     else

@@ -4,6 +4,12 @@
 #include "rank.h"
 #include "wire.h"
 
+/* Where the proxy leaves a quick reply. With no messages here, they come by the serial port. */
+struct mailbox {
+    struct mailbox_head head;
+    char messages[MAILBOX_SIZE - sizeof(struct mailbox_head)];
+};
+
 struct host_argument {
     uint64_t value;
     const void *input;

@@ -34,7 +34,7 @@ static long dispatch(struct local_args *args)
                 return call->serve(args);
     if (args->number >= SYS_setxattr && args->number <= SYS_fremovexattr)
         return -EOPNOTSUPP;
-    return rank_refuse(args->task->rank, "system call %d inside an image", args->number);
+    return rank_refuse(args->task->rank, "%s inside an image", syscall_name(args->number) ?: "a call of osvhpc's");
 }
 
 /* OSv must not fault on a rank's memory, so it gets copies. */

@@ -80,7 +80,6 @@ __attribute__((visibility("default"))) int main(int count, char **arguments)
                                                  os_routes, lasting_routes, image_routes, NULL};
     bool composed = !access(BOOT_SCRIPT, F_OK);
     assumptions_check();
-    calls_start();
     starving_watch();
     if (composed) {
         umask(0); /* each rank has its own */

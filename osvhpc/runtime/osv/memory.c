@@ -169,7 +169,7 @@ long memory_protect(struct task *task, uint64_t address, uint64_t size, int prot
     return 0;
 }
 
-static long sys_mmap(struct task *task, const uint64_t *arg)
+long syscall_mmap(struct task *task, const uint64_t *arg)
 {
     struct file *file = arg[3] & MAP_ANONYMOUS ? NULL : file_get(task, arg[4]);
     if (!(arg[3] & MAP_ANONYMOUS) && !file)
@@ -179,7 +179,7 @@ static long sys_mmap(struct task *task, const uint64_t *arg)
     return memory_map(task, arg[0], arg[1], arg[2], arg[3], file, arg[5]);
 }
 
-static long sys_munmap(struct task *task, const uint64_t *arg)
+long syscall_munmap(struct task *task, const uint64_t *arg)
 {
     if (arg[0] % PAGE || !arg[1] || (arg[0] | arg[1]) >> 47)
         return -EINVAL;
@@ -187,12 +187,12 @@ static long sys_munmap(struct task *task, const uint64_t *arg)
     return 0;
 }
 
-static long sys_mprotect(struct task *task, const uint64_t *arg)
+long syscall_mprotect(struct task *task, const uint64_t *arg)
 {
     return arg[2] & ~KNOWN_PROTECTION ? -EINVAL : memory_protect(task, arg[0], arg[1], arg[2]);
 }
 
-static long sys_mremap(struct task *task, const uint64_t *arg)
+long syscall_mremap(struct task *task, const uint64_t *arg)
 {
     uint64_t from = arg[0], old_size = ROUND_UP(arg[1], PAGE), size = ROUND_UP(arg[2], PAGE);
     bool fixed = arg[3] & MREMAP_FIXED;
@@ -233,7 +233,7 @@ static long sys_mremap(struct task *task, const uint64_t *arg)
 }
 
 /* The heap grows by huge pages: one fault then does the work of 512. */
-static long sys_brk(struct task *task, const uint64_t *arg)
+long syscall_brk(struct task *task, const uint64_t *arg)
 {
     struct rank *rank = task->rank;
     if (!rank->heap_start) {
@@ -260,7 +260,7 @@ static bool is_known_advice(unsigned advice)
     return advice <= MADV_DONTNEED || (advice >= MADV_FREE && advice <= LAST_ADVICE);
 }
 
-static long sys_madvise(struct task *task, const uint64_t *arg)
+long syscall_madvise(struct task *task, const uint64_t *arg)
 {
     uint64_t start = arg[0], end = start + ROUND_UP(arg[1], PAGE);
     int advice = arg[2];
@@ -279,7 +279,7 @@ static long sys_madvise(struct task *task, const uint64_t *arg)
     return 0;
 }
 
-static long sys_msync(struct task *task, const uint64_t *arg)
+long syscall_msync(struct task *task, const uint64_t *arg)
 {
     long error = arg[0] % PAGE ? -EINVAL : 0;
     for (uint64_t at = arg[0]; !error && at < arg[0] + arg[1];) {
@@ -293,7 +293,7 @@ static long sys_msync(struct task *task, const uint64_t *arg)
     return error;
 }
 
-static long sys_mincore(struct task *task, const uint64_t *arg)
+long syscall_mincore(struct task *task, const uint64_t *arg)
 {
     if (arg[0] % PAGE)
         return -EINVAL;
@@ -304,20 +304,3 @@ static long sys_mincore(struct task *task, const uint64_t *arg)
     memset((void *)arg[2], 1, ROUND_UP(arg[1], PAGE) / PAGE);
     return 0;
 }
-
-const struct call memory_calls[] = {
-    {SYS_mmap, sys_mmap},
-    {SYS_munmap, sys_munmap},
-    {SYS_mprotect, sys_mprotect},
-    {SYS_mremap, sys_mremap},
-    {SYS_brk, sys_brk},
-    {SYS_madvise, sys_madvise},
-    {SYS_msync, sys_msync},
-    {SYS_mincore, sys_mincore},
-    {SYS_mlock, call_succeed}, /* OSv never swaps */
-    {SYS_mlock2, call_succeed},
-    {SYS_munlock, call_succeed},
-    {SYS_mlockall, call_succeed},
-    {SYS_munlockall, call_succeed},
-    {0},
-};

@@ -18,7 +18,7 @@ static bool has_two_sides(struct rank *rank)
     return rank->view && rank->view->networked && !rank->view->alone;
 }
 
-static long sys_socket(struct task *task, const uint64_t *arg)
+long syscall_socket(struct task *task, const uint64_t *arg)
 {
     int family = arg[0], flags = O_RDWR | (arg[1] & SOCK_NONBLOCK);
     if (!has_two_sides(task->rank))
@@ -62,7 +62,7 @@ static long move(struct task *task, struct file *file, bool to_guest)
     return HOST(task, CALL_CLOSE, VALUE(old));
 }
 
-static long sys_setsockopt(struct task *task, const uint64_t *arg)
+long syscall_setsockopt(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     struct option option = {arg[1], arg[2], arg[4], {0}};
@@ -93,23 +93,13 @@ static long place(struct task *task, int number, const uint64_t *arg)
     return result;
 }
 
-static long sys_bind(struct task *task, const uint64_t *arg) { return place(task, SYS_bind, arg); }
-static long sys_listen(struct task *task, const uint64_t *arg) { return place(task, SYS_listen, arg); }
-static long sys_connect(struct task *task, const uint64_t *arg) { return place(task, SYS_connect, arg); }
+long syscall_bind(struct task *task, const uint64_t *arg) { return place(task, SYS_bind, arg); }
+long syscall_listen(struct task *task, const uint64_t *arg) { return place(task, SYS_listen, arg); }
+long syscall_connect(struct task *task, const uint64_t *arg) { return place(task, SYS_connect, arg); }
 
-static long sys_uname(struct task *task, const uint64_t *arg)
+long syscall_uname(struct task *task, const uint64_t *arg)
 {
     const char *name = task->rank->view ? task->rank->view->hostname : NULL;
     return forward(task, SYS_uname, arg)
                ?: name ? copy_out(task, arg[0] + offsetof(struct utsname, nodename), name, strlen(name) + 1) : 0;
 }
-
-const struct call network_calls[] = {
-    {SYS_socket, sys_socket},
-    {SYS_setsockopt, sys_setsockopt},
-    {SYS_bind, sys_bind},
-    {SYS_listen, sys_listen},
-    {SYS_connect, sys_connect},
-    {SYS_uname, sys_uname},
-    {0},
-};

@@ -46,7 +46,7 @@ static long open_content(struct task *task, const struct buffer *content, struct
     return 0;
 }
 
-static long sys_openat(struct task *task, const uint64_t *arg)
+long syscall_openat(struct task *task, const uint64_t *arg)
 {
     char path[PATH_MAX];
     struct buffer content = {0};
@@ -65,17 +65,17 @@ static long sys_openat(struct task *task, const uint64_t *arg)
     return error ?: descriptor_add(task, file, 0, arg[2] & O_CLOEXEC);
 }
 
-static long sys_open(struct task *task, const uint64_t *arg)
+long syscall_open(struct task *task, const uint64_t *arg)
 {
-    return sys_openat(task, (uint64_t[]){AT_FDCWD, arg[0], arg[1], arg[2]});
+    return syscall_openat(task, (uint64_t[]){AT_FDCWD, arg[0], arg[1], arg[2]});
 }
 
-static long sys_creat(struct task *task, const uint64_t *arg)
+long syscall_creat(struct task *task, const uint64_t *arg)
 {
-    return sys_openat(task, (uint64_t[]){AT_FDCWD, arg[0], O_CREAT | O_WRONLY | O_TRUNC, arg[1]});
+    return syscall_openat(task, (uint64_t[]){AT_FDCWD, arg[0], O_CREAT | O_WRONLY | O_TRUNC, arg[1]});
 }
 
-static long sys_fstat(struct task *task, const uint64_t *arg)
+long syscall_fstat(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     if (file && (file->image || file->kind != FILE_HOST || file == task->just_opened))
@@ -83,19 +83,19 @@ static long sys_fstat(struct task *task, const uint64_t *arg)
     return forward(task, SYS_fstat, arg);
 }
 
-static long sys_newfstatat(struct task *task, const uint64_t *arg)
+long syscall_newfstatat(struct task *task, const uint64_t *arg)
 {
     char path[PATH_MAX];
     const struct stat *known;
     bool is_text = !copy_string(task, path, arg[1], sizeof path);
     if (arg[3] & AT_EMPTY_PATH && (int)arg[0] >= 0 && is_text && !*path)
-        return sys_fstat(task, (uint64_t[6]){arg[0], arg[2]});
+        return syscall_fstat(task, (uint64_t[6]){arg[0], arg[2]});
     if (is_text && !(int)arg[3] && (known = known_status(task->rank, path)))
         return copy_out(task, arg[2], known, sizeof *known);
     return forward(task, SYS_newfstatat, arg);
 }
 
-static long sys_lseek(struct task *task, const uint64_t *arg)
+long syscall_lseek(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_peek(task->rank, arg[0]);
     if (!file || (!file->image && !file->lists_descriptors))
@@ -109,14 +109,14 @@ static long sys_lseek(struct task *task, const uint64_t *arg)
     return offset < 0 || whence > SEEK_HOLE ? -EINVAL : (file->image_offset = offset);
 }
 
-static long sys_getdents64(struct task *task, const uint64_t *arg)
+long syscall_getdents64(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_peek(task->rank, arg[0]);
     return file && file->lists_descriptors ? proc_list_descriptors(task, file, arg[1], (unsigned)arg[2])
                                            : forward(task, SYS_getdents64, arg);
 }
 
-static long sys_readlinkat(struct task *task, const uint64_t *arg)
+long syscall_readlinkat(struct task *task, const uint64_t *arg)
 {
     char path[PATH_MAX];
     const char *own = copy_string(task, path, arg[1], sizeof path) ? NULL : path_under_proc(task->rank, path);
@@ -126,12 +126,12 @@ static long sys_readlinkat(struct task *task, const uint64_t *arg)
     return copy_out(task, arg[2], task->rank->program, size) ?: (long)size;
 }
 
-static long sys_readlink(struct task *task, const uint64_t *arg)
+long syscall_readlink(struct task *task, const uint64_t *arg)
 {
-    return sys_readlinkat(task, (uint64_t[6]){AT_FDCWD, arg[0], arg[1], arg[2]});
+    return syscall_readlinkat(task, (uint64_t[6]){AT_FDCWD, arg[0], arg[1], arg[2]});
 }
 
-static long sys_ftruncate(struct task *task, const uint64_t *arg)
+long syscall_ftruncate(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     long error = file ? shared_save(task, file) ?: forward(task, SYS_ftruncate, arg) : -EBADF;
@@ -140,24 +140,10 @@ static long sys_ftruncate(struct task *task, const uint64_t *arg)
     return error;
 }
 
-static long sys_fsync(struct task *task, const uint64_t *arg)
+long syscall_fsync(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     return file ? shared_save(task, file) ?: forward(task, SYS_fsync, arg) : -EBADF;
 }
 
-const struct call open_calls[] = {
-    {SYS_openat, sys_openat},
-    {SYS_open, sys_open},
-    {SYS_creat, sys_creat},
-    {SYS_fstat, sys_fstat},
-    {SYS_newfstatat, sys_newfstatat},
-    {SYS_lseek, sys_lseek},
-    {SYS_getdents64, sys_getdents64},
-    {SYS_readlinkat, sys_readlinkat},
-    {SYS_readlink, sys_readlink},
-    {SYS_ftruncate, sys_ftruncate},
-    {SYS_fsync, sys_fsync},
-    {SYS_fdatasync, sys_fsync},
-    {0},
-};
+SAME_SYSCALL(fdatasync, fsync);

@@ -96,12 +96,12 @@ static long poll_list(struct task *task, uint64_t address, uint64_t count, int64
     return result;
 }
 
-static long sys_poll(struct task *task, const uint64_t *arg)
+long syscall_poll(struct task *task, const uint64_t *arg)
 {
     return poll_list(task, arg[0], arg[1], poll_deadline(arg[2]));
 }
 
-static long sys_ppoll(struct task *task, const uint64_t *arg)
+long syscall_ppoll(struct task *task, const uint64_t *arg)
 {
     int64_t deadline;
     return clock_deadline(task, arg[2], CLOCK_MONOTONIC, false, &deadline)
@@ -164,23 +164,15 @@ static long select_timed(struct task *task, const uint64_t *arg, long unit)
     return result;
 }
 
-static long sys_select(struct task *task, const uint64_t *arg)
+long syscall_select(struct task *task, const uint64_t *arg)
 {
     return select_timed(task, arg, 1000);
 }
 
-static long sys_pselect6(struct task *task, const uint64_t *arg)
+long syscall_pselect6(struct task *task, const uint64_t *arg)
 {
     uint64_t mask = 0;
     if (arg[5] && copy_in(task, &mask, arg[5], sizeof mask))
         return -EFAULT;
     return signal_mask_for_call(task, mask) ?: select_timed(task, arg, 1);
 }
-
-const struct call poll_calls[] = {
-    {SYS_poll, sys_poll},
-    {SYS_ppoll, sys_ppoll},
-    {SYS_select, sys_select},
-    {SYS_pselect6, sys_pselect6},
-    {0},
-};

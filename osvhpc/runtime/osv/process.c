@@ -13,26 +13,26 @@
 
 enum { GET_OFFERED_XSTATE = 0x1021, GET_PERMITTED_XSTATE, REQUEST_XSTATE }; /* new in Linux 5.16 */
 
-static long sys_getpid(struct task *task, const uint64_t *arg)
+long syscall_getpid(struct task *task, const uint64_t *arg)
 {
     (void)arg;
     return task->rank->pid;
 }
 
 /* A rank cannot change its ids. */
-static long sys_getuid(struct task *task, const uint64_t *arg)
+long syscall_getuid(struct task *task, const uint64_t *arg)
 {
     (void)arg;
     return (unsigned)task->rank->uid;
 }
 
-static long sys_getgid(struct task *task, const uint64_t *arg)
+long syscall_getgid(struct task *task, const uint64_t *arg)
 {
     (void)arg;
     return (unsigned)task->rank->gid;
 }
 
-static long sys_arch_prctl(struct task *task, const uint64_t *arg)
+long syscall_arch_prctl(struct task *task, const uint64_t *arg)
 {
     switch (arg[0]) {
     case ARCH_SET_FS:
@@ -60,7 +60,7 @@ static long sys_arch_prctl(struct task *task, const uint64_t *arg)
     }
 }
 
-static long sys_prctl(struct task *task, const uint64_t *arg)
+long syscall_prctl(struct task *task, const uint64_t *arg)
 {
     switch (arg[0]) {
     case PR_SET_NAME:
@@ -90,7 +90,7 @@ static struct task *chosen_task(struct task *task, int tid)
     return tid ? task_find(task->rank, tid) : task;
 }
 
-static long sys_sched_getaffinity(struct task *task, const uint64_t *arg)
+long syscall_sched_getaffinity(struct task *task, const uint64_t *arg)
 {
     struct task *subject = chosen_task(task, arg[0]);
     if (!subject)
@@ -100,7 +100,7 @@ static long sys_sched_getaffinity(struct task *task, const uint64_t *arg)
     return copy_out(task, arg[2], &subject->affinity, MASK_SIZE) ?: (long)MASK_SIZE;
 }
 
-static long sys_sched_setaffinity(struct task *task, const uint64_t *arg)
+long syscall_sched_setaffinity(struct task *task, const uint64_t *arg)
 {
     struct task *subject = chosen_task(task, arg[0]);
     uint64_t mask = 0;
@@ -116,7 +116,7 @@ static long sys_sched_setaffinity(struct task *task, const uint64_t *arg)
     return 0;
 }
 
-static long sys_getcpu(struct task *task, const uint64_t *arg)
+long syscall_getcpu(struct task *task, const uint64_t *arg)
 {
     unsigned cpu = sched_getcpu(), node = 0;
     if (arg[0] && copy_out(task, arg[0], &cpu, sizeof cpu))
@@ -124,46 +124,30 @@ static long sys_getcpu(struct task *task, const uint64_t *arg)
     return arg[1] ? copy_out(task, arg[1], &node, sizeof node) : 0;
 }
 
-static long sys_sched_getparam(struct task *task, const uint64_t *arg)
+long syscall_sched_getparam(struct task *task, const uint64_t *arg)
 {
     return copy_out(task, arg[1], &(int){0}, sizeof(int));
 }
 
-static long sys_sched_setscheduler(struct task *task, const uint64_t *arg)
+long syscall_sched_setscheduler(struct task *task, const uint64_t *arg)
 {
     (void)task;
     return arg[1] == SCHED_FIFO || arg[1] == SCHED_RR ? -EPERM : 0;
 }
 
-static long sys_sysinfo(struct task *task, const uint64_t *arg)
+long syscall_sysinfo(struct task *task, const uint64_t *arg)
 {
     struct sysinfo info = {.uptime = clock_now() / BILLION, .totalram = memory_total(),
                            .freeram = memory_free(), .procs = 1, .mem_unit = 1};
     return copy_out(task, arg[0], &info, sizeof info);
 }
 
-static long sys_waitid(struct task *task, const uint64_t *arg)
+long syscall_waitid(struct task *task, const uint64_t *arg)
 {
     (void)arg;
     return task->rank->has_spawned ? rank_refuse(task->rank, "waitid") : -ECHILD;
 }
 
-const struct call process_calls[] = {
-    {SYS_getpid, sys_getpid},
-    {SYS_getuid, sys_getuid},
-    {SYS_geteuid, sys_getuid},
-    {SYS_getgid, sys_getgid},
-    {SYS_getegid, sys_getgid},
-    {SYS_arch_prctl, sys_arch_prctl},
-    {SYS_prctl, sys_prctl},
-    {SYS_sched_getaffinity, sys_sched_getaffinity},
-    {SYS_sched_setaffinity, sys_sched_setaffinity},
-    {SYS_getcpu, sys_getcpu},
-    {SYS_sched_getparam, sys_sched_getparam},
-    {SYS_sched_setparam, call_succeed},
-    {SYS_sched_getscheduler, call_succeed},
-    {SYS_sched_setscheduler, sys_sched_setscheduler},
-    {SYS_sysinfo, sys_sysinfo},
-    {SYS_waitid, sys_waitid},
-    {0},
-};
+SAME_SYSCALL(geteuid, getuid);
+
+SAME_SYSCALL(getegid, getgid);

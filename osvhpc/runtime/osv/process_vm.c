@@ -58,18 +58,12 @@ static long transfer(struct task *task, const uint64_t *arg, bool writing)
     return result;
 }
 
-static long sys_process_vm_readv(struct task *task, const uint64_t *arg)
+long syscall_process_vm_readv(struct task *task, const uint64_t *arg)
 {
     return transfer(task, arg, false);
 }
 
-static long sys_process_vm_writev(struct task *task, const uint64_t *arg)
+long syscall_process_vm_writev(struct task *task, const uint64_t *arg)
 {
     return transfer(task, arg, true);
 }
-
-const struct call process_vm_calls[] = {
-    {SYS_process_vm_readv, sys_process_vm_readv},
-    {SYS_process_vm_writev, sys_process_vm_writev},
-    {0},
-};

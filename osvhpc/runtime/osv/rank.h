@@ -9,9 +9,9 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 
 #include "cpu.h"
+#include "syscall_numbers.h"
 #include "util.h"
 
 #define PAGE 4096UL
@@ -35,6 +35,7 @@ struct task {
     struct rank *rank;
     struct task *next, *next_poller;
     int tid;
+    int syscall; /* the one being served */
     char name[16];
     clockid_t cpu_clock;
     uint64_t affinity, applied_affinity;
@@ -100,12 +101,9 @@ struct rank {
     uint64_t heap_start, heap_end;
 };
 
-/* A system call. Each file that serves some ends with a table of them. */
-typedef long call_handler(struct task *task, const uint64_t *arg);
-struct call {
-    int number;
-    call_handler *handle;
-};
+/* syscall_NAME serves the system call NAME, where abi/syscall.tbl gives that to the guest. */
+typedef long syscall_handler(struct task *task, const uint64_t *arg);
+#define SAME_SYSCALL(name, other) syscall_handler syscall_##name __attribute__((alias("syscall_" #other)))
 
 /* rank.c */
 bool rank_start(struct rank *rank, unsigned port, uint64_t blocked);
@@ -128,9 +126,8 @@ void task_release(struct task *task);
 static inline bool task_interrupted(struct task *task) { return task->cpu.attention; }
 
 /* calls.c */
-void calls_start(void);
+const char *syscall_name(uint64_t number); /* NULL if there is no such call */
 long call_serve(struct task *task, uint64_t number, const uint64_t *arg);
-long call_succeed(struct task *task, const uint64_t *arg);
 
 /* clock.c */
 extern _Atomic int64_t clock_date_offset;

@@ -83,7 +83,7 @@ static long load_xstate(struct task *task, uint64_t from)
     return error;
 }
 
-static long sys_rt_sigreturn(struct task *task, const uint64_t *arg)
+long syscall_rt_sigreturn(struct task *task, const uint64_t *arg)
 {
     struct cpu *cpu = &task->cpu;
     struct context context;
@@ -99,7 +99,7 @@ static long sys_rt_sigreturn(struct task *task, const uint64_t *arg)
     return cpu->regs.rax;
 }
 
-static long sys_sigaltstack(struct task *task, const uint64_t *arg)
+long syscall_sigaltstack(struct task *task, const uint64_t *arg)
 {
     stack_t old = task->signal_stack, wanted;
     old.ss_flags |= on_signal_stack(task) ? SS_ONSTACK : 0;
@@ -170,9 +170,3 @@ void signal_from_fault(struct task *task)
         signal_force(task, SIGSEGV, SI_KERNEL, 0);
     }
 }
-
-const struct call sigframe_calls[] = {
-    {SYS_rt_sigreturn, sys_rt_sigreturn},
-    {SYS_sigaltstack, sys_sigaltstack},
-    {0},
-};

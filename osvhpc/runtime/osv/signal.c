@@ -208,7 +208,7 @@ void signal_deliver(struct task *task, long call)
     restore_mask(task);
 }
 
-static long sys_rt_sigaction(struct task *task, const uint64_t *arg)
+long syscall_rt_sigaction(struct task *task, const uint64_t *arg)
 {
     struct rank *rank = task->rank;
     int number = arg[0];
@@ -225,7 +225,7 @@ static long sys_rt_sigaction(struct task *task, const uint64_t *arg)
     return arg[2] ? copy_out(task, arg[2], &old, sizeof old) : 0;
 }
 
-static long sys_rt_sigprocmask(struct task *task, const uint64_t *arg)
+long syscall_rt_sigprocmask(struct task *task, const uint64_t *arg)
 {
     uint64_t old = task->blocked, set;
     int how = arg[0];
@@ -241,13 +241,13 @@ static long sys_rt_sigprocmask(struct task *task, const uint64_t *arg)
     return arg[2] ? copy_out(task, arg[2], &old, sizeof old) : 0;
 }
 
-static long sys_rt_sigpending(struct task *task, const uint64_t *arg)
+long syscall_rt_sigpending(struct task *task, const uint64_t *arg)
 {
     uint64_t set = (queued(task->signals) | queued(task->rank->signals)) & task->blocked;
     return copy_out(task, arg[0], &set, sizeof set);
 }
 
-static long sys_pause(struct task *task, const uint64_t *arg)
+long syscall_pause(struct task *task, const uint64_t *arg)
 {
     (void)arg;
     while (!task_interrupted(task))
@@ -255,12 +255,12 @@ static long sys_pause(struct task *task, const uint64_t *arg)
     return -ERESTART_IF_UNHANDLED;
 }
 
-static long sys_rt_sigsuspend(struct task *task, const uint64_t *arg)
+long syscall_rt_sigsuspend(struct task *task, const uint64_t *arg)
 {
-    return arg[0] ? signal_mask_for_call(task, arg[0]) ?: sys_pause(task, arg) : -EFAULT;
+    return arg[0] ? signal_mask_for_call(task, arg[0]) ?: syscall_pause(task, arg) : -EFAULT;
 }
 
-static long sys_rt_sigtimedwait(struct task *task, const uint64_t *arg)
+long syscall_rt_sigtimedwait(struct task *task, const uint64_t *arg)
 {
     uint64_t set;
     int64_t deadline;
@@ -279,25 +279,25 @@ static long sys_rt_sigtimedwait(struct task *task, const uint64_t *arg)
 }
 
 /* Another rank's pid is its stand-in's, which passes the signal on. */
-static long sys_kill(struct task *task, const uint64_t *arg)
+long syscall_kill(struct task *task, const uint64_t *arg)
 {
     if ((int)arg[0] == task->rank->pid)
         return send_from(task, NULL, arg[1], SI_USER);
     return HOST(task, SYS_kill, VALUE(arg[0]), VALUE(arg[1]));
 }
 
-static long sys_tkill(struct task *task, const uint64_t *arg)
+long syscall_tkill(struct task *task, const uint64_t *arg)
 {
     struct task *target = task_find(task->rank, arg[0]);
     return target ? send_from(task, target, arg[1], SI_TKILL) : -ESRCH;
 }
 
-static long sys_tgkill(struct task *task, const uint64_t *arg)
+long syscall_tgkill(struct task *task, const uint64_t *arg)
 {
-    return (int)arg[0] == task->rank->pid ? sys_tkill(task, arg + 1) : -ESRCH;
+    return (int)arg[0] == task->rank->pid ? syscall_tkill(task, arg + 1) : -ESRCH;
 }
 
-static long sys_rt_sigqueueinfo(struct task *task, const uint64_t *arg)
+long syscall_rt_sigqueueinfo(struct task *task, const uint64_t *arg)
 {
     siginfo_t info;
     if (copy_in(task, &info, arg[2], sizeof info))
@@ -310,17 +310,3 @@ static long sys_rt_sigqueueinfo(struct task *task, const uint64_t *arg)
         signal_send(task->rank, NULL, &info);
     return 0;
 }
-
-const struct call signal_calls[] = {
-    {SYS_rt_sigaction, sys_rt_sigaction},
-    {SYS_rt_sigprocmask, sys_rt_sigprocmask},
-    {SYS_rt_sigpending, sys_rt_sigpending},
-    {SYS_rt_sigsuspend, sys_rt_sigsuspend},
-    {SYS_rt_sigtimedwait, sys_rt_sigtimedwait},
-    {SYS_rt_sigqueueinfo, sys_rt_sigqueueinfo},
-    {SYS_pause, sys_pause},
-    {SYS_kill, sys_kill},
-    {SYS_tkill, sys_tkill},
-    {SYS_tgkill, sys_tgkill},
-    {0},
-};

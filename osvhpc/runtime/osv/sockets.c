@@ -92,28 +92,28 @@ static long receive_message(struct task *task, int fd, struct msghdr *message,
     return done;
 }
 
-static long sys_sendto(struct task *task, const uint64_t *arg)
+long syscall_sendto(struct task *task, const uint64_t *arg)
 {
     struct msghdr message = {.msg_name = (void *)arg[4], .msg_namelen = arg[5]};
     return send_message(task, arg[0], &message, &(struct iovec){(void *)arg[1], arg[2]}, arg[3]);
 }
 
-static long sys_sendmsg(struct task *task, const uint64_t *arg)
+long syscall_sendmsg(struct task *task, const uint64_t *arg)
 {
     struct msghdr message;
     return copy_in(task, &message, arg[1], sizeof message) ?: send_message(task, arg[0], &message, NULL, arg[2]);
 }
 
 /* A caller must cope with only some being sent, so one is. glibc's resolver uses this. */
-static long sys_sendmmsg(struct task *task, const uint64_t *arg)
+long syscall_sendmmsg(struct task *task, const uint64_t *arg)
 {
-    long size = arg[2] ? sys_sendmsg(task, (uint64_t[]){arg[0], arg[1], arg[3]}) : 0;
+    long size = arg[2] ? syscall_sendmsg(task, (uint64_t[]){arg[0], arg[1], arg[3]}) : 0;
     if (size < 0 || !arg[2])
         return size;
     return copy_out(task, arg[1] + offsetof(struct mmsghdr, msg_len), &(unsigned){size}, 4) ?: 1;
 }
 
-static long sys_recvfrom(struct task *task, const uint64_t *arg)
+long syscall_recvfrom(struct task *task, const uint64_t *arg)
 {
     struct msghdr message = {.msg_name = (void *)arg[4]};
     if (arg[4] && copy_in(task, &message.msg_namelen, arg[5], sizeof(socklen_t)))
@@ -122,19 +122,10 @@ static long sys_recvfrom(struct task *task, const uint64_t *arg)
     return size >= 0 && arg[4] ? copy_out(task, arg[5], &message.msg_namelen, sizeof(socklen_t)) ?: size : size;
 }
 
-static long sys_recvmsg(struct task *task, const uint64_t *arg)
+long syscall_recvmsg(struct task *task, const uint64_t *arg)
 {
     struct msghdr message;
     long size = copy_in(task, &message, arg[1], sizeof message)
                     ?: receive_message(task, arg[0], &message, NULL, arg[2]);
     return size < 0 ? size : copy_out(task, arg[1], &message, sizeof message) ?: size;
 }
-
-const struct call socket_calls[] = {
-    {SYS_sendto, sys_sendto},
-    {SYS_sendmsg, sys_sendmsg},
-    {SYS_sendmmsg, sys_sendmmsg},
-    {SYS_recvfrom, sys_recvfrom},
-    {SYS_recvmsg, sys_recvmsg},
-    {0},
-};

@@ -112,7 +112,7 @@ static long copy_list(struct task *task, uint64_t address, char ***list)
     return error;
 }
 
-static long sys_execve(struct task *task, const uint64_t *arg)
+long syscall_execve(struct task *task, const uint64_t *arg)
 {
     struct rank *rank = task->rank;
     char path[PATH_MAX], **argv = NULL, **envp = NULL;
@@ -143,7 +143,7 @@ static long sys_execve(struct task *task, const uint64_t *arg)
 }
 
 /* Children are the stand-in's children, so the host keeps their statuses. */
-static long sys_wait4(struct task *task, const uint64_t *arg)
+long syscall_wait4(struct task *task, const uint64_t *arg)
 {
     int status;
     if (!task->rank->has_spawned)
@@ -153,5 +153,3 @@ static long sys_wait4(struct task *task, const uint64_t *arg)
         .arg = {VALUE(arg[0]), OUTPUT(&status, sizeof status), VALUE(arg[2])}});
     return pid > 0 && arg[1] ? copy_out(task, arg[1], &status, sizeof status) ?: pid : pid;
 }
-
-const struct call spawn_calls[] = {{SYS_execve, sys_execve}, {SYS_wait4, sys_wait4}, {0}};

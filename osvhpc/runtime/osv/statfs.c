@@ -19,14 +19,12 @@ static long describe(struct task *task, int number, const uint64_t *arg)
     return copy_out(task, field, &(long){FUSE_MAGIC}, sizeof type);
 }
 
-static long sys_statfs(struct task *task, const uint64_t *arg)
+long syscall_statfs(struct task *task, const uint64_t *arg)
 {
     return describe(task, SYS_statfs, arg);
 }
 
-static long sys_fstatfs(struct task *task, const uint64_t *arg)
+long syscall_fstatfs(struct task *task, const uint64_t *arg)
 {
     return describe(task, SYS_fstatfs, arg);
 }
-
-const struct call statfs_calls[] = {{SYS_statfs, sys_statfs}, {SYS_fstatfs, sys_fstatfs}, {0}};

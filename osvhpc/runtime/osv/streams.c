@@ -10,12 +10,7 @@
 #include "boot.h"
 #include "kernel.h"
 #include "port.h"
-
-/* osvhpc/guests/osv_streams.py is the other half. An empty INPUT asks for more, or ends it. */
-enum { FRAME_INPUT, FRAME_OUTPUT, FRAME_ERRORS, FRAME_STATUS, FRAME_SIGNAL };
-struct frame {
-    uint32_t kind, size;
-};
+#include "wire.h"
 
 static unsigned line;
 static int pipes[3], status_pipe[2];
@@ -26,7 +21,7 @@ static struct buffer received;
 static void send_frame(uint32_t kind, const void *data, uint32_t size)
 {
     struct buffer message = {0};
-    buffer_add(&message, &(struct frame){kind, size}, sizeof(struct frame));
+    buffer_add(&message, &(struct stream_frame){kind, size}, sizeof(struct stream_frame));
     buffer_add(&message, data, size);
     pthread_mutex_lock(&send_lock);
     port_write(line, message.data, message.size);
@@ -47,7 +42,7 @@ static void on_data(void *unused, const void *data, size_t size)
 static struct buffer take_frame(uint32_t kind)
 {
     struct buffer content = {0};
-    struct frame frame;
+    struct stream_frame frame;
     pthread_mutex_lock(&lock);
     for (size_t at = 0; !content.data;) {
         size_t end = at + sizeof frame;

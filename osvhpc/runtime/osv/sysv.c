@@ -42,7 +42,7 @@ static void free_if_done(struct sysv *segment)
     free(segment);
 }
 
-static long sys_shmget(struct task *task, const uint64_t *arg)
+long syscall_shmget(struct task *task, const uint64_t *arg)
 {
     static unsigned serial;
     struct rank *rank = task->rank;
@@ -83,7 +83,7 @@ void sysv_detach(struct task *task, struct attachment *attachment)
     free(attachment);
 }
 
-static long sys_shmat(struct task *task, const uint64_t *arg)
+long syscall_shmat(struct task *task, const uint64_t *arg)
 {
     uint64_t wanted = arg[2] & SHM_RND ? ROUND_DOWN(arg[1], PAGE) : arg[1];
     int protection = PROT_READ | (arg[2] & SHM_RDONLY ? 0 : PROT_WRITE) | (arg[2] & SHM_EXEC ? PROT_EXEC : 0);
@@ -117,7 +117,7 @@ static long sys_shmat(struct task *task, const uint64_t *arg)
     return address;
 }
 
-static long sys_shmdt(struct task *task, const uint64_t *arg)
+long syscall_shmdt(struct task *task, const uint64_t *arg)
 {
     struct rank *rank = task->rank;
     struct attachment *attachment = NULL;
@@ -135,7 +135,7 @@ static long sys_shmdt(struct task *task, const uint64_t *arg)
     }
 }
 
-static long sys_shmctl(struct task *task, const uint64_t *arg)
+long syscall_shmctl(struct task *task, const uint64_t *arg)
 {
     struct shmid_ds status;
     int command = arg[1];
@@ -155,7 +155,3 @@ static long sys_shmctl(struct task *task, const uint64_t *arg)
         return not_found(task, arg[0], "shmctl");
     return command == IPC_STAT ? copy_out(task, arg[2], &status, sizeof status) : 0;
 }
-
-const struct call sysv_calls[] = {
-    {SYS_shmget, sys_shmget}, {SYS_shmat, sys_shmat}, {SYS_shmdt, sys_shmdt}, {SYS_shmctl, sys_shmctl}, {0},
-};

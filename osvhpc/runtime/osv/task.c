@@ -173,7 +173,7 @@ int task_next_cpu(struct rank *rank, uint64_t affinity)
     return rank->last_cpu;
 }
 
-static long sys_clone(struct task *task, const uint64_t *arg)
+long syscall_clone(struct task *task, const uint64_t *arg)
 {
     uint64_t flags = arg[0];
     if (flags == (CLONE_VM | CLONE_VFORK | SIGCHLD) && arg[1] && task->rank->may_spawn)
@@ -202,7 +202,7 @@ static long sys_clone(struct task *task, const uint64_t *arg)
     return tid;
 }
 
-static long sys_exit(struct task *task, const uint64_t *arg)
+long syscall_exit(struct task *task, const uint64_t *arg)
 {
     if (task->tid == task->rank->pid)
         task->rank->status = (arg[0] & 0xff) << 8;
@@ -210,29 +210,27 @@ static long sys_exit(struct task *task, const uint64_t *arg)
     return 0;
 }
 
-static long sys_exit_group(struct task *task, const uint64_t *arg)
+long syscall_exit_group(struct task *task, const uint64_t *arg)
 {
     rank_end(task->rank, (arg[0] & 0xff) << 8);
     return 0;
 }
 
-static long sys_gettid(struct task *task, const uint64_t *arg)
+/* A rank's own yields never get here; see run_once. */
+long syscall_sched_yield(struct task *task, const uint64_t *arg)
+{
+    (void)task, (void)arg;
+    return sched_yield();
+}
+
+long syscall_gettid(struct task *task, const uint64_t *arg)
 {
     (void)arg;
     return task->tid;
 }
 
-static long sys_set_tid_address(struct task *task, const uint64_t *arg)
+long syscall_set_tid_address(struct task *task, const uint64_t *arg)
 {
     task->tid_to_clear = arg[0];
     return task->tid;
 }
-
-const struct call task_calls[] = {
-    {SYS_clone, sys_clone},
-    {SYS_exit, sys_exit},
-    {SYS_exit_group, sys_exit_group},
-    {SYS_gettid, sys_gettid},
-    {SYS_set_tid_address, sys_set_tid_address},
-    {0},
-};

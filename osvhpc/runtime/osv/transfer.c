@@ -153,27 +153,15 @@ static long transfer_vector(struct task *task, const uint64_t *arg, long offset,
 }
 
 #define TRANSFER(name, how, offset, out)                                  \
-    static long sys_##name(struct task *task, const uint64_t *arg)        \
+    long syscall_##name(struct task *task, const uint64_t *arg)           \
     {                                                                     \
         return (long)(offset) < CURRENT ? -EINVAL : how(task, arg, offset, out); \
     }
 TRANSFER(read, transfer_plain, CURRENT, false)
 TRANSFER(write, transfer_plain, CURRENT, true)
-TRANSFER(pread, transfer_plain, arg[3], false)
-TRANSFER(pwrite, transfer_plain, arg[3], true)
+TRANSFER(pread64, transfer_plain, arg[3], false)
+TRANSFER(pwrite64, transfer_plain, arg[3], true)
 TRANSFER(readv, transfer_vector, CURRENT, false)
 TRANSFER(writev, transfer_vector, CURRENT, true)
 TRANSFER(preadv, transfer_vector, arg[3], false)
 TRANSFER(pwritev, transfer_vector, arg[3], true)
-
-const struct call transfer_calls[] = {
-    {SYS_read, sys_read},
-    {SYS_write, sys_write},
-    {SYS_pread64, sys_pread},
-    {SYS_pwrite64, sys_pwrite},
-    {SYS_readv, sys_readv},
-    {SYS_writev, sys_writev},
-    {SYS_preadv, sys_preadv},
-    {SYS_pwritev, sys_pwritev},
-    {0},
-};

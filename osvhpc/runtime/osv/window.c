@@ -7,18 +7,16 @@
 #include "memory.h"
 #include "routes.h"
 
-#define SLOTS 8
-#define SLOT_SIZE (1UL << 20)
 #define WORTH_IT (16 * 1024)
 
 enum { FREE, IN_USE, LOST };
-static atomic_int slots[SLOTS];
+static atomic_int slots[BOUNCE_SLOTS];
 static atomic_uint generation = 1; /* a rank's stand-in has the window of its own generation */
 static char *window;
 
 unsigned window_generation(uint64_t physical)
 {
-    window = window ?: pages_map_dimm(physical, 2 * SLOTS * SLOT_SIZE);
+    window = window ?: pages_map_dimm(physical, BOUNCE_BUFFER_SIZE);
     return generation;
 }
 
@@ -27,19 +25,19 @@ void window_shut(const struct request *request, struct response *response)
 {
     (void)request, (void)response;
     generation++;
-    for (int slot = 0; slot < SLOTS; slot++)
+    for (int slot = 0; slot < BOUNCE_SLOTS; slot++)
         while (slots[slot] == IN_USE)
             usleep(1000);
 }
 
-struct wire_box *window_box(struct rank *rank, unsigned port)
+struct mailbox *window_box(struct rank *rank, unsigned port)
 {
-    return rank->window == generation ? (struct wire_box *)(window + SLOTS * SLOT_SIZE) + port : NULL;
+    return rank->window == generation ? (struct mailbox *)(window + MAILBOXES_AT) + port : NULL;
 }
 
 static int take_slot(struct rank *rank)
 {
-    for (int slot = 0; slot < SLOTS; slot++) {
+    for (int slot = 0; slot < BOUNCE_SLOTS; slot++) {
         if (!atomic_compare_exchange_strong(&slots[slot], &(int){FREE}, IN_USE))
             continue;
         if (rank->window == generation)
@@ -58,15 +56,15 @@ bool window_exchange(struct task *task, struct file *file, char *data, size_t *s
     int slot = suits && rank->window ? take_slot(rank) : -1;
     if (slot < 0)
         return false;
-    char *room = window + slot * SLOT_SIZE;
+    char *room = window + slot * BOUNCE_SLOT_SIZE;
     bool in_rank = region_at(rank, (uint64_t)data);
-    *size = LESSER(*size, SLOT_SIZE);
+    *size = LESSER(*size, BOUNCE_SLOT_SIZE);
     *result = out && in_rank ? copy_in(task, room, (uint64_t)data, *size) : 0;
     if (out && !in_rank)
         memcpy(room, data, *size);
     *result = *result ?: link_call(task, &(struct host_call){
-        .number = out ? CALL_WRITE_WINDOW : CALL_READ_WINDOW,
-        .arg = {VALUE(file->host), VALUE(slot * SLOT_SIZE), VALUE(*size), VALUE(offset)}});
+        .number = out ? CALL_WRITE_BOUNCE : CALL_READ_BOUNCE,
+        .arg = {VALUE(file->host), VALUE(slot * BOUNCE_SLOT_SIZE), VALUE(*size), VALUE(offset)}});
     if (!out && *result > 0 && in_rank)
         *result = copy_out(task, (uint64_t)data, room, *result) ?: *result;
     else if (!out && *result > 0)

@@ -57,7 +57,6 @@ int64_t vdso_read_clock(void)
 __attribute__((constructor)) static void boot(void)
 {
     xstate_measure();
-    calls_start();
 }
 
 struct task *fake_rank_start(void)

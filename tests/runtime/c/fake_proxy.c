@@ -8,7 +8,7 @@
 int proxy_open_files;
 static port_receiver *receiver;
 static void *owner;
-static struct wire_box box;
+static struct mailbox box;
 static struct buffer answer;
 static struct { short wanted, reported; } watches[1024];
 
@@ -24,7 +24,7 @@ void port_close(unsigned number)
     (void)number;
 }
 
-struct wire_box *window_box(struct rank *rank, unsigned port)
+struct mailbox *window_box(struct rank *rank, unsigned port)
 {
     (void)rank, (void)port;
     return &box;
@@ -129,13 +129,13 @@ void port_write(unsigned number, const void *data, size_t size)
         add_message(MESSAGE_REPLY, call.value[0], -EINTR, NULL, 0);
     else if (call.number != CALL_REPEAT)
         serve(&call, (const char *)data + sizeof call);
-    if (call.flags & CALL_BOXED) {
+    if (call.flags & CALL_MAILBOX) {
         if (!next_random(8))
             return; /* too late for the mailbox */
-        box.size = answer.size <= sizeof box.messages && next_random(2) ? answer.size : 0;
-        memcpy(box.messages, answer.data, box.size);
-        buffer_drop(&answer, box.size);
-        box.tag = call.tag;
+        box.head.size = answer.size <= sizeof box.messages && next_random(2) ? answer.size : 0;
+        memcpy(box.messages, answer.data, box.head.size);
+        buffer_drop(&answer, box.head.size);
+        box.head.tag = call.tag;
     }
     send_answer();
 }

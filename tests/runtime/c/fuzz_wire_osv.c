@@ -10,7 +10,7 @@ static void *owner;
 static const char *input;
 static size_t input_size;
 static int shape;
-static struct wire_box box;
+static struct mailbox box;
 
 bool port_open(unsigned number, port_receiver *its_receiver, void *its_owner)
 {
@@ -24,7 +24,7 @@ void port_close(unsigned number)
     (void)number;
 }
 
-struct wire_box *window_box(struct rank *rank, unsigned port)
+struct mailbox *window_box(struct rank *rank, unsigned port)
 {
     (void)rank, (void)port;
     return shape & BOXED ? &box : NULL;
@@ -34,7 +34,7 @@ void port_write(unsigned number, const void *data, size_t size)
 {
     (void)number, (void)data, (void)size;
     if (shape & BOXED) {
-        box = (struct wire_box){.tag = 1, .size = input_size};
+        box = (struct mailbox){.head = {1, input_size}};
         memcpy(box.messages, input, LESSER(input_size, sizeof box.messages));
     }
     for (size_t at = 0, part = shape & BYTEWISE ? 1 : input_size; !(shape & BOXED) && at < input_size; at += part)

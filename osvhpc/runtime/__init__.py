@@ -1,0 +1,1 @@
+"""The C that runs in guests, which ships as source, and what it shares with Python."""

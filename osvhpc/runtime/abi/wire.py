@@ -1,0 +1,100 @@
+"""What a guest's runtime and the host say to each other. docs/protocols.md describes it.
+
+header.py gives C each whole number and each record here, under the same name."""
+
+from __future__ import annotations
+
+import struct
+
+_CODES = {"uint8_t": "B", "uint16_t": "H", "uint32_t": "I", "uint64_t": "Q", "int64_t": "q"}
+
+
+class Record(struct.Struct):
+    """A little-endian C structure with no padding. Each field is a C declaration."""
+
+    def __init__(self, name: str, *fields: str) -> None:
+        self.name, self.fields = name, fields
+        codes = []
+        for field in fields:
+            kind, _, declarator = field.partition(" ")
+            codes.append(declarator.partition("[")[2].rstrip("]") + _CODES[kind])
+        super().__init__("<" + "".join(codes))
+
+    def __new__(cls, name: str, *fields: str) -> Record:
+        return super().__new__(cls)
+
+    @property
+    def names(self) -> list[str]:
+        return [field.split()[1].partition("[")[0] for field in self.fields]
+
+
+REST_PORT = 1  # of the serial ports to the host; each rank has one of the others
+WIRE_MAX_DATA = 256 << 10  # the most that one read or write carries
+WIRE_MAX_BUFFER = 1 << 20  # the proxy takes no larger argument
+
+# A call from the guest. The input of each argument follows it. An argument with input or output is
+# a buffer, and any other is a number.
+CALL = Record(
+    "wire_call",
+    "uint32_t tag",  # 0 asks for no reply
+    "uint16_t number",
+    "uint8_t flags",
+    "uint8_t trimmed",  # 1 + the argument whose output is only as long as the result
+    "uint64_t value[6]",
+    "uint32_t input[6]",
+    "uint32_t output[6]",
+)
+CALL_BLOCKS = 1  # it may wait for long, so it must not hold up the rank's other threads
+CALL_OPENS = 2  # it gives a descriptor, whose struct stat comes first in the reply
+CALL_MAILBOX = 4  # the rank is watching its mailbox for the reply
+
+# Calls of our own, with their arguments. Lower numbers are Linux's x86-64 system calls.
+CALL_EXIT = 1000  # wait status, struct rank_usage; no reply
+CALL_UNSERVED = 1001  # the name of the call that ends the job; no reply
+CALL_CANCEL = 1002  # the tag of a blocked call to interrupt; no reply
+CALL_CLOSE = 1003  # descriptor
+CALL_WATCH = 1004  # descriptor, the poll events to report from now on
+CALL_LOAD = 1005  # descriptor, buffer, size, offset: a pread without its trailing zeros
+CALL_INTERFACES = 1006  # descriptor, buffer, size: SIOCGIFCONF
+CALL_FORK = 1007  # forks the proxy; gives the new one's pid, and its port as output
+CALL_READ_BOUNCE = 1008  # descriptor, place in the bounce buffer, size, offset or -1
+CALL_WRITE_BOUNCE = 1009  # the same
+CALL_REPEAT = 1010  # the tag of a call whose reply must come by the serial port after all
+CALL_FLUSH = 1011  # descriptor: closes a copy of it, which is when NFS reports a failed write
+CALL_STAT_NAMES = 1012  # folder, names each ended by a NUL, buffer: an lstat for each, or zeros
+
+# A message from the proxy. SIZE bytes follow it.
+MESSAGE = Record(
+    "wire_message", "uint32_t kind", "uint32_t size", "int64_t subject", "int64_t value"
+)
+MESSAGE_REPLY = 0  # tag, result; then the output of each argument
+MESSAGE_READY = 1  # descriptor, poll events + 65536 times a number that grows with each change
+MESSAGE_SIGNAL = 2  # then a struct signalfd_siginfo
+STAT_SIZE = 144
+SIGNAL_INFO_SIZE = 128
+
+# A rank's totals. Its last call carries the final ones.
+USAGE = Record(
+    "rank_usage",
+    "uint64_t cpu_nanoseconds",
+    "uint64_t memory_bytes",
+    "uint64_t read_bytes",
+    "uint64_t written_bytes",
+    "uint64_t received_bytes",
+    "uint64_t sent_bytes",
+)
+NOT_COUNTED = (1 << 64) - 1  # for the bytes on sockets, if the guest's kernel cannot tell
+
+# The memory that an OSv guest shares with its proxies: slots for large transfers, and then a
+# mailbox for each port. A mailbox starts with its head, whose tag is written last.
+BOUNCE_SLOTS = 8
+BOUNCE_SLOT_SIZE = 1 << 20
+MAILBOXES_AT = BOUNCE_SLOTS * BOUNCE_SLOT_SIZE
+MAILBOX_SIZE = 16 << 10
+MAILBOX_HEAD = Record("mailbox_head", "uint32_t tag", "uint32_t size")
+BOUNCE_BUFFER_SIZE = MAILBOXES_AT + 512 * MAILBOX_SIZE
+
+# `osvhpc run` carries an image's streams in frames. An empty FRAME_INPUT from the guest asks for
+# more input, and one from the host ends it.
+FRAME = Record("stream_frame", "uint32_t kind", "uint32_t size")
+FRAME_INPUT, FRAME_OUTPUT, FRAME_ERRORS, FRAME_STATUS, FRAME_SIGNAL = range(5)
