@@ -97,13 +97,12 @@ def _kvm(chosen: Settings) -> str:
 def _mpirun(chosen: Settings) -> str:
     from mpirun_shim import launch
 
-    path = _installed(
+    return _installed(
         lambda: launch.find_real("mpirun", chosen.mpirun),
         "openmpi-bin",
         "openmpi with `module load mpi`",
         "load your site's MPI module, or set OSVHPC_MPIRUN",
     )
-    return _version(path)
 
 
 def _image_tools() -> str:
@@ -114,7 +113,7 @@ def _image_tools() -> str:
     return f"{disks}, {find('ssh-keygen', 'openssh-client', 'openssh-clients')}"
 
 
-def _self_test(guest: str, chosen: Settings, *, has_mpirun: bool) -> str:
+def _self_test(guest: str, chosen: Settings, mpirun: str | None) -> str:
     if guest == "linux":
         name = linux_kernels.choose(chosen.linux_kernel).version
     elif kernel := kernels.choose(chosen.kernel):
@@ -122,7 +121,7 @@ def _self_test(guest: str, chosen: Settings, *, has_mpirun: bool) -> str:
     else:
         raise OsvhpcError("there is no kernel, so jobs get Linux guests", kernels.GET_ONE)
     accelerator = accel.choose(os.path.abspath(qemu.find_qemu(chosen.qemu)), chosen.accel)[0]
-    return f"{name} {selftest.run(guest, accelerator, has_mpirun=has_mpirun)}"
+    return f"{name} {selftest.run(guest, accelerator, mpirun)}"
 
 
 def _description() -> Iterator[Finding]:
@@ -146,10 +145,11 @@ def examine() -> Iterator[Finding]:
     if folders.state == emulator.state == OK:
         yield (emulator := _try("QEMU features", lambda: _qemu_features(chosen)))
     yield _try("C compiler", _compiler)
-    yield (mpirun := _try("mpirun", lambda: _mpirun(chosen)))
+    yield (mpirun := _try("mpirun", lambda: _version(_mpirun(chosen))))
     yield _try("cloud images", _image_tools, LIMIT)
     if folders.state == emulator.state == OK:
-        test = functools.partial(_self_test, chosen=chosen, has_mpirun=mpirun.state == OK)
+        launcher = _mpirun(chosen) if mpirun.state == OK else None
+        test = functools.partial(_self_test, chosen=chosen, mpirun=launcher)
         yield _try("KVM", lambda: _kvm(chosen), LIMIT)
         yield (osv := _try("OSv guest", lambda: test("osv"), LIMIT))
         yield _try("Linux guest", lambda: test("linux"), LIMIT if osv.state == OK else FAULT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -83,16 +84,24 @@ def _run(command: list[str], folder: Path, accel: str) -> str:
     return output
 
 
-def run(guest: str, accel: str, *, has_mpirun: bool) -> str:
-    """Says what was run. It is an MPI job if one can be built and launched."""
-    mpicc = shutil.which("mpicc") if has_mpirun else None
-    ranks, verb = (2, "mpirun") if mpicc else (1, "exec")
+def _compile(program: Path, mpirun: str | None) -> bool:
+    """Whether it became an MPI program. A node may have mpirun, and no mpicc or no mpi.h."""
+    if mpirun and (mpicc := shutil.which("mpicc", path=os.path.dirname(mpirun))):
+        with contextlib.suppress(tools.ToolError):
+            tools.run([mpicc, *compile_arguments(program, mpi=True)], "libopenmpi-dev")
+            return True
+    tools.run([toolchain.find_compiler(), *compile_arguments(program, mpi=False)], "gcc")
+    return False
+
+
+def run(guest: str, accel: str, mpirun: str | None) -> str:
+    """Says what was run. It is an MPI job if one can be built for MPIRUN."""
     # In the cache, since mpirun may put a rank on another node of an allocation.
     with tempfile.TemporaryDirectory(prefix=".selftest-", dir=places.cache()) as name:
         folder = Path(name)
-        arguments = compile_arguments(folder / "selftest", mpi=bool(mpicc))
-        tools.run([mpicc or toolchain.find_compiler(), *arguments], "gcc")
-        options = ("--guest", guest, "--vm", "ram=512M", *(["-np", "2"] if mpicc else []))
+        mpi = _compile(folder / "selftest", mpirun)
+        ranks, verb = (2, "mpirun") if mpi else (1, "exec")
+        options = ("--guest", guest, "--vm", "ram=512M", *(["-np", "2"] if mpi else []))
         began = time.monotonic()
         output = _run([*OSVHPC, verb, *options, str(folder / "selftest")], folder, accel)
         seconds = time.monotonic() - began
@@ -102,5 +111,5 @@ def run(guest: str, accel: str, *, has_mpirun: bool) -> str:
         raise OsvhpcError(f"the self-test's ranks ran on {where}", _REPORT)
     if written != [f"{ranks * _COUNT}\n"] * ranks:
         raise OsvhpcError("the self-test's files did not reach the host", _REPORT)
-    what = "a two-rank MPI job" if mpicc else "a program without MPI"
+    what = "a two-rank MPI job" if mpi else "a program without MPI"
     return f"ran {what} under {'KVM' if accel == 'kvm' else 'emulation'} in {seconds:.1f} s"

@@ -6,6 +6,7 @@ import subprocess
 from xml.etree import ElementTree
 
 from osvhpc.bench import selftest
+from osvhpc.core import places
 from tests.guests import OSV_KINDS
 from tests.vm.harness import OSVHPC, run
 
@@ -53,3 +54,10 @@ def test_a_rank_outside_its_guest_is_told_from_one_inside(tmp_path):
     output = run(["./test"], tmp_path).stdout.decode()
     (place,) = selftest.places_of_ranks(output, selftest.boot_id())
     assert place.system == "host"
+
+
+def test_the_self_test_does_without_an_mpicc_that_works(tmp_path):
+    (tmp_path / "mpicc").symlink_to("/bin/false")
+    os.makedirs(places.cache(), exist_ok=True)
+    said = selftest.run("linux", os.environ["OSVHPC_ACCEL"], str(tmp_path / "mpirun"))
+    assert said.startswith("ran a program without MPI")
