@@ -96,8 +96,8 @@ linux-kernel: $(VENV)/installed
 
 # Kernels that the first release stored lack it.
 linux-kernel-with-fuse: linux-kernel
-	$(BIN)/python -c 'from osvhpc.packages.linux_kernels import *; exit(not choose(None).has(BY_FUSE))' || \
+	$(BIN)/python -c 'from osvhpc.packages.kernels.linux_kernels import *; exit(not choose(None).has(BY_FUSE))' || \
 	$(FETCH) $(BIN)/osvhpc linux pull
 
-$(IMAGE): composer/debian_image.py | $(VENV)/installed
+$(IMAGE): composer/debian/cloud_image.py | $(VENV)/installed
 	$(FETCH) $(BIN)/osvhpc linux build-image $@ --include openmpi-bin

@@ -29,14 +29,15 @@ def _offer(arguments: list[str], has: Callable[[str], bool]) -> list[str]:
 
 
 def _of_image(path: Path, arguments: list[str]) -> list[str]:
-    from osvhpc.composer import boot_script, elf, image_file
+    from osvhpc.composer.elf import elf_file
+    from osvhpc.composer.image import boot_script, image_reader
 
-    with image_file.opened(path) as image:
+    with image_reader.opened(path) as image:
 
         def has(word: str) -> bool:
             name, folders = image.record.provides.get(word, word), image.record.defaults["PATH"]
             program = boot_script.find_program(image.tree, name, folders)
-            return bool(program and image.read(program, len(elf.MAGIC)) == elf.MAGIC)
+            return bool(program and image.read(program, len(elf_file.MAGIC)) == elf_file.MAGIC)
 
         return _offer(arguments, has)
 
@@ -44,9 +45,9 @@ def _of_image(path: Path, arguments: list[str]) -> list[str]:
 def _is_stored(word: str) -> bool:
     if not word[:1].isalpha() or "/" in word or shutil.which(word) or os.path.isfile(word):
         return False
-    from osvhpc.packages import store
+    from osvhpc.packages.store import package_store
 
-    return bool(store.providers(word))
+    return bool(package_store.providers(word))
 
 
 def admit(chosen: Settings, vm: list[str], arguments: list[str]) -> tuple[list[str], list[str]]:

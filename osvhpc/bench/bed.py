@@ -17,7 +17,7 @@ from osvhpc.core import places, settings, tools
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.job import ledger
 from osvhpc.job.ledger import Ledger
-from osvhpc.packages import kernels
+from osvhpc.packages.kernels import osv_kernels
 from osvhpc.telemetry import status
 from osvhpc.vm import accel, qemu
 
@@ -64,10 +64,10 @@ class Bed:
         self.folder, self.runs, self.notify = folder, runs, notify
         chosen = settings.load()
         self.accel = accel.choose(qemu.find_qemu(chosen.qemu), chosen.accel)[0]
-        self.kernel = kernels.choose(chosen.kernel)
+        self.kernel = osv_kernels.choose(chosen.kernel)
         self.subjects = [BARE, *([OSV] if self.kernel else []), LINUX]
         if not self.kernel:
-            notify(f"OSv is left out, since there is no kernel; {kernels.GET_ONE}")
+            notify(f"OSv is left out, since there is no kernel; {osv_kernels.GET_ONE}")
         if image:
             named = "img=" + image.replace(",", "\\,")
             self.subjects.append(Subject("cloud image", ("--vm", named), is_image=True))

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from osvhpc.composer import bootable, recipes
+from osvhpc.composer.image import image_writer
+from osvhpc.composer.recipes import recipe_build
 from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests import osv_compose
-from osvhpc.packages.manifest import MANIFEST, Notify, silent
+from osvhpc.packages.mpm.manifest import MANIFEST, Notify, silent
 
 PACKAGE = "openfoam.simplefoam"
 FEW_FILES = 1000
@@ -82,12 +83,12 @@ def measure(runs: int, kernel: str | None, notify: Notify) -> Result:
         (folder / MANIFEST).write_text(
             f"{{name: bench, title: a, author: a, require: [{PACKAGE}]}}"
         )
-        roots = [each.root for each in recipes.resolve(folder, notify).packages if each.sha256]
+        roots = [each.root for each in recipe_build.resolve(folder, notify).packages if each.sha256]
         sizes, peaks = [], []
 
         def compose(subject: Path) -> None:
-            plan = osv_compose.plan(str(subject), image, bootable.Wishes(), kernel, silent)
-            bootable.write(plan, image, "raw")
+            plan = osv_compose.plan(str(subject), image, image_writer.Wishes(), kernel, silent)
+            image_writer.write(plan, image, "raw")
             sizes.append(image.stat().st_size)
 
         # A child's peak starts at its parent's, so the cold analysis is left to the command.

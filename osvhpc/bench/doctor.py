@@ -16,7 +16,7 @@ from osvhpc.core import places, settings, tools
 from osvhpc.core.errors import OsvhpcError, from_os_error
 from osvhpc.core.options import Settings
 from osvhpc.guests import toolchain
-from osvhpc.packages import kernels, linux_kernels
+from osvhpc.packages.kernels import linux_kernels, osv_kernels
 from osvhpc.vm import accel, capabilities, qemu
 
 OK, LIMIT, FAULT = "ok", "limit", "fault"
@@ -116,10 +116,10 @@ def _image_tools() -> str:
 def _self_test(guest: str, chosen: Settings, mpirun: str | None) -> str:
     if guest == "linux":
         name = linux_kernels.choose(chosen.linux_kernel).version
-    elif kernel := kernels.choose(chosen.kernel):
+    elif kernel := osv_kernels.choose(chosen.kernel):
         name = kernel.name
     else:
-        raise OsvhpcError("there is no kernel, so jobs get Linux guests", kernels.GET_ONE)
+        raise OsvhpcError("there is no kernel, so jobs get Linux guests", osv_kernels.GET_ONE)
     accelerator = accel.choose(os.path.abspath(qemu.find_qemu(chosen.qemu)), chosen.accel)[0]
     return f"{name} {selftest.run(guest, accelerator, mpirun)}"
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 import click
 
-from osvhpc.composer.check import Report, check
+from osvhpc.composer.check.compatibility import Report, check
 from osvhpc.core.programs import find_program
 
 

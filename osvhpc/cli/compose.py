@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from osvhpc.composer import bootable
+from osvhpc.composer.image import image_writer
 from osvhpc.core import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import PARTIAL
@@ -53,12 +53,12 @@ def command(
     allow_missing: bool,
 ) -> None:
     """Make a bootable OSv image of a package's folder, or of a program of this host."""
-    wishes = bootable.Wishes(run, set_names(boot), variables(env), allow_missing=allow_missing)
+    wishes = image_writer.Wishes(run, set_names(boot), variables(env), allow_missing=allow_missing)
     kernel = kernel or settings.load(None, []).kernel
     plan = osv_compose.plan(subject, Path(output), wishes, kernel, notify)
     form = form or ("qcow2" if output.lower().endswith(_QCOW2_ENDINGS) else "raw")
     try:
-        bootable.write(plan, Path(output), form)
+        image_writer.write(plan, Path(output), form)
     except OSError as error:
         if error.filename and PARTIAL not in str(error.filename):
             raise

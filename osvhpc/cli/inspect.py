@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from osvhpc.composer import image_file
-from osvhpc.composer.image_file import ImageFile
+from osvhpc.composer.image import image_reader
+from osvhpc.composer.image.image_reader import ImageFile
 from osvhpc.core.values import MIB
 
 _DIGEST_SHOWN = 16
@@ -40,6 +40,6 @@ def _as_text(image: ImageFile) -> str:
 @click.option("--json", "as_json", is_flag=True, help="Print the whole record as JSON.")
 def command(path: str, as_json: bool) -> None:
     """Show what went into an image: its kernel, packages, digests and sizes."""
-    with image_file.opened(Path(path)) as image:
+    with image_reader.opened(Path(path)) as image:
         fields = asdict(image.record) | {"disk": {"format": image.format, "size": image.size}}
         click.echo(os.fsencode(json.dumps(fields, indent=2) if as_json else _as_text(image)))

@@ -9,7 +9,7 @@ import click
 
 from osvhpc.cli import progress
 from osvhpc.core import settings
-from osvhpc.packages import kernel_import, kernels
+from osvhpc.packages.kernels import osv_import, osv_kernels
 
 
 @click.group("kernel")
@@ -18,12 +18,12 @@ def command() -> None:
 
 
 @command.command()
-@click.argument("version", default=kernel_import.NEWEST_RELEASE)
+@click.argument("version", default=osv_import.NEWEST_RELEASE)
 @click.option("--from", "base", metavar="URL", help="A mirror, with a folder for each version.")
 def pull(version: str, base: str | None) -> None:
     """Download one of OSv's releases."""
     with progress.downloads() as report:
-        kernel = kernel_import.pull(version, base, report)
+        kernel = osv_import.pull(version, base, report)
     click.echo(f"stored kernel {kernel.name}")
 
 
@@ -32,14 +32,14 @@ def pull(version: str, base: str | None) -> None:
 @click.option("--name", help="Its name in the store; by default, its version.")
 def import_(path: Path, name: str | None) -> None:
     """Store the kernel in PATH: a built OSv source tree, or a folder of release files."""
-    click.echo(f"stored kernel {kernel_import.import_folder(path, name).name}")
+    click.echo(f"stored kernel {osv_import.import_folder(path, name).name}")
 
 
 @command.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
 def list_(as_json: bool) -> None:
     """List the stored kernels. A star marks the one that jobs use."""
-    stored, faults = kernels.survey()
+    stored, faults = osv_kernels.survey()
     for fault in faults:
         click.echo(fault.render(), err=True, nl=False)
     default = settings.load().kernel or (stored[0].name if stored and not faults else None)
@@ -51,7 +51,7 @@ def list_(as_json: bool) -> None:
         click.echo(json.dumps(rows, indent=2))
         return
     if not stored and not faults:
-        click.echo(f"no kernels; {kernels.GET_ONE}", err=True)
+        click.echo(f"no kernels; {osv_kernels.GET_ONE}", err=True)
     width = max((len(kernel.name) for kernel in stored), default=0)
     for kernel in stored:
         star = "*" if kernel.name == default else " "

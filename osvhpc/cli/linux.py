@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
-from osvhpc.composer import debian_image
+from osvhpc.composer.debian import cloud_image
 from osvhpc.core import settings
-from osvhpc.packages import linux_import, linux_kernels, linux_pull
+from osvhpc.packages.kernels import linux_import, linux_kernels, linux_pull
 
 
 @click.group("linux")
@@ -62,5 +62,5 @@ def build_image(
 ) -> None:
     """Build a small Debian image with cloud-init. OUTPUT is qcow2 if its name ends so, else raw."""
     extra = [name for names in include for name in names.split(",") if name]
-    debian_image.build(output, extra, suite, mirror, lambda step: click.echo(step, err=True))
+    cloud_image.build(output, extra, suite, mirror, lambda step: click.echo(step, err=True))
     click.echo(f"wrote {output}")

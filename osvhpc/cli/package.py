@@ -15,25 +15,15 @@ from osvhpc.cli import package_output as output
 from osvhpc.cli import package_remote
 from osvhpc.cli import package_subjects as subjects
 from osvhpc.cli.package_output import Row, notify
-from osvhpc.composer import recipes
+from osvhpc.composer.recipes import recipe_build
 from osvhpc.core import records, yamlfile
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import replacing
-from osvhpc.packages import (
-    archive,
-    capstan,
-    cookbook,
-    digests,
-    intake,
-    lockfile,
-    manifestfile,
-    pack,
-    package,
-    store,
-    versions,
-)
-from osvhpc.packages.keys import Keys
-from osvhpc.packages.manifest import MANIFEST, silent
+from osvhpc.packages.mpm import archive_reader, archive_writer, digests, package_yaml, versions
+from osvhpc.packages.mpm.manifest import MANIFEST, silent
+from osvhpc.packages.mpm.yaml_keys import Keys
+from osvhpc.packages.resolve import lockfile, recipe_catalog
+from osvhpc.packages.store import capstan, importer, package, package_store
 
 _PATH = click.Path(path_type=Path)
 
@@ -74,9 +64,9 @@ def init(folder: Path, require: tuple[str, ...], **given: str | None) -> None:
     place = "the command line"
     nodes = {key: yamlfile.Node(value, place) for key, value in values.items()}
     nodes["require"] = yamlfile.Node([yamlfile.Node(each, place) for each in require], place)
-    manifest = manifestfile.read(yamlfile.Node(nodes, place), Keys(notify, own=True))
+    manifest = package_yaml.read(yamlfile.Node(nodes, place), Keys(notify, own=True))
     with replacing(path) as partial:
-        partial.write_bytes(manifestfile.dump(manifest))
+        partial.write_bytes(package_yaml.dump(manifest))
     click.echo(f"wrote {output.plain(path)}")
 
 
@@ -88,8 +78,8 @@ def _build_folder(folder: Path, target: Path | None) -> None:
     if real.is_relative_to(folder.resolve()):
         entries.pop(f"/{real.relative_to(folder.resolve())}", None)
     with replacing(target) as partial:
-        pack.write(entries, partial)
-        archive.examine(partial, folder, silent, made_here=True)
+        archive_writer.write(entries, partial)
+        archive_reader.examine(partial, folder, silent, made_here=True)
     output.announce("built", str(target), digests.digest(target))
 
 
@@ -101,13 +91,13 @@ def build(word: str, target: Path | None) -> None:
 
     Recipes are made from this host's software: `list --recipes` names them.
     """
-    name = cookbook.modern_name(word) or word
-    if subjects.is_path(word) or (os.path.isdir(word) and not cookbook.find(name)):
+    name = recipe_catalog.modern_name(word) or word
+    if subjects.is_path(word) or (os.path.isdir(word) and not recipe_catalog.find(name)):
         _build_folder(Path(word), target)
         return
     if name != word:
         notify(f"{word} is a historic name; using {name}")
-    built = recipes.build(name, notify)
+    built = recipe_build.build(name, notify)
     for stored in built:
         output.announce("stored", stored.manifest.label, stored.sha256)
     if target:
@@ -122,18 +112,23 @@ def import_(paths: tuple[Path, ...]) -> None:
     for path in paths or [Path()]:
         if path.is_dir():
             entries = package.entries(package.from_folder(path, notify), notify)
-            stored = intake.add_entries(entries, path, "import", silent)
+            stored = importer.add_entries(entries, path, "import", silent)
         else:
-            stored = intake.add_archive(path, "import", notify)
+            stored = importer.add_archive(path, "import", notify)
         output.announce("stored", stored.manifest.label, stored.sha256)
 
 
 def _rows(name: str, every_build: bool) -> list[Row]:
-    current = store.current(name)
-    kept = store.builds(name) if every_build else current
+    current = package_store.current(name)
+    kept = package_store.builds(name) if every_build else current
     rows = [output.stored_row(each) | {"replaced": each not in current} for each in kept]
     if (path := capstan.archive_of(name)).is_file():
-        place = {"origin": store.CAPSTAN, "release": None, "archive": str(path), "replaced": False}
+        place = {
+            "origin": package_store.CAPSTAN,
+            "release": None,
+            "archive": str(path),
+            "replaced": False,
+        }
         identity = {"name": name, "sha256": capstan.sha256(name), "size": path.stat().st_size}
         try:
             rows.append(capstan.manifest(name).to_json() | identity | place)
@@ -150,10 +145,10 @@ def list_(every_build: bool, of_recipes: bool, as_json: bool) -> None:
     """List the stored packages, and those in ~/.capstan."""
     rows: list[Row] = []
     if of_recipes:
-        rows = [{"name": each.name, "title": each.title} for each in cookbook.recipes()]
+        rows = [{"name": each.name, "title": each.title} for each in recipe_catalog.recipes()]
         output.table(rows, ("name", "title"), as_json=as_json, if_empty="no recipes")
         return
-    for name in sorted({*store.names(), *capstan.names()}):
+    for name in sorted({*package_store.names(), *capstan.names()}):
         try:
             rows += _rows(name, every_build)
         except records.DamagedError as error:
@@ -176,7 +171,7 @@ def describe(word: str, as_json: bool) -> None:
 def lock(folder: Path) -> None:
     """Pin the newest builds that FOLDER can use, in its meta/package.lock."""
     package.from_folder(folder, silent)
-    required = recipes.resolve(folder, notify, locked=False).packages
+    required = recipe_build.resolve(folder, notify, locked=False).packages
     lockfile.write(folder, required)
     for each in required:
         if each.sha256:
@@ -186,11 +181,11 @@ def lock(folder: Path) -> None:
 def _remove(wanted: versions.Requirement) -> None:
     name = wanted.name
     try:
-        found = [each for each in store.builds(name) if wanted.allows(each.version)]
+        found = [each for each in package_store.builds(name) if wanted.allows(each.version)]
     except records.DamagedError:
         if wanted.clauses:
             raise
-        store.remove(store.root() / name)
+        package_store.remove(package_store.root() / name)
         click.echo(f"removed {name}")
         return
     in_capstan = f"{capstan.archive_of(name)} stays: osvhpc never writes there"
@@ -198,7 +193,7 @@ def _remove(wanted: versions.Requirement) -> None:
         cure = in_capstan if name in capstan.names() else "`osvhpc package list` shows what is"
         raise OsvhpcError(f"{wanted} is not in the store", cure)
     for each in found:
-        store.remove(each.folder)
+        package_store.remove(each.folder)
         output.announce("removed", each.manifest.label, each.sha256)
     if name in capstan.names():
         notify(in_capstan)
@@ -213,10 +208,10 @@ def remove(words: tuple[str, ...], replaced: bool) -> None:
         raise UsageError("nothing is named", "give a package's name, or --replaced")
     for wanted in list(map(versions.requirement, words)):
         _remove(wanted)
-    for name in store.names() if replaced else ():
-        builds = store.builds(name)
-        current = store.current(name)
+    for name in package_store.names() if replaced else ():
+        builds = package_store.builds(name)
+        current = package_store.current(name)
         for each in builds:
             if each not in current:
-                store.remove(each.folder)
+                package_store.remove(each.folder)
                 output.announce("removed", each.manifest.label, each.sha256)

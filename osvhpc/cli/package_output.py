@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from osvhpc.packages.runfile import RunFile
-from osvhpc.packages.store import Stored
+from osvhpc.packages.mpm.run_yaml import RunFile
+from osvhpc.packages.store.package_store import Stored
 
 Row = dict[str, Any]
 

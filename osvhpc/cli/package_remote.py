@@ -11,10 +11,12 @@ import click
 from osvhpc.cli import package_output as output
 from osvhpc.cli import package_subjects as subjects
 from osvhpc.cli.package_output import notify
-from osvhpc.composer import recipes
+from osvhpc.composer.recipes import recipe_build
 from osvhpc.core.errors import UsageError
-from osvhpc.packages import archive, intake, pack, package, repository_index, store
-from osvhpc.packages.manifest import Manifest
+from osvhpc.packages.mpm import archive_reader, archive_writer
+from osvhpc.packages.mpm.manifest import Manifest
+from osvhpc.packages.remote import repository_index
+from osvhpc.packages.store import importer, package, package_store
 
 _from_option = click.option(
     "--from",
@@ -34,16 +36,16 @@ def pull(words: tuple[str, ...], addresses: tuple[str, ...]) -> None:
     For a FOLDER, by default this one, get what it requires or what its lock file pins.
     """
     from osvhpc.cli import progress  # these two are slow to import, and few verbs need them
-    from osvhpc.packages import pulling
+    from osvhpc.packages.remote import package_pull
 
-    remote = pulling.Remote(addresses, notify)
+    remote = package_pull.Remote(addresses, notify)
     folders = [Path(word) for word in words or ["."] if subjects.is_path(word)]
     wants = [word for word in words if not subjects.is_path(word)]
-    done: list[store.Stored] = []
+    done: list[package_store.Stored] = []
     try:
         with progress.downloads() as report:
-            for_folders = (pulling.pull_for(folder, remote, report) for folder in folders)
-            for stored in itertools.chain(pulling.pull(wants, remote, report), *for_folders):
+            for_folders = (package_pull.pull_for(folder, remote, report) for folder in folders)
+            for stored in itertools.chain(package_pull.pull(wants, remote, report), *for_folders):
                 done.append(stored)
     finally:  # printed last, as progress bars redirect stdout to stderr
         for stored in done:
@@ -56,9 +58,9 @@ def pull(words: tuple[str, ...], addresses: tuple[str, ...]) -> None:
 @output.json_option
 def search(text: str, addresses: tuple[str, ...], as_json: bool) -> None:
     """List the packages in repositories that have TEXT in their names."""
-    from osvhpc.packages import pulling
+    from osvhpc.packages.remote import package_pull
 
-    remote = pulling.Remote(addresses, notify)
+    remote = package_pull.Remote(addresses, notify)
     rows = [
         each.manifest.to_json()
         | {key: getattr(each, key) for key in ("name", "sha256", "size", "repository", "release")}
@@ -74,16 +76,16 @@ def _archive(word: str, scratch: Path) -> tuple[Manifest, Path]:
         return stored.manifest, stored.archive
     path = Path(word)
     if path.is_dir():
-        pack.write(package.entries(package.from_folder(path, notify), notify), scratch)
+        archive_writer.write(package.entries(package.from_folder(path, notify), notify), scratch)
         path = scratch
-    return archive.examine(intake.check_file(path), word, notify).manifest, path
+    return archive_reader.examine(importer.check_file(path), word, notify).manifest, path
 
 
 def _requirements(word: str, manifest: Manifest) -> list[tuple[Manifest, Path]]:
     is_folder = subjects.is_path(word) and Path(word).is_dir()
     root = Path(word) if is_folder else [str(each) for each in manifest.require]
-    found = recipes.resolve(root, notify).packages
-    kept = (store.find(each.name, each.sha256) for each in found if each.sha256)
+    found = recipe_build.resolve(root, notify).packages
+    kept = (package_store.find(each.name, each.sha256) for each in found if each.sha256)
     return [(each.manifest, each.archive) for each in kept if each]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rich import progress as bars
 from rich.console import Console
 
-from osvhpc.packages.download import Progress
+from osvhpc.packages.remote.download import Progress
 
 
 @contextlib.contextmanager

@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from osvhpc.composer import linux_boot
+from osvhpc.composer.boot import linux_boot
 from osvhpc.core.errors import UsageError
 from osvhpc.core.files import is_within
 from osvhpc.core.values import MIB
 from osvhpc.guests import host_files, linux
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
 from osvhpc.net import addresses
-from osvhpc.packages import linux_kernels
+from osvhpc.packages.kernels import linux_kernels
 from osvhpc.vm import capabilities, qemu
 from osvhpc.vm.spec import MOST_PORTS, DirectBoot, Network, Share
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from osvhpc.composer.check import Report, check
+from osvhpc.composer.check.compatibility import Report, check
 from osvhpc.core.errors import NotExecutableError, NotFoundError, OsvhpcError, UsageError
 from osvhpc.core.options import Settings
 from osvhpc.core.ranks import RankRequest
 from osvhpc.core.stubs import is_stub
 from osvhpc.guests import osv, osv_cpu
 from osvhpc.guests.plan import GuestPlan, GuestRequest
-from osvhpc.packages import kernels
+from osvhpc.packages.kernels import osv_kernels
 
 _NEED_LINUX = ("vm_prologue", "vm_epilogue")
 _NEED_IMAGE = ("metadata", "disk")
@@ -39,9 +39,9 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
             return f"{key} is a script, and OSv has no processes to run it in", use_linux
     if request.settings.vm.share_by:
         return "share_by is for Linux guests", use_linux
-    kernel = kernels.choose(request.settings.kernel)
+    kernel = osv_kernels.choose(request.settings.kernel)
     if not kernel:
-        return "there is no OSv kernel", kernels.GET_ONE
+        return "there is no OSv kernel", osv_kernels.GET_ONE
     reports = [] if request.idle else _reports(request.ranks)
     problems = [problem for report in reports for problem in report.problems]
     for problem in problems:

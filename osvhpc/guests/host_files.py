@@ -15,8 +15,8 @@ from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.options import Settings
 from osvhpc.core.processes import die_with_parent
 from osvhpc.guests.plan import GuestRequest
-from osvhpc.packages import linux_kernels
-from osvhpc.packages.linux_kernels import LinuxKernel
+from osvhpc.packages.kernels import linux_kernels
+from osvhpc.packages.kernels.linux_kernels import LinuxKernel
 from osvhpc.vm import capabilities
 from osvhpc.vm.ports import Ports
 

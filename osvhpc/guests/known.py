@@ -8,8 +8,8 @@ import re
 import struct
 from collections.abc import Iterable
 
-from osvhpc.composer import ldcache
-from osvhpc.composer.closure import Closure
+from osvhpc.composer.elf import ldcache
+from osvhpc.composer.elf.closure import Closure
 
 _STAT = struct.Struct("<3Q3I4x4q6q24x")
 _PLUGIN = re.compile(r"(pmix_)?mca_")  # Open MPI looks at every file beside these

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from osvhpc.composer import elf
+from osvhpc.composer.elf import elf_file
 from osvhpc.core import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.ranks import RankRequest
@@ -34,11 +34,11 @@ _POLL_SECONDS = 0.05
 
 def runtime_files() -> dict[str, str]:
     """Paths in the guest, and their sources. The runtime brings its own loader and C library."""
-    from osvhpc.composer.closure import resolve
+    from osvhpc.composer.elf.closure import resolve
 
     runtime = str(toolchain.build("linux", _FLAGS))
     members = resolve(runtime, {}, "/").members[1:]
-    loader = os.path.realpath(elf.facts(runtime).interpreter or "")
+    loader = os.path.realpath(elf_file.facts(runtime).interpreter or "")
     libraries = {
         f"{RUNTIME_FOLDER}/{m.name}": m.real_path for m in members if m.real_path != loader
     }

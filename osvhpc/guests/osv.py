@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from osvhpc.composer import elf, image, ldcache, rofs
-from osvhpc.composer.closure import Closure
+from osvhpc.composer.boot import library_disk
+from osvhpc.composer.elf import elf_file, ldcache
+from osvhpc.composer.elf.closure import Closure
+from osvhpc.composer.formats import rofs
 from osvhpc.core import cache
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests import hardware, known, mpi, osv_cpu, osv_loader, toolchain
@@ -25,7 +27,7 @@ from osvhpc.guests.plan import (
     rank_fields,
 )
 from osvhpc.net import addresses
-from osvhpc.packages.kernels import Kernel
+from osvhpc.packages.kernels.osv_kernels import Kernel
 from osvhpc.runtime.abi import wire
 from osvhpc.vm.spec import DirectBoot, Disk, MachineSpec
 
@@ -50,9 +52,9 @@ def build_runtime(kernel: Kernel) -> Path:
     runtime = toolchain.build("osv", FLAGS)
 
     def find_missing(path: Path) -> None:
-        with elf.opened(str(runtime)) as ours, elf.opened(str(kernel.elf)) as theirs:
-            needed = {s.name for s in elf.dynamic_symbols(ours, defined=False) if not s.weak}
-            offered = {s.name for s in elf.dynamic_symbols(theirs) if s.defined}
+        with elf_file.opened(str(runtime)) as ours, elf_file.opened(str(kernel.elf)) as theirs:
+            needed = {s.name for s in elf_file.dynamic_symbols(ours, defined=False) if not s.weak}
+            offered = {s.name for s in elf_file.dynamic_symbols(theirs) if s.defined}
         path.write_text(json.dumps(sorted(needed - offered - {""})))
 
     verdict = cache.cached("fit", (runtime.name, kernel.sha256), find_missing)
@@ -69,8 +71,8 @@ def disk(kernel: Kernel, closures: Sequence[Closure], cache_size: int) -> Path:
     own: dict[str, rofs.Entry] = {
         name: path.read_bytes() for name, path in files.items() if name.endswith(".so")
     }
-    return image.compose(
-        image.plan(closures, own, filter(os.path.isfile, [ldcache.PATH])), cache_size
+    return library_disk.compose(
+        library_disk.plan(closures, own, filter(os.path.isfile, [ldcache.PATH])), cache_size
     )
 
 

@@ -6,22 +6,22 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from osvhpc.composer import bootable, contents
-from osvhpc.composer.bootable import Plan, Wishes
-from osvhpc.composer.contents import Contents
+from osvhpc.composer.image import contents, image_writer
+from osvhpc.composer.image.contents import Contents
+from osvhpc.composer.image.image_writer import Plan, Wishes
 from osvhpc.core import cache
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.options import Settings
 from osvhpc.core.programs import find_program
 from osvhpc.guests import mpi, osv
-from osvhpc.packages import kernels
-from osvhpc.packages.kernels import Kernel
-from osvhpc.packages.manifest import Notify
+from osvhpc.packages.kernels import osv_kernels
+from osvhpc.packages.kernels.osv_kernels import Kernel
+from osvhpc.packages.mpm.manifest import Notify
 
 
 def _kernel(name: str | None) -> Kernel:
-    if not (kernel := kernels.choose(name)):
-        raise OsvhpcError("there is no OSv kernel", kernels.GET_ONE)
+    if not (kernel := osv_kernels.choose(name)):
+        raise OsvhpcError("there is no OSv kernel", osv_kernels.GET_ONE)
     return kernel
 
 
@@ -32,7 +32,7 @@ def _plan(found: Contents, wishes: Wishes, kernel: Kernel, notify: Notify) -> Pl
     linked = any("/libopen-pal" in path for path in found.tree)
     defaults = mpi.ALONE if linked else {}
     runtime = osv.build_runtime(kernel)
-    return bootable.plan(found, replace(wishes, defaults=defaults), kernel, runtime, notify)
+    return image_writer.plan(found, replace(wishes, defaults=defaults), kernel, runtime, notify)
 
 
 def plan(subject: str, output: Path, wishes: Wishes, kernel: str | None, notify: Notify) -> Plan:
@@ -56,5 +56,8 @@ def cached(requirements: list[str], settings: Settings, notify: Notify) -> Path:
     found = contents.of_packages(requirements, notify)
     planned = _plan(found, Wishes(), _kernel(settings.kernel), notify)
     return cache.cached(
-        "images", planned, lambda path: bootable.write_to(planned, path, "raw"), settings.cache_size
+        "images",
+        planned,
+        lambda path: image_writer.write_to(planned, path, "raw"),
+        settings.cache_size,
     )

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from osvhpc.composer.closure import Closure
+from osvhpc.composer.elf.closure import Closure
 from osvhpc.core import cache, places
 from osvhpc.core.files import Identity, write_text
 from osvhpc.vm import capabilities
@@ -46,7 +46,7 @@ def obstacle(machine: MachineSpec, closures: Sequence[Closure]) -> str | None:
     """Why these programs cannot do without the units that are hidden, if so."""
     if not (units := unusable(machine)):
         return None
-    from osvhpc.composer import vector_units
+    from osvhpc.composer.check import vector_units
 
     for closure in closures:
         if found := vector_units.first_user(closure, units):

@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from osvhpc.composer import boot_script, image_file, overlay, record
-from osvhpc.composer.boot_script import Step
-from osvhpc.composer.image_file import ImageFile
+from osvhpc.composer.image import boot_script, image_reader, record, runtime_overlay
+from osvhpc.composer.image.boot_script import Step
+from osvhpc.composer.image.image_reader import ImageFile
 from osvhpc.core import cache, settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import Identity
 from osvhpc.core.options import NfsMount, Settings
 from osvhpc.guests import images, osv, osv_seed
 from osvhpc.guests.plan import GuestPlan, GuestRequest
-from osvhpc.packages.cmdline import Command
-from osvhpc.packages.kernels import Kernel
+from osvhpc.packages.kernels.osv_kernels import Kernel
+from osvhpc.packages.mpm.cmdline import Command
 from osvhpc.vm import qemu
 from osvhpc.vm.spec import Disk, Network
 
@@ -41,7 +41,7 @@ def named(chosen: Settings) -> Path | None:
         path = images.find(chosen.vm.img, chosen.cloud.image_pool) if chosen.vm.img else None
     except OsvhpcError:
         return None
-    return path if path and image_file.is_image(path) else None
+    return path if path and image_reader.is_image(path) else None
 
 
 class _ExtractedKernel(Kernel, frozen=True):
@@ -120,7 +120,7 @@ def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPl
                 f"{key} is for Linux guests, and {image.path} is OSv's", "leave it out"
             )
     kernel = _kernel(image)
-    present = overlay.with_runtime(image, osv.build_runtime(kernel))
+    present = runtime_overlay.with_runtime(image, osv.build_runtime(kernel))
     disks = [Disk(present, "qcow2", backing=(str(image.path.absolute()), image.format))]
     if vm.metadata:
         if "cloud-init" not in made.features:

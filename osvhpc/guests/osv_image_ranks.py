@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from osvhpc.composer import boot_script, disk, image_file
-from osvhpc.composer.image_file import ImageFile
+from osvhpc.composer.formats import osv_disk
+from osvhpc.composer.image import boot_script, image_reader
+from osvhpc.composer.image.image_reader import ImageFile
 from osvhpc.core import stubs
 from osvhpc.core.errors import NotExecutableError, NotFoundError, UsageError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import osv, osv_image
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
-from osvhpc.packages import store
-from osvhpc.packages.items import follow
+from osvhpc.packages.mpm.file_tree import follow
+from osvhpc.packages.store import package_store
 
-_NOT_THE_IMAGES = (*disk.MOUNT_POINTS, "/run")
+_NOT_THE_IMAGES = (*osv_disk.MOUNT_POINTS, "/run")
 # Ranks get the host's copies, so that names of users and hosts mean what they do on the node.
 _HOSTS_FILES = ("passwd", "group", "hosts", "resolv.conf", "localtime")
 _LAUNCHERS_FOLDERS = ("TMPDIR", "PMIX_SERVER_TMPDIR", "PMIX_SYSTEM_TMPDIR")
@@ -70,7 +71,7 @@ def prepare(request: GuestRequest, path: Path) -> GuestPlan:
     if chosen.vm.fabric == "host":
         unwired = replace(request.machine, lan=None)
         request = replace(request, machine=unwired, place=replace(request.place, number=0))
-    with image_file.opened(path) as image:
+    with image_reader.opened(path) as image:
         made = image.record
         ranks = () if request.idle else tuple(_in_image(image, rank) for rank in request.ranks)
         mounts = osv_image.mounting(osv_image.boot_commands(image, made.boot, made.env))
@@ -86,7 +87,7 @@ def prepare(request: GuestRequest, path: Path) -> GuestPlan:
 
 def from_store(request: GuestRequest) -> GuestPlan | None:
     """For ranks whose commands the host lacks. None unless stored packages provide them all."""
-    found = [store.providers(rank.argv[0])[:1] for rank in request.ranks]
+    found = [package_store.providers(rank.argv[0])[:1] for rank in request.ranks]
     if not all(found) or request.settings.vm.distro not in (None, "osv"):
         return None
     from osvhpc.guests import osv_compose

@@ -5,11 +5,11 @@ from __future__ import annotations
 import struct
 from pathlib import Path
 
-from osvhpc.composer import elf
+from osvhpc.composer.elf import elf_file
 from osvhpc.core import cache
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests import toolchain
-from osvhpc.packages.kernels import Kernel
+from osvhpc.packages.kernels.osv_kernels import Kernel
 from osvhpc.vm import capabilities
 
 _KEPT = 64 << 20
@@ -19,7 +19,7 @@ _PVH_ENTRY_NOTE = "Xen 18"  # its owner and type
 
 
 def _real_mode_part(entry: int) -> bytes:
-    with elf.opened(str(toolchain.build("boot", ("-nostdlib", "-r")))) as loader:
+    with elf_file.opened(str(toolchain.build("boot", ("-nostdlib", "-r")))) as loader:
         code = next(each for each in loader.iter_sections() if each.name == ".text").data()
     return bytes(code[:-4]) + struct.pack("<I", entry)
 
@@ -28,7 +28,7 @@ def _wrap(source: Path) -> bytes:
     """The kernel's segments as they lie in memory, behind runtime/boot/pvh_loader.S."""
     from elftools.elf.segments import NoteSegment  # slow to import
 
-    with elf.opened(str(source)) as kernel:
+    with elf_file.opened(str(source)) as kernel:
         parts = (part for part in kernel.iter_segments() if isinstance(part, NoteSegment))
         notes = (note for part in parts for note in part.iter_notes())
         entries = [n for n in notes if f"{n['n_name']} {n['n_type']}" == _PVH_ENTRY_NOTE]

@@ -12,15 +12,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from osvhpc.composer import boot_script, contents, image_file
-from osvhpc.composer.boot_script import Step
-from osvhpc.composer.image_file import ImageFile
+from osvhpc.composer.image import boot_script, contents, image_reader
+from osvhpc.composer.image.boot_script import Step
+from osvhpc.composer.image.image_reader import ImageFile
 from osvhpc.core.errors import UsageError, suggestion
 from osvhpc.core.options import Settings
 from osvhpc.guests import osv_image
 from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
 from osvhpc.guests.running import RunningGuest
-from osvhpc.packages.cmdline import Command
+from osvhpc.packages.mpm.cmdline import Command
 from osvhpc.runtime.abi import wire
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
@@ -114,7 +114,7 @@ async def _run(request: GuestRequest, plan: GuestPlan, steps: list[Step]) -> int
 
 
 def _plan_and_run(request: GuestRequest, path: Path, order: Order) -> int:
-    with image_file.opened(path) as image:
+    with image_reader.opened(path) as image:
         steps = _steps(image, order, request.settings)
         plan = osv_image.plan(request, image, networked=True)
     return asyncio.run(_run(request, plan, steps))

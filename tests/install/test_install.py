@@ -48,7 +48,7 @@ def installed(request, repository, tmp_path_factory):
 
 def test_it_stands_alone(installed, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    code = "import osvhpc.composer.rofs as a, osvhpc.packages as b; print(a.__file__, b.__file__)"
+    code = "import osvhpc.composer.elf as a, osvhpc.packages as b; print(a.__file__, b.__file__)"
     found = run([installed / "python", "-c", code], tmp_path).stdout.decode()
     assert found.count(str(installed.parent)) == 2
     (packages,) = installed.parent.glob("lib/*/site-packages")

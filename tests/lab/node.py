@@ -20,7 +20,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from osvhpc.composer import cpio, linux_boot
+from osvhpc.composer.boot import linux_boot
+from osvhpc.composer.formats import cpio
 from osvhpc.core import places, settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import is_within

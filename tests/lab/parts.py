@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from osvhpc.composer import linux_boot
+from osvhpc.composer.boot import linux_boot
 from osvhpc.core import settings, tools
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import PARTIAL, locked
-from osvhpc.packages import linux_kernels
+from osvhpc.packages.kernels import linux_kernels
 
 SUITE = "trixie"
 FOLDER = Path(

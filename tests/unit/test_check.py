@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from osvhpc.composer import rules
-from osvhpc.composer.check import check
+from osvhpc.composer.check import rules
+from osvhpc.composer.check.compatibility import check
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
 from osvhpc.core.programs import find_program

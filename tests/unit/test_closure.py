@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from osvhpc.composer import closure, ldcache
-from osvhpc.composer.elf import BadElfError
+from osvhpc.composer.elf import closure, ldcache
+from osvhpc.composer.elf.elf_file import BadElfError
 from tests.unit import native
 
 REPORTER = r"""

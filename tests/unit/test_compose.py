@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.composer import bootable, contents, image_file, qcow2, record
-from osvhpc.composer.bootable import Wishes
+from osvhpc.composer.formats import qcow2
+from osvhpc.composer.image import contents, image_reader, image_writer, record
+from osvhpc.composer.image.image_writer import Wishes
 from osvhpc.core.errors import NotFoundError, OsvhpcError, UsageError
-from osvhpc.packages.kernels import Kernel
+from osvhpc.packages.kernels.osv_kernels import Kernel
 from tests.unit import native, releases
 from tests.unit.rofs_reader import read_disk
 from tests.vm.composing import folder
@@ -35,8 +36,8 @@ def compose(tmp_path, notices):
 
     def write(source, output=tmp_path / "image", form="raw", **wishes):
         found = contents.of_folder(source, output, notices.append)
-        plan = bootable.plan(found, Wishes(**wishes), kernel, runtime, notices.append)
-        bootable.write(plan, output, form)
+        plan = image_writer.plan(found, Wishes(**wishes), kernel, runtime, notices.append)
+        image_writer.write(plan, output, form)
         return output
 
     return write
@@ -66,7 +67,7 @@ def test_qemu_and_we_read_each_others_qcow2(compose, tmp_path):
     subprocess.run(["qemu-img", "compare", "-q", "-f", "raw", raw, ours], check=True)
     theirs = tmp_path / "theirs"
     subprocess.run(["qemu-img", "convert", "-c", "-O", "qcow2", raw, theirs], check=True)
-    with image_file.opened(theirs) as image:
+    with image_reader.opened(theirs) as image:
         assert image.read("/data") == (app / "data").read_bytes()
 
 
@@ -106,7 +107,7 @@ def test_a_damaged_image_is_an_error(compose, tmp_path, form):
         tail = b"" if noise is None else noise + whole[at + len(noise) :]
         (damaged := tmp_path / "damaged").write_bytes(whole[:at] + tail)
         try:
-            with image_file.opened(damaged) as image:
+            with image_reader.opened(damaged) as image:
                 assert record.RECORD in image.tree
         except OsvhpcError as error:
             named = error.message

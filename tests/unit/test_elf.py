@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from osvhpc.composer import elf
+from osvhpc.composer.elf import elf_file
 from osvhpc.core import cache
 from tests.unit import native
 
@@ -24,7 +24,7 @@ def path(tmp_path, original):
 
 
 def test_facts(path):
-    facts = elf.facts(str(path))
+    facts = elf_file.facts(str(path))
     assert (facts.native, facts.position_independent, facts.interpreter) == (True, True, None)
     assert (facts.soname, facts.needed) == ("libf.so.1", ("libm.so.6", "libc.so.6"))
     assert (facts.rpath, facts.runpath) == (None, "/a:/b")
@@ -39,23 +39,23 @@ def test_symbols_need_no_sections(tmp_path, style, visibility):
     native.library(path, SOURCE, f"-Wl,--hash-style={style}", f"-fvisibility={visibility}")
     listed = subprocess.check_output(["nm", "-Dj", "--without-symbol-versions", path], text=True)
     path.write_bytes(native.without_sections(path.read_bytes()))
-    with elf.opened(str(path)) as file:
-        symbols = {each.name: each for each in elf.dynamic_symbols(file) if each.name}
+    with elf_file.opened(str(path)) as file:
+        symbols = {each.name: each for each in elf_file.dynamic_symbols(file) if each.name}
     assert symbols.keys() == set(listed.split())
     assert (symbols["fork"].weak, symbols["maybe"].weak) == (False, True)
-    assert "fork" in elf.facts(str(path)).imports
+    assert "fork" in elf_file.facts(str(path)).imports
 
 
 def test_facts_are_read_once(path, monkeypatch):
-    first = elf.facts(str(path))
-    monkeypatch.delattr(elf, "opened")
-    assert elf.facts(str(path)) == first
+    first = elf_file.facts(str(path))
+    monkeypatch.delattr(elf_file, "opened")
+    assert elf_file.facts(str(path)) == first
 
 
 def test_facts_follow_a_change_that_keeps_size_and_time(path):
-    assert elf.facts(str(path)).runpath == "/a:/b"
+    assert elf_file.facts(str(path)).runpath == "/a:/b"
     native.rewrite_unnoticed(path, b"/a:/b", b"/c:/d")
-    assert elf.facts(str(path)).runpath == "/c:/d"
+    assert elf_file.facts(str(path)).runpath == "/c:/d"
 
 
 @pytest.mark.parametrize(
@@ -63,34 +63,38 @@ def test_facts_follow_a_change_that_keeps_size_and_time(path):
     [lambda _: "", lambda _: "3", lambda text: text[:-9], lambda t: t.replace("needed", "x")],
 )
 def test_a_damaged_cache_entry_is_read_anew(path, damage):
-    first = elf.facts(str(path))
+    first = elf_file.facts(str(path))
     (entry,) = cache.entry("elf", None).parent.iterdir()
     entry.write_text(damage(entry.read_text()))
-    assert elf.facts(str(path)) == first
+    assert elf_file.facts(str(path)) == first
 
 
 def test_facts_need_no_cache(path, monkeypatch):
     monkeypatch.setenv("OSVHPC_HOME", str(path))
-    assert elf.facts(str(path)).soname == "libf.so.1"
+    assert elf_file.facts(str(path)).soname == "libf.so.1"
 
 
 def test_an_object_file_is_refused(tmp_path):
-    with pytest.raises(elf.BadElfError, match="object file"):
-        elf.facts(native.build(tmp_path / "f.o", SOURCE, "-c"))
+    with pytest.raises(elf_file.BadElfError, match="object file"):
+        elf_file.facts(native.build(tmp_path / "f.o", SOURCE, "-c"))
 
 
 def test_a_file_is_whole_if_all_that_is_loaded_is_there(path, original):
-    whole, size = elf.facts(str(path)), native.loaded_size(original)
+    whole, size = elf_file.facts(str(path)), native.loaded_size(original)
     for kept in (size, len(original) - 1):
         path.write_bytes(original[:kept])
-        assert elf.facts(str(path)) == whole
+        assert elf_file.facts(str(path)) == whole
     path.write_bytes(original[: size - 1])
-    with pytest.raises(elf.BadElfError, match="cut off"):
-        elf.facts(str(path))
+    with pytest.raises(elf_file.BadElfError, match="cut off"):
+        elf_file.facts(str(path))
 
 
 def test_a_fault_is_blamed_on_the_file_that_has_it(path):
-    with pytest.raises(elf.BadElfError) as caught, elf.opened(str(path)), elf.opened(__file__):
+    with (
+        pytest.raises(elf_file.BadElfError) as caught,
+        elf_file.opened(str(path)),
+        elf_file.opened(__file__),
+    ):
         pass
     assert caught.value.message == f"{Path(__file__)} is not an ELF file"
     assert caught.value.status == 126

@@ -7,7 +7,8 @@ import pytest
 import responses
 
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.packages import download, kernel_import, kernels
+from osvhpc.packages.kernels import osv_import, osv_kernels
+from osvhpc.packages.remote import download
 from tests.unit import releases
 from tests.unit.releases import BOOTSTRAP, DISK_HEAD, ELF, kept
 
@@ -46,7 +47,7 @@ def mirror(monkeypatch):
 
 
 def pull(base, version="v0.57.0", progress=lambda *_: None):
-    return kernel_import.pull(version, base, progress)
+    return osv_import.pull(version, base, progress)
 
 
 def test_progress_is_reported_to_the_end_of_each_file(mirror, home):
@@ -68,7 +69,7 @@ def test_the_verb(cli, mirror, monkeypatch):
 
 def test_the_disk_head_is_optional(mirror):
     del mirror.files[DISK_HEAD]
-    assert not (pull(mirror.url).folder / kernels.DISK_HEAD).exists()
+    assert not (pull(mirror.url).folder / osv_kernels.DISK_HEAD).exists()
 
 
 def test_a_cut_off_download_is_tried_again(mirror):
@@ -105,7 +106,7 @@ def test_a_failed_pull_leaves_the_stored_kernel(mirror, home, name, body, reason
     mirror.files[name] = body
     with pytest.raises(OsvhpcError, match=reason):
         pull(mirror.url)
-    assert (kernels.stored(), kept(home)) == ([kernel], [kernel.name])
+    assert (osv_kernels.stored(), kept(home)) == ([kernel], [kernel.name])
 
 
 def test_nothing_is_kept_after_an_interrupt(mirror, home):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.packages import kernel_import, kernels
+from osvhpc.packages.kernels import osv_import, osv_kernels
 from tests.unit import native, releases
 from tests.unit.releases import BOOTSTRAP, DISK_HEAD, ELF, LIBRARIES, kept, packed, tar
 
@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def add(folder):
     def add(version="v0.57.0", name=None, changes=None):
-        return kernel_import.import_folder(folder(releases.assets(version) | (changes or {})), name)
+        return osv_import.import_folder(folder(releases.assets(version) | (changes or {})), name)
 
     return add
 
@@ -64,9 +64,9 @@ def test_a_release(add):
     assert (kernel.name, kernel.version) == ("v0.57.0", "v0.57.0")
     assert kernel.elf.read_bytes() == releases.kernel()
     assert kernel.sha256 == hashlib.sha256(releases.kernel()).hexdigest()
-    assert (kernel.folder / kernels.DISK_HEAD).read_bytes() == releases.BOOT_SECTOR
+    assert (kernel.folder / osv_kernels.DISK_HEAD).read_bytes() == releases.BOOT_SECTOR
     assert bootstrap(kernel) == LIBRARIES
-    assert kernels.stored() == [kernel]
+    assert osv_kernels.stored() == [kernel]
 
 
 def test_a_release_that_a_browser_unpacked(add):
@@ -80,7 +80,7 @@ def test_a_built_tree(cli, folder, build):
     files = {"/loader-stripped.elf": releases.kernel("v0.57.0-391-g0e34e4dc"), **LIBRARIES}
     tree = folder({build + name: content for name, content in files.items()})
     assert cli("kernel", "import", tree, "--name", "master").stdout == "stored kernel master\n"
-    kernel = kernels.choose("master")
+    kernel = osv_kernels.choose("master")
     assert (kernel.version, bootstrap(kernel)) == ("v0.57.0-391-g0e34e4dc", LIBRARIES)
 
 
@@ -88,7 +88,7 @@ def test_folders_with_no_kernel(folder):
     root = folder({"README": b""})
     for path, reason in [(root, "holds no OSv kernel"), (root / "README", "is not a folder")]:
         with pytest.raises(OsvhpcError, match=reason):
-            kernel_import.import_folder(path)
+            osv_import.import_folder(path)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_folders_with_no_kernel(folder):
     ],
 )
 def test_what_is_not_a_kernel(add, home, make, reason):
-    with pytest.raises(kernel_import.NotAKernelError, match=reason):
+    with pytest.raises(osv_import.NotAKernelError, match=reason):
         add(changes={ELF: packed(make())})
     assert kept(home) == []
 
@@ -137,7 +137,7 @@ def test_links_in_the_bootstrap_package_lead_nowhere(add, tmp_path):
 
 @pytest.mark.parametrize("name", [ELF, BOOTSTRAP])
 def test_expansion_is_bounded(add, monkeypatch, name):
-    monkeypatch.setattr(kernel_import, "LARGEST_FILE", 1 << 20)
+    monkeypatch.setattr(osv_import, "LARGEST_FILE", 1 << 20)
     with pytest.raises(OsvhpcError, match="expands past 1 MiB"):
         add(changes={name: packed(bytes(2 << 20))})
 
@@ -167,7 +167,7 @@ def test_an_import_replaces_its_namesake_unless_it_fails(add, home):
     second = add("v0.58.0", "mine")
     with pytest.raises(OsvhpcError):
         add("v0.59.0", "mine", {ELF: b""})
-    assert (kernels.stored(), kept(home)) == ([second], ["mine"])
+    assert (osv_kernels.stored(), kept(home)) == ([second], ["mine"])
 
 
 def test_an_abandoned_import_is_cleared_only_under_the_lock(add, home, monkeypatch):
@@ -187,16 +187,16 @@ def test_the_newest_comes_first(add):
     order = ["v1.0.0", "v0.100.0", "v0.57.0-391-g0e34e4dc", "v0.57.0-40-g99999999", "v0.57.0"]
     for version in sorted(order):
         add(version)
-    assert [kernel.name for kernel in kernels.stored()] == order
-    assert kernels.choose(None).name == order[0]
+    assert [kernel.name for kernel in osv_kernels.stored()] == order
+    assert osv_kernels.choose(None).name == order[0]
 
 
 def test_an_empty_store(cli):
-    assert kernels.choose(None) is None
+    assert osv_kernels.choose(None) is None
     assert "kernel pull" in cli("kernel", "list").output
     assert json.loads(cli("kernel", "list", "--json").stdout) == []
     with pytest.raises(OsvhpcError, match="no kernel is named x") as caught:
-        kernels.choose("x")
+        osv_kernels.choose("x")
     assert "kernel pull" in caught.value.hint
 
 
@@ -212,7 +212,7 @@ def test_the_list_marks_the_kernel_in_use(cli, add, monkeypatch):
 
 def test_a_format_1_record_opens(record):
     (record.parent.parent / "notes.txt").write_text("a stray file")
-    kernel = kernels.choose(None)
+    kernel = osv_kernels.choose(None)
     assert (kernel.name, kernel.version) == ("old", "v0.57.0")
     assert kernel.sha256 == hashlib.sha256(kernel.elf.read_bytes()).hexdigest()
     assert bootstrap(kernel) == {"/libvdso.so": b"vdso"}
@@ -221,7 +221,7 @@ def test_a_format_1_record_opens(record):
 def test_a_newer_record_asks_for_an_upgrade(record):
     record.write_text('{"format": 2}')
     with pytest.raises(OsvhpcError, match="newer osvhpc") as caught:
-        kernels.choose("old")
+        osv_kernels.choose("old")
     assert "upgrade" in caught.value.hint
 
 
@@ -238,7 +238,7 @@ def test_a_newer_record_asks_for_an_upgrade(record):
 def test_a_damaged_record(record, text):
     record.write_text(text)
     with pytest.raises(OsvhpcError, match="is damaged"):
-        kernels.choose(None)
+        osv_kernels.choose(None)
 
 
 @given(
@@ -256,5 +256,5 @@ def test_a_damaged_kernel_hides_no_other_and_can_be_replaced(cli, add, record):
     output = cli("kernel", "list").output
     assert "old is damaged" in output
     assert good.sha256[:12] in output
-    assert kernels.choose(good.name) == good
-    assert add(name="old") in kernels.stored()
+    assert osv_kernels.choose(good.name) == good
+    assert add(name="old") in osv_kernels.stored()

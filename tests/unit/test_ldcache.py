@@ -6,7 +6,7 @@ import subprocess
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.composer import ldcache
+from osvhpc.composer.elf import ldcache
 
 NATIVE, I386 = 0x0303, 0x0003
 texts = st.binary(min_size=1, max_size=12).filter(lambda text: 0 not in text)

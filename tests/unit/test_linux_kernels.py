@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.composer import linux_boot
+from osvhpc.composer.boot import linux_boot
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.packages import linux_import, linux_kernels
+from osvhpc.packages.kernels import linux_import, linux_kernels
 
 MODULES = {
     "drivers/virtio/virtio_pci.ko": "virtio-ring",

@@ -11,9 +11,9 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from osvhpc.composer import linux_boot
+from osvhpc.composer.boot import linux_boot
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.packages import distro_archives, linux_import, linux_kernels
+from osvhpc.packages.kernels import distro_archives, linux_import, linux_kernels
 
 EL8, EL9 = "4.18.0-553.8.1.el8_10.x86_64", "5.14.0-427.5.1.el9_4.x86_64"
 CORE = {"vmlinuz": b"kernel", "modules.builtin": b"kernel/drivers/virtio/virtio_pci.ko\n"}

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from osvhpc.composer import qcow2
+from osvhpc.composer.formats import qcow2
 
 
 @pytest.mark.parametrize("size", [3 * qcow2.CLUSTER - 512, (1 << 30) + 512])

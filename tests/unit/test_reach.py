@@ -2,7 +2,7 @@
 
 import pytest
 
-from osvhpc.composer import reach
+from osvhpc.composer.check import reachability
 from osvhpc.core import cache
 from tests.unit import native
 
@@ -52,7 +52,7 @@ BUILDS = [
 
 
 def leading_to_fork(library):
-    return set(reach.entry_points(library, ["fork"])["fork"])
+    return set(reachability.entry_points(library, ["fork"])["fork"])
 
 
 @pytest.mark.parametrize("flags", BUILDS)
@@ -83,19 +83,19 @@ def test_cpp(tmp_path, flags):
 def test_what_runs_at_load(tmp_path, declaration, flags):
     source = f"int fork(void); {declaration} void early(void) {{ fork(); }}"
     library = native.library(tmp_path / "libearly.so", source, *flags.split())
-    assert reach.AT_LOAD in leading_to_fork(library)
+    assert reachability.AT_LOAD in leading_to_fork(library)
 
 
 def test_code_with_no_unwind_table_is_untraced(tmp_path):
     flags = ("-O2", "-fno-asynchronous-unwind-tables")
-    assert reach.UNTRACED in leading_to_fork(native.library(tmp_path / "libx.so", C, *flags))
+    assert reachability.UNTRACED in leading_to_fork(native.library(tmp_path / "libx.so", C, *flags))
 
 
 def test_a_library_with_no_sections_is_untraced(tmp_path):
     path = tmp_path / "libx.so"
     native.library(path, C)
     path.write_bytes(native.without_sections(path.read_bytes()))
-    assert leading_to_fork(str(path)) == {reach.UNTRACED}
+    assert leading_to_fork(str(path)) == {reachability.UNTRACED}
 
 
 def test_answers_survive_a_damaged_cache_and_follow_the_file(tmp_path):

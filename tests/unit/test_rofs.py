@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.composer import disk, rofs
+from osvhpc.composer.formats import osv_disk, rofs
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
 from tests.unit.rofs_reader import FOLDER, Symlink, read_disk, read_rofs
@@ -102,7 +102,7 @@ def test_clashing_paths(written, entries):
 
 
 def test_a_disk_holds_what_osv_needs_to_boot(tmp_path):
-    disk.write({"/etc/motd": b"hello"}, tmp_path / "disk")
+    osv_disk.write({"/etc/motd": b"hello"}, tmp_path / "disk")
     tree = read_disk((tmp_path / "disk").read_bytes())
     assert [tree[path] for path in ("/dev", "/proc", "/sys", "/tmp")] == [FOLDER] * 4
     assert tree["/etc/fstab"].startswith(b"/dev/vblk0.1 / rofs ")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from osvhpc.composer.check import check
+from osvhpc.composer.check.compatibility import check
 from osvhpc.guests import toolchain
 from osvhpc.runtime.abi import manual, syscalls
 

@@ -26,7 +26,7 @@ from osvhpc.bench.codes.case import (
 )
 from osvhpc.core import places, settings
 from osvhpc.core.errors import NotFoundError, OsvhpcError, UsageError, suggestion
-from osvhpc.packages import kernels
+from osvhpc.packages.kernels import osv_kernels
 
 SAME, DIFFERS, FAILED, ABSENT = "same", "differs", "failed", "not installed"
 _FALLBACK = re.compile(r"^osvhpc: using a Linux guest: (.*)$", re.MULTILINE)
@@ -141,7 +141,7 @@ def _try(case: Case, root: Path, seconds: float) -> Row:
         return Row(case.name, FAILED, detail=f"on bare metal: {error.message}")
     flags = ("--guest", "auto", *(("--vm", case.vm) if case.vm else ()))
     failure, output = run("guest", sys.executable, "-m", "osvhpc", "mpirun", *flags)
-    fallback, kernel = _FALLBACK.search(output.stderr), kernels.choose(chosen.kernel)
+    fallback, kernel = _FALLBACK.search(output.stderr), osv_kernels.choose(chosen.kernel)
     guest = f"OSv {kernel.name}" if kernel and not fallback else "Linux"
     reason = fallback[1] if fallback else ""
     try:

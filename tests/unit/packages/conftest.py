@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from osvhpc.packages import download
+from osvhpc.packages.remote import download
 from tests.unit.packages import making
 
 

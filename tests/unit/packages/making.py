@@ -6,11 +6,12 @@ import os
 import tarfile
 from pathlib import Path
 
-from osvhpc.composer import recipes
+from osvhpc.composer.recipes import recipe_build
 from osvhpc.core import places, yamlfile
-from osvhpc.packages import intake, manifestfile, package, runfile
-from osvhpc.packages.keys import Keys
-from osvhpc.packages.manifest import silent
+from osvhpc.packages.mpm import package_yaml, run_yaml
+from osvhpc.packages.mpm.manifest import silent
+from osvhpc.packages.mpm.yaml_keys import Keys
+from osvhpc.packages.store import importer, package
 
 
 def manifest_text(name, version="", require=(), more=""):
@@ -35,7 +36,7 @@ def folder(parent, name, version="", require=(), files=None, run=None, more=""):
 
 def put(root):
     entries = package.entries(package.from_folder(root, silent), silent)
-    return intake.add_entries(entries, root, "import", silent)
+    return importer.add_entries(entries, root, "import", silent)
 
 
 def member(name, data=b"", kind=tarfile.REGTYPE, target="", size=None):
@@ -73,15 +74,15 @@ def snapshot(root=None):
 
 def read_manifest(text, notify=silent, own=True):
     data = text if isinstance(text, bytes) else text.encode()
-    return manifestfile.read(yamlfile.parse(data, "package.yaml"), Keys(notify, own))
+    return package_yaml.read(yamlfile.parse(data, "package.yaml"), Keys(notify, own))
 
 
 def read_run(text, notify=silent, own=True):
-    return runfile.read(yamlfile.parse(text.encode(), "run.yaml"), Keys(notify, own))
+    return run_yaml.read(yamlfile.parse(text.encode(), "run.yaml"), Keys(notify, own))
 
 
 def resolve(root, notify=silent):
-    return recipes.resolve(root, notify)
+    return recipe_build.resolve(root, notify)
 
 
 def labels(root):

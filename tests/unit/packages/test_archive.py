@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.packages import archive, intake, store
-from osvhpc.packages.archive import BadArchiveError
-from osvhpc.packages.manifest import silent
+from osvhpc.packages.mpm import archive_reader
+from osvhpc.packages.mpm.archive_reader import BadArchiveError
+from osvhpc.packages.mpm.manifest import silent
+from osvhpc.packages.store import importer, package_store
 from tests.unit.packages.making import link, member, mpm, put, snapshot, tar, unpacked
 
 
@@ -19,7 +20,7 @@ from tests.unit.packages.making import link, member, mpm, put, snapshot, tar, un
 def take(tmp_path):
     def run(data):
         (path := tmp_path / "given.mpm").write_bytes(data)
-        return intake.add_archive(path, "import", silent)
+        return importer.add_archive(path, "import", silent)
 
     return run
 
@@ -43,7 +44,7 @@ def test_what_capstan_writes_is_unpacked(take, make):
     names = ("no/parents", "metadata.json", long, "hard", "usr/lib/a.so")
     assert [(kept.root / name).read_text() for name in names] == ["1", "2", "3", "1", "4"]
     assert os.readlink(kept.root / "absolute") == "/etc/passwd"
-    assert store.current("foreign") == [kept]
+    assert package_store.current("foreign") == [kept]
 
 
 WHOLE = mpm(member("a", bytes(range(256)) * 40))
@@ -89,8 +90,8 @@ def test_a_bad_archive_is_refused_with_the_store_unchanged(take, case):
 
 
 def test_entries_and_hard_links_count_towards_the_limits(take, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_ENTRIES", 20)
-    monkeypatch.setattr(archive, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(archive_reader, "MAX_ENTRIES", 20)
+    monkeypatch.setattr(archive_reader, "MAX_BYTES", 1 << 20)
     with pytest.raises(BadArchiveError, match="more than 20 entries"):
         take(mpm(member("a") * 30))
     copies = (member(f"{n}", kind=tarfile.LNKTYPE, target="a") for n in range(9))
@@ -103,7 +104,7 @@ def test_damage_gives_a_package_or_a_refusal(tmp_path, at, junk):
     data = tar(member("é" * 60, b"x"))
     (path := tmp_path / "a.mpm").write_bytes(data[:at] + junk + data[at + len(junk) :])
     try:
-        assert archive.examine(path, "a.mpm", silent).files
+        assert archive_reader.examine(path, "a.mpm", silent).files
     except OsvhpcError as error:
         message = error.message
     else:

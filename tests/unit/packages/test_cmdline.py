@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import UsageError
-from osvhpc.packages.cmdline import Command, expand, parse, quote
+from osvhpc.packages.mpm.cmdline import Command, expand, parse, quote
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.packages import ignore
+from osvhpc.packages.mpm import capstanignore
 
 
 def ignored(patterns, path):
-    rules = ignore.of(patterns)
+    rules = capstanignore.of(patterns)
     for name in path.strip("/").split("/"):
         rules = rules and rules.enter(name)
     return rules is None
@@ -39,7 +39,7 @@ def test_patterns(pattern, hit, missed):
 def test_the_file_as_people_save_it(encoding):
     notices = []
     data = "/é \r\n\r\n# note\r\n  /a#b  # note\r\n!/keep".encode(encoding)
-    assert ignore.parse(data, "file", notices.append) == ["/é", "/a#b", "!/keep"]
+    assert capstanignore.parse(data, "file", notices.append) == ["/é", "/a#b", "!/keep"]
     assert [line[:7] for line in notices] == ["file:5:"]
 
 

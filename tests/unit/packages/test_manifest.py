@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from osvhpc.core import yamlfile
 from osvhpc.core.errors import UsageError
-from osvhpc.packages import manifestfile
-from osvhpc.packages.manifest import Manifest
-from osvhpc.packages.versions import is_version, requirement
+from osvhpc.packages.mpm import package_yaml
+from osvhpc.packages.mpm.manifest import Manifest
+from osvhpc.packages.mpm.versions import is_version, requirement
 from tests.unit.packages.making import read_manifest
 
 START = "name: app\ntitle: Café\nauthor: no\n"
@@ -99,7 +99,7 @@ def test_unknown_keys_that_capstan_would_ignore_get_a_notice(key, own):
 
 def test_ranges_are_kept_apart_from_what_capstan_reads():
     manifest = read_manifest(f"{START}version: 1.10\nrequire:\n- a >=1,<2\n- b")
-    assert yaml.safe_load(manifestfile.dump(manifest)) == {
+    assert yaml.safe_load(package_yaml.dump(manifest)) == {
         "name": "app",
         "title": "Café",
         "author": "no",
@@ -138,7 +138,7 @@ _texts = (_tricky | st.text(_characters, max_size=12)).map(str.strip).filter(boo
 def test_any_text_reads_back(title, author, version, value):
     wants = (requirement("a >=1.10"),)
     manifest = Manifest("010", title, author, version, wants, environment={"A": value})
-    assert read_manifest(manifestfile.dump(manifest)) == manifest
+    assert read_manifest(package_yaml.dump(manifest)) == manifest
     assert Manifest.from_json(manifest.to_json()) == manifest
 
 

@@ -7,10 +7,12 @@ import subprocess
 
 import pytest
 
-from osvhpc.composer import closure, elf, recipe_host, recipes
+from osvhpc.composer.elf import closure, elf_file
+from osvhpc.composer.recipes import recipe_build, recipe_host
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.packages import cookbook, runsets, store, tree
-from osvhpc.packages.manifest import silent
+from osvhpc.packages.mpm.manifest import silent
+from osvhpc.packages.resolve import config_sets, recipe_catalog, tree_merge
+from osvhpc.packages.store import package_store
 from tests.unit.packages.making import labels, resolve
 
 needs_openfoam = pytest.mark.skipif(not shutil.which("simpleFoam"), reason="needs OpenFOAM")
@@ -33,21 +35,21 @@ def solver(shared_home, monkeypatch):
 def test_a_solver_has_all_that_it_loads_at_the_hosts_paths(solver):
     names = [each.name for each in solver.packages]
     assert names == ["glibc", "openmpi", "openfoam.core", "openfoam.simplefoam"]
-    files = tree.merge(solver, silent)
+    files = tree_merge.merge(solver, silent)
     program = os.path.realpath(shutil.which("simpleFoam"))
     members = closure.resolve(program, os.environ, "/").members
     assert any(each.late for each in members)
     for member in members:
-        assert tree.locate(files, member.path) is files[member.real_path]
+        assert tree_merge.locate(files, member.path) is files[member.real_path]
 
     def library(name):
-        found = (tree.locate(files, f"{folder}/{name}") for folder in solver.library_path)
+        found = (tree_merge.locate(files, f"{folder}/{name}") for folder in solver.library_path)
         return next(filter(None, found), None)
 
     sources = [item.source for item in files.values() if item.source and ".so" in item.source.name]
-    needed = {name for source in sources for name in elf.facts(str(source)).needed}
+    needed = {name for source in sources for name in elf_file.facts(str(source)).needed}
     assert [name for name in {*needed, "libfieldFunctionObjects.so"} if not library(name)] == []
-    assert tree.locate(files, f"{solver.environment['WM_PROJECT_DIR']}/etc/controlDict")
+    assert tree_merge.locate(files, f"{solver.environment['WM_PROJECT_DIR']}/etc/controlDict")
     assert {"help-mpi-runtime.txt", "openmpi-mca-params.conf"} <= set(map(os.path.basename, files))
 
 
@@ -68,14 +70,16 @@ def test_versions_are_the_hosts(solver):
 
 @needs_openfoam
 def test_a_solver_runs_straight_from_the_store(solver):
-    (provider,) = store.providers("simpleFoam")
-    files = tree.merge(solver, silent)
+    (provider,) = package_store.providers("simpleFoam")
+    files = tree_merge.merge(solver, silent)
     program = files[provider.manifest.provides["simpleFoam"]].source
-    loader = tree.locate(files, elf.facts(str(program)).interpreter).source
+    loader = tree_merge.locate(files, elf_file.facts(str(program)).interpreter).source
     folders = (f"{p.root}{name}" for p in solver.packages for name in p.manifest.library_path)
     command = [loader, "--inhibit-cache", "--library-path", ":".join(folders)]
     listed = subprocess.check_output([*command, "--list", program], text=True).splitlines()
-    assert [line for line in listed if str(store.root()) not in line and "vdso" not in line] == []
+    assert [
+        line for line in listed if str(package_store.root()) not in line and "vdso" not in line
+    ] == []
     core = files[solver.environment["WM_PROJECT_DIR"] + "/etc/controlDict"].source.parent.parent
     env = {"WM_PROJECT_DIR": str(core)}
     usage = subprocess.check_output([*command, program, "-help"], text=True, env=env)
@@ -90,21 +94,21 @@ def test_a_historic_package_works_unchanged(solver, folder):
         f"runtime: native\nconfig_set: {{a: {{base: '{old}:simpleFoam', env: {{FOAM_ARGS: -x}}}}}}"
     )
     resolution = resolve(folder("case", require=[old, "ompi-1.10"], run=run))
-    (command,) = runsets.commands(resolution, "a")
-    program, *arguments = runsets.expand(command.argv, command.env)
+    (command,) = config_sets.commands(resolution, "a")
+    program, *arguments = config_sets.expand(command.argv, command.env)
     assert arguments == ["-case", "/case", "-x"]
-    files = tree.merge(resolution, silent)
-    assert tree.locate(files, "/usr/bin/simpleFoam.so") is files[program]
-    assert tree.locate(files, "/openfoam/etc/controlDict")
-    assert runsets.default_sets(solver) == ["simpleFoam"]
+    files = tree_merge.merge(resolution, silent)
+    assert tree_merge.locate(files, "/usr/bin/simpleFoam.so") is files[program]
+    assert tree_merge.locate(files, "/openfoam/etc/controlDict")
+    assert config_sets.default_sets(solver) == ["simpleFoam"]
 
 
 @needs_openfoam
 def test_another_solver_builds_only_itself_and_merges(solver):
     notices = []
-    built = recipes.build("openfoam.icofoam", notices.append)
+    built = recipe_build.build("openfoam.icofoam", notices.append)
     assert notices == [f"building openfoam.icofoam {built[-1].version} from this host's files"]
-    files = tree.merge(resolve(["openfoam.icofoam", "openfoam.simplefoam"]), silent)
+    files = tree_merge.merge(resolve(["openfoam.icofoam", "openfoam.simplefoam"]), silent)
     assert files[built[-1].manifest.provides["icoFoam"]].executable
 
 
@@ -126,13 +130,13 @@ def test_a_locked_recipe_builds_to_the_same_digest_again(cli, folder):
     cli("package", "remove", "nfs", "glibc")
     assert resolve(top) == before
     assert before.features == {"nfs"}
-    assert any("/libnfs.so." in path for path in tree.merge(before, silent))
+    assert any("/libnfs.so." in path for path in tree_merge.merge(before, silent))
 
 
 def test_features_of_the_runtime_hold_no_files(cli):
     cli("package", "build", "osv.cloud-init")
-    assert store.names() == ["cloud-init"]
-    assert tree.merge(resolve(["cloud-init", "rest"]), silent) == {}
+    assert package_store.names() == ["cloud-init"]
+    assert tree_merge.merge(resolve(["cloud-init", "rest"]), silent) == {}
     assert len(labels(["rest", "osv.httpserver-api"])) == 1
 
 
@@ -146,8 +150,8 @@ def test_what_no_recipe_makes_is_refused(cli, name, words):
 
 
 def test_recipes_require_only_recipes():
-    required = {text.split()[0] for each in cookbook.recipes() for text in each.require}
-    assert required <= set(cookbook.names())
+    required = {text.split()[0] for each in recipe_catalog.recipes() for text in each.require}
+    assert required <= set(recipe_catalog.names())
 
 
 def test_every_link_on_the_way_is_kept(tmp_path):
@@ -159,4 +163,4 @@ def test_every_link_on_the_way_is_kept(tmp_path):
     files = recipe_host.HostFiles("p")
     files.add(f"{tmp_path}/lib/a.so")
     assert {name: files.tree[f"{tmp_path}/{name}"].target for name in links} == links
-    assert tree.locate(files.tree, f"{tmp_path}/lib/a.so").source == tmp_path / "real/a.so.1"
+    assert tree_merge.locate(files.tree, f"{tmp_path}/lib/a.so").source == tmp_path / "real/a.so.1"

@@ -7,9 +7,10 @@ import requests
 import responses
 
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.packages import pulling, store
-from osvhpc.packages.manifest import silent
-from osvhpc.packages.offers import DigestError
+from osvhpc.packages.mpm.manifest import silent
+from osvhpc.packages.remote import package_pull
+from osvhpc.packages.remote.remote_package import DigestError
+from osvhpc.packages.store import package_store
 from tests.unit.packages.making import labels, manifest_text, member, mpm, resolve
 
 HOST = "http://127.0.0.1:1"  # only ever mocked
@@ -31,7 +32,11 @@ def published(cli, folder, tmp_path):
 
 
 def stored_labels():
-    return [each.manifest.label for name in store.names() for each in store.current(name)]
+    return [
+        each.manifest.label
+        for name in package_store.names()
+        for each in package_store.current(name)
+    ]
 
 
 @pytest.mark.parametrize("way", ["folder", "file", "web", "setting"])
@@ -57,7 +62,7 @@ def test_a_published_version_is_not_replaced_unasked(cli, published, folder):
         cli("package", "publish", changed, "--to", published)
     cli("package", "publish", changed, "--to", published, "--replace")
     cli("package", "pull", "lib", "--from", published)
-    assert (store.current("lib")[0].root / "new").exists()
+    assert (package_store.current("lib")[0].root / "new").exists()
 
 
 def test_a_changed_archive_is_refused(cli, published, serve):
@@ -65,7 +70,7 @@ def test_a_changed_archive_is_refused(cli, published, serve):
         path.write_bytes(mpm(name="lib", version="2"))
     with pytest.raises(DigestError, match="has the sha256"):
         cli("package", "pull", "lib", "--from", serve(published))
-    assert [path.name for path in store.root().iterdir()] == [".lock"]
+    assert [path.name for path in package_store.root().iterdir()] == [".lock"]
 
 
 def test_a_lock_file_is_pulled_by_digest(cli, stored, folder, tmp_path):
@@ -134,7 +139,9 @@ def test_github_releases_are_paged(web):
     web.get(f"{API}?page=2", json=[release(web, "v1", "1", digest=None)])
     reports = []
     for want, tag in (("a", "v2"), ("a<2", "v1")):
-        (got,) = pulling.pull([want], pulling.Remote([API], silent), lambda *a: reports.append(a))
+        (got,) = package_pull.pull(
+            [want], package_pull.Remote([API], silent), lambda *a: reports.append(a)
+        )
         assert (got.release, (got.root / "tag").read_text()) == (tag, tag)
         assert reports[-1][:2] == (got.manifest.label, got.size)
 
@@ -152,7 +159,7 @@ def test_a_wrong_download_is_not_stored(cli, web, asset, words):
     web.get(API, json=[release(web, "v1", "1", **asset)])
     with pytest.raises(OsvhpcError, match=words):
         cli("package", "pull", "a", "--from", API)
-    assert store.names() == []
+    assert package_store.names() == []
 
 
 def test_downloads_are_tried_again(cli, web):

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.packages import solver, store
-from osvhpc.packages.solver import ResolveError
-from osvhpc.packages.versions import requirement
+from osvhpc.packages.mpm.versions import requirement
+from osvhpc.packages.resolve import solver
+from osvhpc.packages.resolve.solver import ResolveError
+from osvhpc.packages.store import package_store
 from tests.unit.packages.making import labels, manifest_text, member, mpm, resolve, snapshot
 
 
@@ -151,7 +152,7 @@ def test_capstans_repository_is_read_and_never_written(cli, home, stored):
     before = snapshot(packages.parent)
     assert (resolve(["old"]).packages[0].root / "a").read_text() == "1"
     rows = json.loads(cli("package", "list", "--json").stdout)
-    assert [(row["name"], row["origin"]) for row in rows] == [("old", store.CAPSTAN)]
+    assert [(row["name"], row["origin"]) for row in rows] == [("old", package_store.CAPSTAN)]
     notices = []
     with pytest.raises(ResolveError):
         resolve(["failed"], notices.append)

@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import UsageError
-from osvhpc.packages import manifestfile, runsets
-from osvhpc.packages.cmdline import expand
+from osvhpc.packages.mpm import package_yaml
+from osvhpc.packages.mpm.cmdline import expand
+from osvhpc.packages.resolve import config_sets
 from tests.unit.packages.making import read_run, resolve
 
 BASE = """
@@ -29,13 +30,13 @@ def test_bases_nest_and_the_child_wins(stored, folder):
     stored("mid", require=["base"], run=native("{m: {base: 'base:serve', env: {PORT: 1, X: no}}}"))
     top = folder("top", require=["mid"], run=native("{t: {base: 'mid:m', env: {ARGS: a b}}}"))
     resolution = resolve(top)
-    files = runsets.run_files(resolution)
+    files = config_sets.run_files(resolution)
     assert list(files) == ["/run/m", "/run/other", "/run/serve", "/run/t"]
     assert files["/run/serve"] == b"--env=PORT?=010 --env=ARGS?= /server --port $PORT $ARGS"
-    (command,) = runsets.commands(resolution, "t")
+    (command,) = config_sets.commands(resolution, "t")
     assert command.argv == ("/server", "--port", "$PORT", "$ARGS")
     assert command.env == {"PORT": "1", "ARGS": "a b", "X": "no"}
-    assert runsets.commands(resolution, "t", {"PORT": "7"})[0].env["PORT"] == "7"
+    assert config_sets.commands(resolution, "t", {"PORT": "7"})[0].env["PORT"] == "7"
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def test_bases_nest_and_the_child_wins(stored, folder):
 )
 def test_defaults(stored, folder, run, defaults):
     stored("base", run=BASE)
-    assert runsets.default_sets(resolve(folder("top", require=["base"], run=run))) == defaults
+    assert config_sets.default_sets(resolve(folder("top", require=["base"], run=run))) == defaults
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_defaults(stored, folder, run, defaults):
 def test_a_runtime_implies_its_base(stored, folder, runtime, base, bootcmd, settings, argv):
     stored(base, run=native(f"{{{runtime}: {{bootcmd: '{bootcmd}'}}}}"))
     resolution = resolve(folder("top", run=f"runtime: {runtime}\nconfig_set: {{go: {settings}}}"))
-    (command,) = runsets.commands(resolution, "go")
+    (command,) = config_sets.commands(resolution, "go")
     assert expand(command.argv, command.env) == argv
 
 
@@ -84,7 +85,11 @@ def test_a_base_of_ones_own_implies_nothing():
 def test_runscript_reads_sets_and_files(folder):
     run = native("{a: {bootcmd: 'runscript /run/b; runscript /s'}, b: {bootcmd: /b}}")
     resolution = resolve(folder("top", run=run, files={"s": "/c\n/d\n"}))
-    assert [each.argv for each in runsets.commands(resolution, "a")] == [("/b",), ("/c",), ("/d",)]
+    assert [each.argv for each in config_sets.commands(resolution, "a")] == [
+        ("/b",),
+        ("/c",),
+        ("/d",),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,7 @@ def test_runscript_reads_sets_and_files(folder):
 def test_mistakes_point_into_the_file(stored, folder, run, words):
     def use():
         resolution = resolve(folder("top", require=["base"], run=run))
-        return runsets.run_files(resolution), runsets.default_sets(resolution)
+        return config_sets.run_files(resolution), config_sets.default_sets(resolution)
 
     stored("base", run=BASE)
     with pytest.raises(UsageError, match=r"meta/run\.yaml:\d") as raised:
@@ -118,5 +123,5 @@ def test_mistakes_point_into_the_file(stored, folder, run, words):
 @given(st.lists(st.text("a1 ;\"'\\:#é-", min_size=1, max_size=5).map(str.strip), max_size=4))
 def test_arguments_reach_the_program_as_listed(arguments):
     data = {"runtime": "python", "config_set": {"a": {"main": "/m", "args": arguments}}}
-    env = read_run(manifestfile.to_yaml(data).decode()).sets["a"].env
+    env = read_run(package_yaml.to_yaml(data).decode()).sets["a"].env
     assert expand(["$MAIN", "$ARGS"], env) == ["/m", *arguments]

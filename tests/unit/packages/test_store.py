@@ -7,7 +7,8 @@ import pytest
 from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import PARTIAL
-from osvhpc.packages import digests, store
+from osvhpc.packages.mpm import digests
+from osvhpc.packages.store import package_store
 from tests.unit.packages.making import manifest_text, member, mpm, put, snapshot
 
 PROVIDES = "provides: {solve: /bin/solve}"
@@ -15,7 +16,7 @@ PROVIDES = "provides: {solve: /bin/solve}"
 IMPORTER = """
 import sys
 from pathlib import Path
-from osvhpc.packages import intake, store
+from osvhpc.packages.store import importer as intake, package_store as store
 
 commit = store.commit
 def paused(*arguments):
@@ -40,37 +41,37 @@ def test_four_at_once_and_one_killed_leave_a_sound_store(tmp_path, stored):
         assert each.stdout.readline() == b"unpacked\n"
     victim.kill()
     victim.communicate()
-    assert store.names() == []
+    assert package_store.names() == []
     stored("later")  # clears away the victim's work, and nobody else's
-    assert len(list(store.root().glob(f"{PARTIAL}*"))) == 3
+    assert len(list(package_store.root().glob(f"{PARTIAL}*"))) == 3
     for each in others:
         each.stdin.close()
     for each in others:
         with each:
             assert each.wait() == 0
-    (kept,) = store.builds("shared")
+    (kept,) = package_store.builds("shared")
     assert digests.digest(kept.archive) == kept.sha256
     assert [(kept.root / f"d/{n}").read_text() for n in range(50)] == list(map(str, range(50)))
-    assert store.names() == ["later", "shared"]
-    assert not list(store.root().glob(f"{PARTIAL}*"))
+    assert package_store.names() == ["later", "shared"]
+    assert not list(package_store.root().glob(f"{PARTIAL}*"))
 
 
 def test_providers_come_newest_first(stored):
     for version in ("1.9", "1.10"):
         stored("solver", version, more=PROVIDES)
     stored("other", "3")
-    (stored("broken", more=PROVIDES).folder / store.RECORD).write_text("{")
-    assert [each.manifest.label for each in store.providers("solve")] == [
+    (stored("broken", more=PROVIDES).folder / package_store.RECORD).write_text("{")
+    assert [each.manifest.label for each in package_store.providers("solve")] == [
         "solver 1.10",
         "solver 1.9",
     ]
-    assert store.providers("absent") == []
+    assert package_store.providers("absent") == []
 
 
 def test_providers_imports_nothing_slow(stored):
     stored("solver", more=PROVIDES)
     code = (
-        "import sys; from osvhpc.packages import store; "
+        "import sys; from osvhpc.packages.store import package_store as store; "
         "print(len(store.providers('solve')), {'yaml', 'requests', 'tarfile'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 set()\n"
@@ -79,15 +80,17 @@ def test_providers_imports_nothing_slow(stored):
 def test_the_latest_build_of_a_version_is_current(folder):
     first, second = (folder("a", "1", files={"f": text}) for text in "12")
     digests = [put(root).sha256 for root in (first, second, first)]
-    assert [each.sha256 for each in store.current("a")] == digests[:1]
-    assert [each.sha256 for each in store.builds("a")] == digests[:2]
+    assert [each.sha256 for each in package_store.current("a")] == digests[:1]
+    assert [each.sha256 for each in package_store.builds("a")] == digests[:2]
 
 
 def test_a_newer_record_is_refused_and_kept(folder):
     root = folder("a")
-    (put(root).folder / store.RECORD).write_text(json.dumps({"format": store.FORMAT + 1}))
+    (put(root).folder / package_store.RECORD).write_text(
+        json.dumps({"format": package_store.FORMAT + 1})
+    )
     before = snapshot()
-    for use in (lambda: store.current("a"), lambda: put(root)):
+    for use in (lambda: package_store.current("a"), lambda: put(root)):
         with pytest.raises(records.NewerError, match="has format 2"):
             use()
     assert snapshot() == before
@@ -97,10 +100,10 @@ def test_a_damaged_package_can_be_stored_again_or_removed(cli, folder):
     root = folder("a")
     put(root).archive.write_bytes(b"")
     assert "is damaged" in cli("package", "list").output
-    assert [put(root)] == store.current("a")
-    store.current("a")[0].archive.unlink()
+    assert [put(root)] == package_store.current("a")
+    package_store.current("a")[0].archive.unlink()
     cli("package", "remove", "a")
-    assert store.names() == []
+    assert package_store.names() == []
 
 
 def test_from_init_to_remove(cli, tmp_path):

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from osvhpc.packages import tree
-from osvhpc.packages.manifest import silent
+from osvhpc.packages.mpm.manifest import silent
+from osvhpc.packages.resolve import tree_merge
 from tests.unit.packages.making import resolve
 
 
@@ -11,7 +11,7 @@ def merged(root):
     """A file's text, a link's target as a Path, or None for a folder."""
     return {
         path: item.source.read_text() if item.source else item.target and Path(item.target)
-        for path, item in tree.merge(resolve(root), silent).items()
+        for path, item in tree_merge.merge(resolve(root), silent).items()
     }
 
 
@@ -19,11 +19,11 @@ def test_a_folder_gives_all_but_its_metadata_and_what_is_ignored(folder):
     files = {"metadata.json": "m", "d/meta/a": "", "l": Path("/etc"), "x.o": "", "bin/go": "#!"}
     root = folder("top", files=files | {".capstanignore": "/*.o"})
     (root / "bin/go").chmod(0o755)
-    items = tree.merge(resolve(root), silent)
+    items = tree_merge.merge(resolve(root), silent)
     assert set(items) == {"/metadata.json", "/d", "/d/meta", "/d/meta/a", "/l", "/bin", "/bin/go"}
-    assert items["/bin/go"] == tree.Item("file", root / "bin/go", None, True, "top")
-    assert items["/l"] == tree.Item("link", None, "/etc", False, "top")
-    assert tree.locate(items, "/l/passwd") is None
+    assert items["/bin/go"] == tree_merge.Item("file", root / "bin/go", None, True, "top")
+    assert items["/l"] == tree_merge.Item("link", None, "/etc", False, "top")
+    assert tree_merge.locate(items, "/l/passwd") is None
 
 
 def test_a_diamond_keeps_the_override(stored):
@@ -46,7 +46,7 @@ def test_unrelated_packages_clash_with_both_chains(stored, folder, one, other):
     stored("one", "1", files=one)
     stored("mid", "1", ["one"])
     stored("other", "2", files=other)
-    with pytest.raises(tree.ClashError, match="'/a' differs") as raised:
+    with pytest.raises(tree_merge.ClashError, match="'/a' differs") as raised:
         merged(folder("top", require=["mid", "other"]))
     assert "from top -> mid 1 -> one 1\n" in raised.value.message
     assert raised.value.message.endswith("from top -> other 2")
@@ -63,7 +63,7 @@ def test_overriding_one_of_two_equal_files_is_a_clash(stored):
     stored("one", files={"a": "1"})
     stored("other", files={"a": "1"})
     stored("child", require=["other"], files={"a": "2"})
-    with pytest.raises(tree.ClashError, match="from one\n"):
+    with pytest.raises(tree_merge.ClashError, match="from one\n"):
         merged(["one", "child"])
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import UsageError
-from osvhpc.packages.versions import exactly, is_version, key, requirement
+from osvhpc.packages.mpm.versions import exactly, is_version, key, requirement
 
 
 def test_free_text_versions_are_ordered():

@@ -1,0 +1,1 @@
+"""What a guest with the host's software boots from."""

@@ -1,0 +1,55 @@
+"""The disk of a job's OSv guest: planned from what its programs load, and cached."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from osvhpc.composer.elf.closure import Closure
+from osvhpc.composer.formats import osv_disk, rofs
+from osvhpc.core import cache
+from osvhpc.core.files import Identity
+
+# The runtime's image.c has the same two paths.
+COPIES = "/host"
+INDEX = "/osvhpc/index"
+_FORMAT = 2
+_PAGE = 4096  # OSv cannot map a smaller file from ROFS
+
+
+class ImagePlan(msgspec.Struct, frozen=True):
+    entries: tuple[tuple[str, rofs.Entry], ...]
+
+
+def plan(
+    closures: Iterable[Closure], own_files: Mapping[str, rofs.Entry], more: Iterable[str] = ()
+) -> ImagePlan:
+    """Copies of all that the programs load, with an index from host files to their copies."""
+    paths = sorted(
+        {member.real_path for closure in closures for member in closure.members} | {*more}
+    )
+    copies = [rofs.Copy(path, Identity.of(path)) for path in paths]
+    copies = [copy for copy in copies if copy.identity.size >= _PAGE]
+    index = b"".join(
+        b"%d %d %d %d %s\0" % (*c.identity, os.fsencode(c.source))
+        for c in copies
+        if min(c.identity) >= 0
+    )
+    entries = {**own_files, INDEX: index, **{COPIES + copy.source: copy for copy in copies}}
+    return ImagePlan(tuple(sorted(entries.items())))
+
+
+def compose(image: ImagePlan, cache_size: int) -> Path:
+    """The plan is the cache's key and holds each file's identity, so no image goes stale."""
+    short = (hashlib.sha256(e).digest() if isinstance(e, bytes) else e for _, e in image.entries)
+    key = ascii((_FORMAT, [name for name, _ in image.entries], list(short)))
+
+    def make(path: Path) -> None:
+        series = int(cache.entry("images", key).name[:7], 16) + 1
+        osv_disk.write(dict(image.entries), path, series)
+
+    return cache.cached("images", key, make, cache_size)

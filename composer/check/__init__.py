@@ -1,0 +1,1 @@
+"""Whether a program can run on OSv."""

@@ -1,0 +1,1 @@
+"""Builds the small Debian cloud image."""

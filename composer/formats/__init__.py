@@ -1,0 +1,1 @@
+"""Writers of file systems, archives and disks."""

@@ -1,0 +1,1 @@
+"""Composed images: planning, writing and reading them."""

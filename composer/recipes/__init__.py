@@ -1,0 +1,1 @@
+"""Builds packages from the software that the host has installed."""

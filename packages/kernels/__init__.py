@@ -1,0 +1,1 @@
+"""The stores of OSv and Linux kernels, and how kernels get there."""

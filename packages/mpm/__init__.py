@@ -1,0 +1,1 @@
+"""Capstan's package format: metadata, file trees and .mpm archives."""

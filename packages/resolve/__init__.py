@@ -1,0 +1,1 @@
+"""From requirements to exact packages, and the one tree that they make."""
