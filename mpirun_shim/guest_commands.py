@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from osvhpc.core import places, stubs
-from osvhpc.core.options import Settings
+from osvhpc.core.config.options import Settings
 
 
 def _offer(arguments: list[str], has: Callable[[str], bool]) -> list[str]:
@@ -53,9 +53,10 @@ def _is_stored(word: str) -> bool:
 def admit(chosen: Settings, vm: list[str], arguments: list[str]) -> tuple[list[str], list[str]]:
     """The `--vm` flags and mpirun's arguments, as they must be. It may add to PATH."""
     if chosen.vm.img:
-        from osvhpc.guests import abilities, osv_image
+        from osvhpc.guests import abilities
+        from osvhpc.guests.osv import image_guest
 
-        if path := osv_image.named(chosen):
+        if path := image_guest.named(chosen):
             flags = [] if chosen.vm.distro else [abilities.COMPOSED]
             return [*vm, *flags], _of_image(path, arguments)
     elif os.path.isdir(os.path.join(places.store(), "packages")):

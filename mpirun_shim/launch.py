@@ -8,10 +8,11 @@ import zlib
 
 from mpirun_shim import kinds, openmpi
 from osvhpc.core import places
+from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import NotFoundError, UsageError
-from osvhpc.core.options import Settings
 from osvhpc.guests import abilities
-from osvhpc.job import rendezvous, standin
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.proxy import rank_proxy
 
 _HOST_OPTIONS = {
     "-H",
@@ -43,7 +44,7 @@ def environment(guest: str | None, vm: list[str]) -> dict[str, str]:
     if guest is not None:
         ours[rendezvous.GUEST_FLAG] = guest
     return {
-        **standin.given_environment(),
+        **rank_proxy.given_environment(),
         **ours,
         rendezvous.VM_FLAG: ",".join(vm),
         rendezvous.CWD: os.getcwd(),

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping
 
 from osvhpc.core.errors import UsageError
-from osvhpc.job import rendezvous
+from osvhpc.job.protocol import rendezvous
 
 _PARAMETERS = ("orte_fork_agent", "odls_base_exec_agent")
 _MCA_OPTIONS = ("mca", "gmca", "prtemca", "gprtemca")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from osvhpc.core.processes import shell_status
-from osvhpc.net import lines, messages
+from osvhpc.net import connections, messages
 from osvhpc.net.messages import Message
 
 
@@ -28,7 +28,7 @@ class DaemonEnd(Message):
 
 
 async def start_daemon(
-    agent: lines.Address, host: str, command: str, show: Callable[[bytes], object]
+    agent: connections.Address, host: str, command: str, show: Callable[[bytes], object]
 ) -> int:
     """Runs COMMAND for HOST, which is a node or a guest, and gives its exit status."""
     request = StartDaemon(host, command, dict(os.environ), os.getcwd())

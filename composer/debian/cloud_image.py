@@ -15,10 +15,11 @@ from urllib.parse import urlsplit
 from osvhpc.composer.boot import linux_boot
 from osvhpc.composer.debian import rootfs
 from osvhpc.composer.formats import cpio
-from osvhpc.core import settings, tools
+from osvhpc.core import tools
+from osvhpc.core.config import settings
+from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import PARTIAL, replacing
-from osvhpc.core.values import MIB
 from osvhpc.packages.kernels import linux_kernels
 
 _SYSLINUX_CFG = f"""\

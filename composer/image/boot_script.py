@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from osvhpc.composer.image.record import Record
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import UsageError
 from osvhpc.packages.mpm import cmdline
 from osvhpc.packages.mpm.cmdline import Command

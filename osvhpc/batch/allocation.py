@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from osvhpc.core import tools
+from osvhpc.core.config.values import slurm_counts
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.core.values import slurm_counts
 
 _HOST = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from osvhpc.batch.shapes import Hardware, cpu_list
+from osvhpc.batch.sizing import Hardware, cpu_list
 
 
 class Prepared(NamedTuple):

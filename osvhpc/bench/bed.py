@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from osvhpc.core import places, settings, tools
+from osvhpc.core import places, tools
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job import ledger
-from osvhpc.job.ledger import Ledger
+from osvhpc.job.state import ledger
+from osvhpc.job.state.ledger import Ledger
 from osvhpc.packages.kernels import osv_kernels
 from osvhpc.telemetry import status
 from osvhpc.vm import accel, qemu

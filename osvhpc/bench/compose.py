@@ -17,7 +17,7 @@ from osvhpc.composer.image import image_writer
 from osvhpc.composer.recipes import recipe_build
 from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests import osv_compose
+from osvhpc.guests.osv import composing
 from osvhpc.packages.mpm.manifest import MANIFEST, Notify, silent
 
 PACKAGE = "openfoam.simplefoam"
@@ -87,7 +87,7 @@ def measure(runs: int, kernel: str | None, notify: Notify) -> Result:
         sizes, peaks = [], []
 
         def compose(subject: Path) -> None:
-            plan = osv_compose.plan(str(subject), image, image_writer.Wishes(), kernel, silent)
+            plan = composing.plan(str(subject), image, image_writer.Wishes(), kernel, silent)
             image_writer.write(plan, image, "raw")
             sizes.append(image.stat().st_size)
 

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from osvhpc import __version__
 from osvhpc.bench import host, selftest
-from osvhpc.core import places, settings, tools
+from osvhpc.core import places, tools
+from osvhpc.core.config import settings
+from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError, from_os_error
-from osvhpc.core.options import Settings
 from osvhpc.guests import toolchain
 from osvhpc.packages.kernels import linux_kernels, osv_kernels
 from osvhpc.vm import accel, capabilities, qemu

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from osvhpc.bench.bed import Bed, Subject
 from osvhpc.bench.figures import Figure
+from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.values import MIB
 
 _SMALL = "ram=256M"
 _TWO_RANKS = "2 ranks"

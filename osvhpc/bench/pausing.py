@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from osvhpc.batch import allocation
 from osvhpc.bench.bed import OSV, Bed
 from osvhpc.bench.figures import Figure
-from osvhpc.core.values import MIB
-from osvhpc.job import steering
+from osvhpc.core.config.values import MIB
+from osvhpc.job.snapshot import coordinator
 
 _VM = "ram=256M"
 
@@ -32,13 +32,13 @@ def pause(bed: Bed) -> Iterator[Figure]:
         book = bed.ledgers()[-1]
         for _ in range(bed.runs):
             began = time.perf_counter()
-            size = asyncio.run(steering.save(book, "suspend")).size / MIB
+            size = asyncio.run(coordinator.save(book, "suspend")).size / MIB
             suspended = time.perf_counter()
-            asyncio.run(steering.resume(book))
+            asyncio.run(coordinator.resume(book))
             rows.append((suspended - began, time.perf_counter() - suspended, size))
         for run in range(1, bed.runs + 1) if len(hosts) > 1 else ():
             name = book.guests()[0].name
-            (move,) = asyncio.run(steering.migrate(book, name, hosts[run % 2]))
+            (move,) = asyncio.run(coordinator.migrate(book, name, hosts[run % 2]))
             rows[run - 1] += (move.pause * 1000,)
         over.touch()
     measures = (

@@ -17,11 +17,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from osvhpc.core import processes, settings
+from osvhpc.core import processes
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests import toolchain
-from osvhpc.job import ledger
-from osvhpc.job.ledger import Ledger
+from osvhpc.job.state import ledger
+from osvhpc.job.state.ledger import Ledger
 from osvhpc.telemetry import presence, status, usage
 
 _FREQUENT, _NEVER = 0.5, 100_000_000

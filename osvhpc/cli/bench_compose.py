@@ -9,8 +9,8 @@ import click
 
 from osvhpc.bench import compose
 from osvhpc.cli.compose import notify
-from osvhpc.core import settings
-from osvhpc.core.values import MIB
+from osvhpc.core.config import settings
+from osvhpc.core.config.values import MIB
 
 
 @click.command("compose")

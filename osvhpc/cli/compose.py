@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 
 from osvhpc.composer.image import image_writer
-from osvhpc.core import settings
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import PARTIAL
-from osvhpc.guests import osv_compose
+from osvhpc.guests.osv import composing
 
 _QCOW2_ENDINGS = (".qcow2", ".qcow", ".qemu")
 
@@ -55,7 +55,7 @@ def command(
     """Make a bootable OSv image of a package's folder, or of a program of this host."""
     wishes = image_writer.Wishes(run, set_names(boot), variables(env), allow_missing=allow_missing)
     kernel = kernel or settings.load(None, []).kernel
-    plan = osv_compose.plan(subject, Path(output), wishes, kernel, notify)
+    plan = composing.plan(subject, Path(output), wishes, kernel, notify)
     form = form or ("qcow2" if output.lower().endswith(_QCOW2_ENDINGS) else "raw")
     try:
         image_writer.write(plan, Path(output), form)

@@ -9,10 +9,10 @@ import click
 
 from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
-from osvhpc.job import ledger
-from osvhpc.job.ledger import Ledger, Whereabouts
 from osvhpc.job.protocol.node import ConsoleEnd, ConsoleOutput, ReadConsole
-from osvhpc.net import lines, messages
+from osvhpc.job.state import ledger
+from osvhpc.job.state.ledger import Ledger, Whereabouts
+from osvhpc.net import connections, messages
 from osvhpc.telemetry import presence, text
 
 _MOVE_SECONDS = 30
@@ -45,7 +45,7 @@ async def _show(guest: Whereabouts, follow: bool) -> bool:
                         click.echo(text.console(output), nl=False)
                     case ConsoleEnd(moved):
                         return moved
-        except lines.LineError:
+        except connections.LineError:
             if follow:  # the agent ends with the job
                 return False
             raise

@@ -7,7 +7,7 @@ import shutil
 
 import click
 
-from osvhpc.job import folders
+from osvhpc.job.state import run_folders
 from osvhpc.telemetry import leftovers
 from osvhpc.telemetry.text import plain
 
@@ -26,7 +26,7 @@ def command(older_than: float | None) -> None:
 
     Live jobs and complete saves are never touched."""
     found = leftovers.find(None if older_than is None else older_than * _DAY)
-    for path in folders.sweep():
+    for path in run_folders.sweep():
         click.echo(f"removed {plain(path)}")
     for path in found.paths:
         with contextlib.suppress(FileNotFoundError):  # a gc on another node was faster

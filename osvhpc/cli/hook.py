@@ -12,10 +12,11 @@ from typing import Any
 
 import click
 
-from osvhpc.batch import hook_calls, hook_install, hooks, ownership
-from osvhpc.core import places, settings
+from osvhpc.batch.hooks import hook_calls, hook_install, node_setup, ownership
+from osvhpc.core import places
+from osvhpc.core.config import settings
+from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.options import Settings
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PLACES = {"torque": "/var/spool/torque/mom_priv", "slurm": "/etc/slurm/slurm.conf"}
@@ -53,14 +54,14 @@ def _run(name: str, arguments: Sequence[str]) -> None:
     call = hook_calls.read(name, arguments, os.environ)
     if name in hook_calls.PROLOGUES:
         if call.ticket:
-            hooks.prologue(call, _sites_settings(), _log)
+            node_setup.prologue(call, _sites_settings(), _log)
         return
     try:
         site = _sites_settings().site
     except OsvhpcError as error:  # what is in the usual place can be reclaimed all the same
         _log(error.message)
         site = Settings().site
-    (hooks.stop if name == hook_calls.PRECANCEL else hooks.epilogue)(call, site, _log)
+    (node_setup.stop if name == hook_calls.PRECANCEL else node_setup.epilogue)(call, site, _log)
 
 
 def _add_hook(name: str, text: str) -> None:
@@ -72,7 +73,7 @@ def _add_hook(name: str, text: str) -> None:
             _settle_in()
             _run(name, arguments)
         except Exception as error:  # any status but 0 would requeue the job or mark the node down
-            _log(hooks.words_for(error))
+            _log(node_setup.words_for(error))
 
 
 for _name in hook_calls.PROLOGUES:
@@ -116,5 +117,5 @@ def uninstall(system: str, at: Path | None) -> None:
 @click.argument("job")
 def release(job: str) -> None:
     """Reclaim what JOB has on this node, if its epilogue never ran."""
-    found = hooks.release(hook_calls.job_id(job), _sites_settings().site, _log)
+    found = node_setup.release(hook_calls.job_id(job), _sites_settings().site, _log)
     click.echo(f"released job {job}" if found else f"nothing here was prepared for job {job}")

@@ -11,7 +11,7 @@ import click
 
 from osvhpc.composer.image import image_reader
 from osvhpc.composer.image.image_reader import ImageFile
-from osvhpc.core.values import MIB
+from osvhpc.core.config.values import MIB
 
 _DIGEST_SHOWN = 16
 

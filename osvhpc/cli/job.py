@@ -11,7 +11,9 @@ from typing import TypeVar
 import click
 
 from osvhpc.batch import allocation
-from osvhpc.job import early_job, folders, lasting, leader
+from osvhpc.job.agent import persistent, prologue_agent
+from osvhpc.job.leader import job_leader
+from osvhpc.job.state import run_folders
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -34,8 +36,8 @@ def lead(
     if nodes:
         given = given._replace(hosts=allocation.hosts(nodes))
     logging.disable()
-    job = leader.describe(given, words, name, guest, vm)
-    sys.exit(leader.run(given, job, lambda text: click.echo(f"osvhpc: {text}", err=True)))
+    job = job_leader.describe(given, words, name, guest, vm)
+    sys.exit(job_leader.run(given, job, lambda text: click.echo(f"osvhpc: {text}", err=True)))
 
 
 @click.group("job")
@@ -66,12 +68,12 @@ def run(
 def boot(guest: str | None, vm: tuple[str, ...], job: str, nodes: str) -> None:
     """For a prologue: start this node's guests ahead of the job's script."""
     given = allocation.Allocation("prologue", job, allocation.hosts(nodes))
-    early_job.start(leader.describe(given, ["true"], None, guest, list(vm)))
+    prologue_agent.start(job_leader.describe(given, ["true"], None, guest, list(vm)))
 
 
 @command.command()
 @click.argument("job")
 def stop(job: str) -> None:
     """For an epilogue: end this node's guests of JOB, and remove what they left."""
-    lasting.stop(job)
-    folders.sweep()
+    persistent.stop(job)
+    run_folders.sweep()

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from osvhpc.cli import progress
-from osvhpc.core import settings
+from osvhpc.core.config import settings
 from osvhpc.packages.kernels import osv_import, osv_kernels
 
 

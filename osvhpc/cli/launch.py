@@ -22,7 +22,7 @@ def split_options(arguments: list[str]) -> tuple[str | None, list[str], list[str
 
 def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) -> None:
     from mpirun_shim import guest_commands, kinds, launch
-    from osvhpc.core import settings
+    from osvhpc.core.config import settings
 
     chosen = settings.load(guest, vm)
     real = launch.find_real(name, chosen.mpirun)
@@ -59,7 +59,7 @@ def run(verb: str, arguments: list[str]) -> bool:
     if verb == "mpirun":
         mpirun("mpirun", guest, vm, rest)
     else:
-        from osvhpc.job import standin
+        from osvhpc.job.proxy import rank_proxy
 
-        standin.run(rest, guest, vm)
+        rank_proxy.run(rest, guest, vm)
     return True

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from osvhpc.composer.debian import cloud_image
-from osvhpc.core import settings
+from osvhpc.core.config import settings
 from osvhpc.packages.kernels import linux_import, linux_kernels, linux_pull
 
 

@@ -16,7 +16,8 @@ from osvhpc.cli import package_remote
 from osvhpc.cli import package_subjects as subjects
 from osvhpc.cli.package_output import Row, notify
 from osvhpc.composer.recipes import recipe_build
-from osvhpc.core import records, yamlfile
+from osvhpc.core import records
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import replacing
 from osvhpc.packages.mpm import archive_reader, archive_writer, digests, package_yaml, versions

@@ -11,13 +11,14 @@ from pathlib import Path
 import click
 
 from osvhpc.cli.compose import notify, set_names, variables
-from osvhpc.core import limits, settings
+from osvhpc.core.config import limits, settings
+from osvhpc.core.config.options import Settings
+from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import UsageError
-from osvhpc.core.options import Settings
-from osvhpc.core.values import MIB
-from osvhpc.guests import images, layout, osv_run
+from osvhpc.guests import disk_images, layout
+from osvhpc.guests.osv import image_run
 from osvhpc.guests.plan import GuestRequest, Place
-from osvhpc.job.folders import Workplace
+from osvhpc.job.state.run_folders import Workplace
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import accel, qemu
 from osvhpc.vm.spec import MachineSpec
@@ -75,12 +76,12 @@ def command(
         )
     pool = chosen.cloud.image_pool
     path = (
-        images.find(image, pool)
+        disk_images.find(image, pool)
         if pool and "/" not in image and not os.path.exists(image)
         else Path(image)
     )
-    order = osv_run.Order(words, set_names(boot), variables(env))
+    order = image_run.Order(words, set_names(boot), variables(env))
     logging.disable()
     with contextlib.closing(Workplace()) as workplace:
-        status = osv_run.run(_request(chosen, workplace.folder), path, order)
+        status = image_run.run(_request(chosen, workplace.folder), path, order)
     sys.exit(status)

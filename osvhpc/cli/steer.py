@@ -6,13 +6,14 @@ import asyncio
 
 import click
 
-from osvhpc.core.values import MIB
-from osvhpc.job import ledger, steering
+from osvhpc.core.config.values import MIB
 from osvhpc.job.protocol.snapshot import Phase
+from osvhpc.job.snapshot import coordinator
+from osvhpc.job.state import ledger
 
 
 def _save(job: str, phase: Phase) -> str:
-    save = asyncio.run(steering.save(ledger.find(job), phase))
+    save = asyncio.run(coordinator.save(ledger.find(job), phase))
     guests = f"{len(save.guests)} guest{'s' * (len(save.guests) != 1)}"
     return f"saved {guests} of job {save.job} ({save.size / MIB:.0f} MiB)"
 
@@ -35,7 +36,7 @@ def checkpoint(job: str) -> None:
 @click.argument("job")
 def resume(job: str) -> None:
     """Carry on with a suspended JOB."""
-    asyncio.run(steering.resume(book := ledger.find(job)))
+    asyncio.run(coordinator.resume(book := ledger.find(job)))
     click.echo(f"resumed job {book.job().id}")
 
 
@@ -45,7 +46,7 @@ def resume(job: str) -> None:
 @click.option("--to", metavar="NODE", help="One of the job's nodes; by default, a spare one.")
 def migrate(job: str, subject: str, to: str | None) -> None:
     """Move one of JOB's guests, or all that are on a node, while they run."""
-    for move in asyncio.run(steering.migrate(ledger.find(job), subject, to)):
+    for move in asyncio.run(coordinator.migrate(ledger.find(job), subject, to)):
         click.echo(
             f"moved {move.guest} from {move.origin} to {move.target}; "
             f"it paused for {move.pause * 1000:.0f} ms"

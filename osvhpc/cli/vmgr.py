@@ -15,11 +15,12 @@ import click
 from osvhpc import __version__
 from osvhpc.batch import pool
 from osvhpc.cli.main import guarded
-from osvhpc.core import limits, places, settings
+from osvhpc.core import places
+from osvhpc.core.config import limits, settings
+from osvhpc.core.config.options import SECTIONS, NfsMount
 from osvhpc.core.errors import UsageError
-from osvhpc.core.options import SECTIONS, NfsMount
-from osvhpc.guests import images
-from osvhpc.job import saves
+from osvhpc.guests import disk_images
+from osvhpc.job.state import saves
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -112,7 +113,9 @@ def show_image(name: str) -> None:
     """One image."""
     image = pool.find(_pool(), name)
     status = image.stat()
-    click.echo(f"path: {image}\nformat: {images.format_of(image)}\nsize: {_size(status.st_size)}")
+    click.echo(
+        f"path: {image}\nformat: {disk_images.format_of(image)}\nsize: {_size(status.st_size)}"
+    )
     click.echo(f"added: {_date(status.st_mtime)}\ndescription: {pool.description(image)}")
 
 
@@ -136,8 +139,8 @@ def _writable_pool() -> Path:
 
 def _store(source: Path) -> Path:
     folder = _writable_pool()
-    images.require_bootable(source.absolute())
-    return pool.store(folder, source, images.format_of(source))
+    disk_images.require_bootable(source.absolute())
+    return pool.store(folder, source, disk_images.format_of(source))
 
 
 @vmgr.command()

@@ -12,12 +12,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from osvhpc.batch import qsub, script, submission, systems
-from osvhpc.batch.submission import PIPED, Request, Submission
+from osvhpc.batch.submit import qsub, script, submission, systems
+from osvhpc.batch.submit.submission import PIPED, Request, Submission
 from osvhpc.cli.main import guarded
-from osvhpc.core import files, places, processes, settings
+from osvhpc.core import files, places, processes
+from osvhpc.core.config import settings
+from osvhpc.core.config.options import SECTIONS, Settings
 from osvhpc.core.errors import UsageError
-from osvhpc.core.options import SECTIONS, Settings
 
 _HELP = """\
 Usage: vsub [QSUB_OPTIONS] [-vm [KEY=VALUE,...]]... [SCRIPT [ARGS]...]
@@ -65,9 +66,9 @@ def _checked(request: Request, flags: list[str]) -> Settings:
     chosen = submission.load(flags)
     submission.check(request, chosen)
     if (name := chosen.vm.img or chosen.vm.distro) and name != "osv":
-        from osvhpc.guests import images
+        from osvhpc.guests import disk_images
 
-        images.find(name, chosen.cloud.image_pool)
+        disk_images.find(name, chosen.cloud.image_pool)
     _notify(*chosen.notices, *submission.cores_notice(request, chosen))
     return chosen
 

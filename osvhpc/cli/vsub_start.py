@@ -9,11 +9,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from osvhpc.batch import allocation, installation, sbatch, script, submission, wrapper
+from osvhpc.batch import allocation, installation
+from osvhpc.batch.submit import sbatch, script, submission, wrapper
 from osvhpc.cli.main import guarded
 from osvhpc.core import places
-from osvhpc.job import standin
-from osvhpc.job.ledger import Ledger
+from osvhpc.job.proxy import rank_proxy
+from osvhpc.job.state.ledger import Ledger
 
 _KEEP_ALIVE = """\
 "$@"
@@ -43,7 +44,7 @@ def _as_under_torque(nodes: allocation.Allocation, folder: Path) -> dict[str, st
 def _start(path: str, arguments: list[str]) -> None:
     task = wrapper.read(os.fsdecode(Path(path).read_bytes()))
     os.environ.update(task.env)
-    env = standin.given_environment() | task.env
+    env = rank_proxy.given_environment() | task.env
     env.pop("OSVHPC_VM", None)  # it is among the flags, with its paths made absolute
     os.environ.pop("OSVHPC_VM", None)
     nodes = allocation.detect(os.environ)

@@ -5,7 +5,7 @@ A general guest is one that can run any of the host's programs.
 
 from __future__ import annotations
 
-from osvhpc.core.options import Settings
+from osvhpc.core.config.options import Settings
 
 TYPE_CHECKING = False  # `osvhpc mpirun` imports this module, and plans are slow to import
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from osvhpc.composer.check.compatibility import Report, check
+from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import NotExecutableError, NotFoundError, OsvhpcError, UsageError
-from osvhpc.core.options import Settings
 from osvhpc.core.ranks import RankRequest
 from osvhpc.core.stubs import is_stub
-from osvhpc.guests import osv, osv_cpu
+from osvhpc.guests.osv import osv_guest, vector_support
 from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages.kernels import osv_kernels
 
@@ -52,10 +52,10 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
     if problems:
         return str(problems[0]), use_linux
     closures = [report.closure for report in reports if report.closure]
-    if reason := osv_cpu.obstacle(request.machine, closures):
+    if reason := vector_support.obstacle(request.machine, closures):
         return reason, use_linux
     try:
-        return osv.prepare(request, kernel, closures)
+        return osv_guest.prepare(request, kernel, closures)
     except UsageError:
         raise
     except OsvhpcError as error:  # the runtime does not compile, or does not fit the kernel
@@ -77,7 +77,7 @@ def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
         raise OsvhpcError(f"cannot run on OSv: {outcome[0]}", outcome[1])
 
     def on_linux(reason: str) -> GuestPlan:
-        from osvhpc.guests import builtin
+        from osvhpc.guests.linux import builtin
 
         if wanted == "auto":
             request.notify(f"using a Linux guest: {reason}")
@@ -91,9 +91,9 @@ def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
 def _osv_image(settings: Settings) -> Path | None:
     if not settings.vm.img:
         return None
-    from osvhpc.guests import osv_image
+    from osvhpc.guests.osv import image_guest
 
-    return osv_image.named(settings)
+    return image_guest.named(settings)
 
 
 def has_own_system(settings: Settings) -> bool:
@@ -111,7 +111,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
         raise UsageError(f"distro={vm.distro} contradicts --guest {wanted}", "leave one out")
     lacking = not request.idle and all(r.not_found or is_stub(r.program) for r in request.ranks)
     if (path := _osv_image(request.settings)) or (lacking and not vm.img):
-        from osvhpc.guests import osv_image_ranks as composed
+        from osvhpc.guests.osv import image_ranks as composed
 
         if plan := composed.prepare(request, path) if path else composed.from_store(request):
             return plan
@@ -119,6 +119,6 @@ def prepare(request: GuestRequest) -> GuestPlan:
         return _with_host_software(request, vm.distro or wanted)
     if wanted == "osv" or vm.distro == "osv":
         raise UsageError(f"{vm.img} is taken for a Linux image", "leave out img=, or ask for Linux")
-    from osvhpc.guests import cloud
+    from osvhpc.guests.cloud import cloud_guest
 
-    return cloud.prepare(request)
+    return cloud_guest.prepare(request)

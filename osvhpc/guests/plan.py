@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.options import Settings
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests.layout import Layout, Seat
 from osvhpc.vm.spec import MachineSpec

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests.linux import LinuxLife
+from osvhpc.guests.linux.linux_guest import LinuxLife
 from osvhpc.guests.running import RunningGuest
 from osvhpc.vm import spec, state
 from osvhpc.vm.machine import Machine

@@ -10,15 +10,15 @@ def main() -> None:
     sys.path.append(os.path.dirname(os.path.dirname(here)))
     role, *arguments = sys.argv[1:]
     if role == "rank":
-        from osvhpc.job import standin
+        from osvhpc.job.proxy import rank_proxy
 
-        standin.run_under_mpirun(arguments)
+        rank_proxy.run_under_mpirun(arguments)
     elif role in ("script", "daemon"):
-        from osvhpc.job import standin
+        from osvhpc.job.proxy import rank_proxy
 
-        standin.run(arguments, None, [], role=role)
+        rank_proxy.run(arguments, None, [], role=role)
     elif role == "rsh":
-        from osvhpc.job import rsh
+        from osvhpc.job.leader import rsh
 
         rsh.main(arguments)
     else:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.net import lines
-from osvhpc.net.lines import Address, Line
+from osvhpc.net import connections
+from osvhpc.net.connections import Address, Line
 
 
 def _tag(class_name: str) -> str:
@@ -63,4 +63,4 @@ async def ask(line: Line, message: Message, answer: type[M]) -> M:
 
 async def call(address: Address, request: Message) -> Line:
     """A new connection, on which REQUEST has been sent."""
-    return await lines.call(address, **_encode(request))
+    return await connections.call(address, **_encode(request))

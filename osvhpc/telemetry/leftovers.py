@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job import saves
-from osvhpc.job.ledger import Ledger
+from osvhpc.job.state import saves
+from osvhpc.job.state.ledger import Ledger
 from osvhpc.telemetry import presence, status
 from osvhpc.telemetry.presence import Agent, Sign
 

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job.ledger import Ledger
+from osvhpc.job.agent.sampling import HEARTBEAT_SECONDS
 from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.node import TakeSample
-from osvhpc.job.sampling import HEARTBEAT_SECONDS
-from osvhpc.net import lines, messages
+from osvhpc.job.state.ledger import Ledger
+from osvhpc.net import connections, messages
 
 _ANSWER_SECONDS = 3
 _MISSED_BEATS = 3
@@ -46,14 +46,14 @@ def _pid(record: Path) -> int:
     return int(record.stem.rpartition(".")[2])
 
 
-async def _call(record: Path, address: lines.Address, sample: bool) -> Sign | None:
+async def _call(record: Path, address: connections.Address, sample: bool) -> Sign | None:
     """None if the call shows nothing either way."""
-    is_here = lines.same_host(address.host, socket.gethostname())
+    is_here = connections.same_host(address.host, socket.gethostname())
     if not is_here and not address.port:
         return None
     try:
-        line = await asyncio.wait_for(lines.connect(address), _ANSWER_SECONDS)
-    except (ConnectionRefusedError, lines.LineError):  # or another program has the port now
+        line = await asyncio.wait_for(connections.connect(address), _ANSWER_SECONDS)
+    except (ConnectionRefusedError, connections.LineError):  # or another program has the port now
         return Sign.DEAD
     except FileNotFoundError:  # a batch system may give the job a /tmp of its own
         return None if os.path.exists(f"/proc/{_pid(record)}") else Sign.DEAD
@@ -70,7 +70,7 @@ async def _probe(record: Path, turn: asyncio.Semaphore, sample: bool) -> Agent |
         with record.open("rb") as file:  # opening makes NFS fetch the time anew
             node, given = json.load(file)
             quiet = time.time() - os.fstat(file.fileno()).st_mtime
-        address = lines.Address(*given)
+        address = connections.Address(*given)
         _pid(record)
     except (OSError, ValueError, TypeError):
         return None

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job import ledger
-from osvhpc.job.ledger import Job, Ledger
-from osvhpc.job.sampling import GUEST_GAUGES
+from osvhpc.job.agent.sampling import GUEST_GAUGES
+from osvhpc.job.state import ledger
+from osvhpc.job.state.ledger import Job, Ledger
 from osvhpc.telemetry import presence, usage
 from osvhpc.telemetry.presence import Agent, Sign
 from osvhpc.telemetry.usage import Record

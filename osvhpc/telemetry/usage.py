@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from osvhpc.job.ledger import Ledger
-from osvhpc.job.sampling import GUEST_COUNTERS, GUEST_GAUGES, RANK_COUNTERS
+from osvhpc.job.agent.sampling import GUEST_COUNTERS, GUEST_GAUGES, RANK_COUNTERS
+from osvhpc.job.state.ledger import Ledger
 
 Record = dict[str, Any]
 

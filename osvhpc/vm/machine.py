@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from osvhpc.core import turns
+from osvhpc.core import scheduler_slice
 from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.vm import qemu
@@ -127,7 +127,7 @@ class Machine:
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(thread, threads.get(thread, others))
                 if thread not in threads:
-                    turns.shorten(thread)
+                    scheduler_slice.shorten(thread)
 
     async def ended(self) -> str:
         """Waits until QEMU ends, and says how."""

@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.values import MIB
 from osvhpc.vm.spec import DirectBoot, Lan, MachineSpec, Network
 
 CONSOLE_LOG = "console.log"

@@ -8,7 +8,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from osvhpc.core import settings, tools
+from osvhpc.core import tools
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.staging import staging
 from osvhpc.packages.kernels import linux_import, linux_kernels

@@ -9,7 +9,7 @@ import tarfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.packages.mpm import file_tree, package_yaml, run_yaml, tar_reader
 from osvhpc.packages.mpm.file_tree import Item

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import UsageError
 from osvhpc.core.files import PARTIAL
 from osvhpc.packages.mpm.manifest import Notify

@@ -8,8 +8,8 @@ import re
 
 import yaml
 
+from osvhpc.core.config.yamlfile import Node
 from osvhpc.core.errors import UsageError, suggestion
-from osvhpc.core.yamlfile import Node
 from osvhpc.packages.mpm import versions, yaml_keys
 from osvhpc.packages.mpm.manifest import FEATURES, Manifest, Notify
 from osvhpc.packages.mpm.versions import Requirement

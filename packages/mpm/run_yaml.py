@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from osvhpc.core.yamlfile import Node
+from osvhpc.core.config.yamlfile import Node
 from osvhpc.packages.mpm import cmdline, versions, yaml_keys
 from osvhpc.packages.mpm.yaml_keys import Keys
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from osvhpc.core.config.yamlfile import Node
 from osvhpc.core.errors import suggestion
-from osvhpc.core.yamlfile import Node
 from osvhpc.packages.mpm.manifest import Notify
 
 _LIKENESS = 0.72  # takes `nmae` for `name`, but not `description` for `version`

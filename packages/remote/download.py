@@ -13,7 +13,7 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
-from osvhpc.core import settings
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import replacing
 

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.packages.mpm import archive_reader, digests, package_yaml
 from osvhpc.packages.mpm.manifest import Manifest, silent

@@ -11,7 +11,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlencode, urlsplit
 from xml.etree import ElementTree
 
-from osvhpc.core import records, settings
+from osvhpc.core import records
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.packages.mpm import digests, versions
 from osvhpc.packages.remote import download, remote_package, repository_index

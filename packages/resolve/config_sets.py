@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import UsageError, suggestion
 from osvhpc.packages.mpm import cmdline
 from osvhpc.packages.mpm.cmdline import Command, expand

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.packages.mpm import yaml_keys
 from osvhpc.packages.mpm.manifest import silent

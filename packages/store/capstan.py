@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from osvhpc.core import cache, records, yamlfile
+from osvhpc.core import cache, records
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
 from osvhpc.packages.mpm import archive_reader, digests, package_yaml, versions

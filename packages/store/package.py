@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import UsageError
 from osvhpc.packages.mpm import capstanignore, file_tree, package_yaml, run_yaml
 from osvhpc.packages.mpm.file_tree import Item

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from osvhpc.batch import ticket
+from osvhpc.batch import hook_request
 from tests.batch.cluster import UID, USER, wait_for
 
 PRIV = "/var/spool/recorded/mom_priv"
-WANTS = ticket.Ticket([], {}, 2, True, True)
+WANTS = hook_request.Ticket([], {}, 2, True, True)
 SITE = {"bridge": "br0", "ramdisk_size": "32M"}
 # Sends a frame through a tap, or prints the first that arrives, as a guest would.
 TAP = """
@@ -42,7 +42,7 @@ def nodes(slurm):
 
 def call(cluster, node, hook, job, wants=WANTS, user=USER):
     """With no HOME or USER, five of the daemon's descriptors, and for one hook no output."""
-    other = wants if isinstance(wants, str) else ticket.encode(wants)
+    other = wants if isinstance(wants, str) else hook_request.encode(wants)
     resources = f"nodes=2:ppn=2,other={other},neednodes=2:ppn=2"
     stem = f"{PRIV}/jobs/{job.replace('[', '-').replace(']', '')}"
     first, script = [job, user, user, "--help $(id)"], f"{stem}.SC"

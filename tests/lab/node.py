@@ -22,7 +22,8 @@ from pathlib import Path
 
 from osvhpc.composer.boot import linux_boot
 from osvhpc.composer.formats import cpio
-from osvhpc.core import places, settings
+from osvhpc.core import places
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import is_within
 from osvhpc.core.processes import die_with_parent

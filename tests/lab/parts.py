@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 from osvhpc.composer.boot import linux_boot
-from osvhpc.core import settings, tools
+from osvhpc.core import tools
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import PARTIAL, locked
 from osvhpc.packages.kernels import linux_kernels

@@ -4,8 +4,8 @@ import json
 import os
 import time
 
-from osvhpc.job.ledger import Job, Ledger, Whereabouts
-from osvhpc.net.lines import Address
+from osvhpc.job.state.ledger import Job, Ledger, Whereabouts
+from osvhpc.net.connections import Address
 
 AWKWARD = "a\"b\\n \\ ,=%\n\x1b[31m<script>alert(1)</script>'&amp;\udcff\u00e9\\"
 NOWHERE = Address("far", "/nonexistent/agent", 0, "token")

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.batch import hook_calls, hook_install, hook_network, hook_user, installation, ticket
+from osvhpc.batch import hook_request, installation
+from osvhpc.batch.hooks import hook_calls, hook_install, hook_network, hook_user
 from osvhpc.core.errors import OsvhpcError, UsageError
 
-TICKET = ticket.Ticket(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
+TICKET = hook_request.Ticket(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
 
 
 def forged(*fields):
@@ -19,13 +20,15 @@ def forged(*fields):
 
 
 def test_a_ticket_is_one_plain_word():
-    word = ticket.encode(TICKET)
+    word = hook_request.encode(TICKET)
     assert word.replace("-", "").replace("_", "").isalnum()
-    assert ticket.find(f"nodes=2:ppn=2,other=mine:{word},neednodes=2") == TICKET
+    assert hook_request.find(f"nodes=2:ppn=2,other=mine:{word},neednodes=2") == TICKET
 
 
 def test_a_long_ticket_keeps_what_root_needs():
-    found = ticket.find(ticket.encode(TICKET._replace(flags=["--vm=disk=/" + "a" * 3000])))
+    found = hook_request.find(
+        hook_request.encode(TICKET._replace(flags=["--vm=disk=/" + "a" * 3000]))
+    )
     assert found == TICKET._replace(flags=[], complete=False)
 
 
@@ -41,8 +44,8 @@ def test_a_long_ticket_keeps_what_root_needs():
     ],
 )
 def test_an_unsound_ticket_is_none(change):
-    assert ticket.find(forged(*TICKET)) == TICKET
-    assert ticket.find(forged(*TICKET._replace(**change))) is None
+    assert hook_request.find(forged(*TICKET)) == TICKET
+    assert hook_request.find(forged(*TICKET._replace(**change))) is None
 
 
 JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner))
@@ -50,8 +53,8 @@ JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.list
 
 @given(st.lists(JSON, max_size=7), st.text())
 def test_no_text_makes_a_ticket_by_chance(fields, text):
-    assert ticket.find(forged(*fields)) is None
-    assert ticket.find(f"osvhpc1-{text}") is None
+    assert hook_request.find(forged(*fields)) is None
+    assert hook_request.find(f"osvhpc1-{text}") is None
 
 
 @pytest.mark.parametrize("job", ["", "..", "1/../../etc", "1.a/b", "-rf", "1\n"])

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from osvhpc.batch import shapes
+from osvhpc.batch import sizing
 from osvhpc.core import places
-from osvhpc.core.options import Limit, Settings, SiteOptions, VmOptions
+from osvhpc.core.config.options import Limit, Settings, SiteOptions, VmOptions
 from osvhpc.guests.plan import Place
-from osvhpc.job import rendezvous, siting
-from osvhpc.job.agent import provision
+from osvhpc.job.agent import placement, provision
 from osvhpc.job.agent.context import Context
-from osvhpc.job.ledger import Job
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.state.ledger import Job
 from osvhpc.vm import capabilities
 from osvhpc.vm.spec import MOST_PORTS, MachineSpec
 
@@ -32,10 +32,10 @@ def qemu(monkeypatch):
 def plan(cores, *, ranks=None, persistent=False, site=None, limits=(), **vm):
     chosen = Settings(vm=VmOptions(**vm), site=SiteOptions(**site or {}), limits=limits)
     numa = {cpu: cpu // 64 for cpu in range(cores)}
-    node = shapes.Hardware(tuple(range(cores)), 2 * GIB * cores, numa)
-    planner = partial(shapes.plan, ranks or cores, node, chosen, ours=True)
-    sizing = provision.size(chosen, BARE, lambda most: planner(undivided=most))
-    seats = [Place(f"v-{n}", n, lasting=persistent) for n in range(1, len(sizing.guests) + 1)]
+    node = sizing.Hardware(tuple(range(cores)), 2 * GIB * cores, numa)
+    planner = partial(sizing.plan, ranks or cores, node, chosen, ours=True)
+    sized = provision.size(chosen, BARE, lambda most: planner(undivided=most))
+    seats = [Place(f"v-{n}", n, lasting=persistent) for n in range(1, len(sized.guests) + 1)]
     context = Context("node", Job("1", "", "", [], "/", 0), None, chosen, None)
     return provision.plan(context, BARE, sizing, seats, spans_nodes=False)
 
@@ -69,11 +69,11 @@ def test_guests_that_were_asked_for_stay_apart(vm):
         {None},
         None,
     )
-    assert siting.names_guests(Settings(vm=VmOptions(**vm)), 2)
+    assert placement.names_guests(Settings(vm=VmOptions(**vm)), 2)
 
 
 def test_the_launcher_sees_one_node():
-    assert not siting.names_guests(Settings(), 2)
+    assert not placement.names_guests(Settings(), 2)
 
 
 def test_few_ranks_on_a_large_node_need_one_guest():
@@ -86,7 +86,7 @@ def test_a_site_without_unclot_leaves_the_one_general_guest():
     found = plan(128, site=site, unclot=False)
     assert (blocks(found), found.whole.machine.vcpus) == ({None}, 128)
     only_osv = Settings(guest="osv", site=SiteOptions(**site), vm=VmOptions(unclot=False))
-    assert siting.names_guests(only_osv, 2)
+    assert placement.names_guests(only_osv, 2)
 
 
 def test_a_linux_image_gets_one_guest():

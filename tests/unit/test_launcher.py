@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from osvhpc.core.config.values import slurm_counts
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.values import slurm_counts
-from osvhpc.job.launcher import position
+from osvhpc.job.proxy.launcher import position
 
 OMPI = {
     "OMPI_COMM_WORLD_LOCAL_RANK": "1",
@@ -27,7 +27,7 @@ SLURM = {
 }
 REPORTER = """
 import os
-from osvhpc.job.launcher import position
+from osvhpc.job.proxy.launcher import position
 found = position(dict(os.environ))
 os.write(1, f"{found.local_rank}/{found.local_size} {found.key}\\n".encode())
 """

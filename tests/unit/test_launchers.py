@@ -8,8 +8,8 @@ import pytest
 
 from mpirun_shim import kinds, openmpi
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.job import rendezvous
-from osvhpc.job.launcher import is_beside_mpirun
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.proxy.launcher import is_beside_mpirun
 
 
 def launcher(path, version):

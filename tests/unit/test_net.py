@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.net import addresses, lines, switch
+from osvhpc.net import addresses, connections, switch
 
 
 def with_listener(folder, check):
@@ -22,7 +22,7 @@ def with_listener(folder, check):
         await line.send(heard=request["text"])
 
     async def run():
-        listener = lines.Listener(socket.gethostname(), folder / "socket", serve, tcp=False)
+        listener = connections.Listener(socket.gethostname(), folder / "socket", serve, tcp=False)
         try:
             await check(listener.address)
         finally:
@@ -34,9 +34,9 @@ def with_listener(folder, check):
 
 def test_a_caller_is_served_and_gets_errors_whole(tmp_path):
     async def check(address):
-        with await lines.call(address, "echo", text="\udcff\n") as line:
+        with await connections.call(address, "echo", text="\udcff\n") as line:
             assert await line.receive() == {"heard": "\udcff\n"}
-        with await lines.call(address, "fail") as line, pytest.raises(OsvhpcError) as caught:
+        with await connections.call(address, "fail") as line, pytest.raises(OsvhpcError) as caught:
             await line.receive()
         assert (caught.value.message, caught.value.hint, caught.value.status) == (
             "no",
@@ -49,8 +49,8 @@ def test_a_caller_is_served_and_gets_errors_whole(tmp_path):
 
 def test_a_caller_without_the_token_is_not_heard(tmp_path):
     async def check(address):
-        with pytest.raises(lines.LineError):
-            await lines.call(address._replace(token="guess"), "echo", text="")
+        with pytest.raises(connections.LineError):
+            await connections.call(address._replace(token="guess"), "echo", text="")
 
     assert with_listener(tmp_path, check) == []
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.batch import allocation, shapes
+from osvhpc.batch import allocation, sizing
 from osvhpc.batch.allocation import Host
-from osvhpc.batch.shapes import Hardware
+from osvhpc.batch.sizing import Hardware
+from osvhpc.core.config.options import Settings, SiteOptions, VmOptions
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.core.options import Settings, SiteOptions, VmOptions
 from osvhpc.guests import layout
 from osvhpc.vm import qemu, spec
 
@@ -23,7 +23,7 @@ def node(cpus, numa_nodes=1):
 
 def plan(slots, hardware, site=None, **vm):
     chosen = Settings(vm=VmOptions(**vm), site=SiteOptions(**site or {}))
-    return shapes.plan(slots, hardware, chosen, ours=True)
+    return sizing.plan(slots, hardware, chosen, ours=True)
 
 
 def test_slurm_allocation():

@@ -19,7 +19,7 @@ from osvhpc.job.protocol.common import Done, Proceed
 from osvhpc.job.protocol.leader import Booted, LeadJob
 from osvhpc.job.protocol.migration import HoldConnection, ReceiveGuest, SendGuest
 from osvhpc.job.protocol.snapshot import SaveGuests
-from osvhpc.net import lines, messages
+from osvhpc.net import connections, messages
 from plm_osvrest.launch_agent import StartDaemon
 
 REQUESTS = (*services.OF_EVERY_AGENT, LeadJob)
@@ -30,7 +30,7 @@ PLACE = Place("v-1", 1, guests=(("v-1", 1, 4),), common=Path("/", NOT_UTF8))
 def delivered(send, *kinds):
     async def run():
         ours, theirs = socket.socketpair()
-        with lines.Line(ours, "there") as near, lines.Line(theirs, "far") as far:
+        with connections.Line(ours, "there") as near, connections.Line(theirs, "far") as far:
             await send(near)
             return await messages.receive(far, *kinds)
 
@@ -47,7 +47,7 @@ def raw(fields):
     [
         StartDaemon("node", f"orted {NOT_UTF8}", {NOT_UTF8: NOT_UTF8, "error": ""}, "/"),
         SaveGuests("suspend", Path("/", NOT_UTF8)),
-        SendGuest("v-1", lines.Address("node", "/agent", 7, "token"), alone=True),
+        SendGuest("v-1", connections.Address("node", "/agent", 7, "token"), alone=True),
         HoldConnection("move", None),
         ReceiveGuest("move", 1, PLACE, 4, "node", False, "auto", {"machine": {"file": NOT_UTF8}}),
         Booted([(1, "v-1", 4)], [NOT_UTF8]),
@@ -63,7 +63,7 @@ def test_a_message_arrives_as_it_was_sent(message):
     [
         ({"do": "save", "phase": "suspend", "folder": "/"}, 1),
         ({"error": "the agent failed: KeyError('lead-job')", "hint": "", "status": 125}, 1),
-        ({"do": "done", "version": lines.VERSION + 1}, lines.VERSION + 1),
+        ({"do": "done", "version": connections.VERSION + 1}, connections.VERSION + 1),
     ],
 )
 def test_a_peer_of_another_version_is_named(fields, version):
@@ -97,5 +97,5 @@ def test_any_fields_are_read_or_refused(kind, data):
 
 
 def test_a_one_shot_agent_starts_without_the_messages():
-    code = "import sys, osvhpc.job.lone; print('osvhpc.net.messages' in sys.modules)"
+    code = "import sys, osvhpc.job.agent.one_shot; print('osvhpc.net.messages' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

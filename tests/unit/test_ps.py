@@ -10,9 +10,9 @@ import pytest
 
 from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.job import saves
-from osvhpc.net import lines
-from osvhpc.net.lines import Address
+from osvhpc.job.state import saves
+from osvhpc.net import connections
+from osvhpc.net.connections import Address
 from tests.unit.ledgers import AWKWARD, Made, age, rank, running
 
 DAY = 24 * 3600
@@ -39,7 +39,7 @@ def answering(tmp_path):
         await line.send(done=True)
 
     async def listen():
-        return lines.Listener("127.0.0.1", tmp_path / "agent", serve, tcp=True)
+        return connections.Listener("127.0.0.1", tmp_path / "agent", serve, tcp=True)
 
     loop = asyncio.new_event_loop()
     listener = loop.run_until_complete(listen())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job import saves
+from osvhpc.job.state import saves
 from tests.unit.ledgers import AWKWARD, running
 
 JSON = st.recursive(

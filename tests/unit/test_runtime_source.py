@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 import osvhpc
-from osvhpc.guests import osv, toolchain
+from osvhpc.guests import toolchain
+from osvhpc.guests.osv import osv_guest
 
 
 @pytest.mark.parametrize("kind", ["osv", "linux", "host", "boot"])
 def test_the_runtime_builds_without_a_warning(kind, tmp_path):
     sources = [path for path in toolchain.files_of(kind) if path.suffix != ".h"]
-    flags = osv.FLAGS if kind == "osv" else ("-shared", "-fPIC")
+    flags = osv_guest.FLAGS if kind == "osv" else ("-shared", "-fPIC")
     assert toolchain.compile_with([*flags, *sources, "-o", tmp_path / kind]) == ""
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.job import saves
+from osvhpc.job.state import saves
 
 GUESTS = [{"number": 1, "files": {"state": {"name": "1.state", "size": 5, "sha256": ""}}}]
 

@@ -13,10 +13,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from osvhpc.core.config.options import CloudOptions
 from osvhpc.core.errors import UsageError
-from osvhpc.core.options import CloudOptions
-from osvhpc.guests import metadata, seed, ssh
-from osvhpc.guests.seed import Account, Mount, Seed
+from osvhpc.guests.cloud import metadata, seed, ssh
+from osvhpc.guests.cloud.seed import Account, Mount, Seed
 
 ALLOWED = CloudOptions().metadata_keys
 AWKWARD = os.fsdecode(b"a b'\"$(id)`id`\n#: {\xc3\xa9\xff")

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.batch import shapes
-from osvhpc.core import limits, places, settings, values
+from osvhpc.batch import sizing
+from osvhpc.core import places
+from osvhpc.core.config import limits, settings, values
+from osvhpc.core.config.options import SECTIONS, CloudOptions, Settings, SiteOptions, VmOptions
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.core.options import SECTIONS, CloudOptions, Settings, SiteOptions, VmOptions
 
 GIB = 1 << 30
 
@@ -95,8 +96,8 @@ def test_ranges(site, user):
 
 def test_what_the_planner_chooses_is_within_the_limits(site):
     site("limits: {ram: 2G, vcpus: 3, vms_per_node: 2}")
-    node = shapes.Hardware(tuple(range(16)), 64 * GIB, {cpu: cpu // 4 for cpu in range(16)})
-    guests = shapes.plan(16, node, settings.load(vm=["vms_per_node=numa"]), ours=True)
+    node = sizing.Hardware(tuple(range(16)), 64 * GIB, {cpu: cpu // 4 for cpu in range(16)})
+    guests = sizing.plan(16, node, settings.load(vm=["vms_per_node=numa"]), ours=True)
     assert [(guest.ram, guest.vcpus) for guest in guests] == [(2 * GIB, 3)] * 2
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.core import values
+from osvhpc.core.config import values
 
 guest = values.one_of("osv", "linux")
 

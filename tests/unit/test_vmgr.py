@@ -10,10 +10,10 @@ import pytest
 from click.testing import CliRunner
 
 from osvhpc.cli.vmgr import vmgr as command
-from osvhpc.core import settings
+from osvhpc.core.config import settings
+from osvhpc.core.config.options import SECTIONS
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.options import SECTIONS
-from osvhpc.job import saves
+from osvhpc.job.state import saves
 
 BOOTABLE = b"\xeb" + bytes(509) + b"\x55\xaa" + bytes(1 << 16)
 

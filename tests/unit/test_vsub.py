@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpirun_shim import shims
-from osvhpc.batch import installation, qsub, sbatch, script, ticket, wrapper
+from osvhpc.batch import hook_request, installation
+from osvhpc.batch.submit import qsub, sbatch, script, wrapper
 from osvhpc.core.errors import OsvhpcError, UsageError
 
 RECORDER = f"""\
@@ -74,7 +75,7 @@ def test_the_rest_reaches_qsub_untouched(vsub):
     sent = vsub(*theirs[:2], "-vm", "distro=osv", "job.sh", *theirs[2:], command=["qsub"])
     assert sent.words[:-3] == theirs
     assert sent.words[-2].startswith("other=mine:")
-    assert ticket.find(sent.words[-2]).flags == sent.task.flags == ["--vm=distro=osv"]
+    assert hook_request.find(sent.words[-2]).flags == sent.task.flags == ["--vm=distro=osv"]
     assert os.path.basename(sent.words[-1]) == "job.sh"
     assert not os.path.exists(sent.words[-1])
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from osvhpc.job import ledger, saves
+from osvhpc.job.state import ledger, saves
 from osvhpc.vm.qemu import GATEWAY
 from tests.vm import nfs_server
 from tests.vm.harness import OSVHPC, Job, empty, processes_under, wait_until

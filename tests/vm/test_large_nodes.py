@@ -8,7 +8,7 @@ import pytest
 
 from osvhpc.bench.codes import own
 from osvhpc.core import places
-from osvhpc.job.ledger import Ledger
+from osvhpc.job.state.ledger import Ledger
 from tests.guests import PROGRAMS
 from tests.vm.harness import OSVHPC, run
 from tests.vm.test_codes import prefix  # noqa: F401
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it nee
 def large(osv, tmp_path_factory):
     """The environment of a node on which each rank needs an OSv guest of its own."""
     folder = tmp_path_factory.mktemp("large")
-    lowering = "from osvhpc.batch import shapes\nshapes.MOST_VCPUS = 1\n"
+    lowering = "from osvhpc.batch import sizing\nsizing.MOST_VCPUS = 1\n"
     (folder / "sitecustomize.py").write_text(lowering)
     return osv.environment(PYTHONPATH=str(folder))
 

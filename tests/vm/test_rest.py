@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from osvhpc.core import settings
+from osvhpc.core.config import settings
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import choose, layout
 from osvhpc.guests.plan import GuestRequest, Place

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from osvhpc.guests import osv as osv_guest
 from osvhpc.guests import toolchain
+from osvhpc.guests.osv import osv_guest as osv_guest
 from tests.guests import PROGRAMS
 from tests.vm.harness import empty, run
 

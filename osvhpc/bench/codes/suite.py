@@ -24,7 +24,8 @@ from osvhpc.bench.codes.case import (
     WrongError,
     difference,
 )
-from osvhpc.core import places, settings
+from osvhpc.core import places
+from osvhpc.core.config import settings
 from osvhpc.core.errors import NotFoundError, OsvhpcError, UsageError, suggestion
 from osvhpc.packages.kernels import osv_kernels
 

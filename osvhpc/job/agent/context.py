@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from osvhpc.batch import hardware
-from osvhpc.core.options import Settings
-from osvhpc.job.ledger import Job, Ledger
+from osvhpc.core.config.options import Settings
+from osvhpc.job.state.ledger import Job, Ledger
 
 
 class Context(NamedTuple):

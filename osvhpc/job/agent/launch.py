@@ -6,15 +6,15 @@ import contextlib
 import itertools
 from collections.abc import Iterable
 
-from osvhpc.batch.shapes import shares
+from osvhpc.batch.sizing import shares
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import abilities
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job.agent.booting import Assignment, Booter
 from osvhpc.job.agent.node import Node
+from osvhpc.job.agent.proxies import Member, Members
 from osvhpc.job.agent.slot import GuestSlot
-from osvhpc.job.members import Member, Members
 
 
 def _blocks(members: list[Member], counts: Iterable[int]) -> list[list[Member]]:

@@ -10,8 +10,8 @@ import signal
 import socket
 from pathlib import Path
 
-from osvhpc.job import early
-from osvhpc.job.folders import Workplace
+from osvhpc.job.agent import preboot
+from osvhpc.job.state.run_folders import Workplace
 
 
 def _settle() -> None:
@@ -34,17 +34,17 @@ def for_launch(door: str, command: str = "", launcher: int = 0) -> None:
     pid of their LAUNCHER."""
     gc.disable()  # while modules load
     _settle()
-    listener, ahead, workplace = _listener(), early.Ahead(command, launcher), Workplace()
+    listener, ahead, workplace = _listener(), preboot.Ahead(command, launcher), Workplace()
     ahead.boot(workplace.folder)
     import asyncio
     import logging
 
-    from osvhpc.job import lone
+    from osvhpc.job.agent import one_shot
 
     logging.disable()
     gc.freeze()
     gc.enable()
-    asyncio.run(lone.serve(listener, Path(door), workplace, ahead))
+    asyncio.run(one_shot.serve(listener, Path(door), workplace, ahead))
     if ahead.guess:
         ahead.guess.kill()
     workplace.close()
@@ -56,7 +56,7 @@ def for_job(folder: str, not_on: str) -> None:
     _settle()
     import logging
 
-    from osvhpc.job import lasting
+    from osvhpc.job.agent import persistent
 
     logging.disable()
-    lasting.main(Path(folder), not_on)
+    persistent.main(Path(folder), not_on)

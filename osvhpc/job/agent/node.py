@@ -9,17 +9,17 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any, Final
 
-from osvhpc.batch.shapes import Shape
+from osvhpc.batch.sizing import Shape
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests.running import RunningGuest
+from osvhpc.job.agent.acceptor import explain
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.provision import NodePlan, Provision
+from osvhpc.job.agent.sampling import Sampler
 from osvhpc.job.agent.slot import GuestSlot
-from osvhpc.job.door import explain
-from osvhpc.job.folders import Workplace
-from osvhpc.job.sampling import Sampler
-from osvhpc.net import lines
+from osvhpc.job.state.run_folders import Workplace
+from osvhpc.net import connections
 from osvhpc.net.switch import Switch
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
@@ -34,7 +34,7 @@ class Node:
         self,
         context: Context,
         workplace: Workplace,
-        serve: Callable[[Node, lines.Line, lines.Fields], Awaitable[None]],
+        serve: Callable[[Node, connections.Line, connections.Fields], Awaitable[None]],
         *,
         tcp: bool,
         script: RankRequest | None = None,
@@ -53,14 +53,14 @@ class Node:
         self._failed: asyncio.Future[OsvhpcError] = asyncio.Future()
         self._background: set[asyncio.Task[None]] = set()
         here = socket.gethostname()
-        host = self.name if lines.same_host(self.name, here) else here
-        self._listener = lines.Listener(host, context.folder / "agent", self._serve, tcp=tcp)
+        host = self.name if connections.same_host(self.name, here) else here
+        self._listener = connections.Listener(host, context.folder / "agent", self._serve, tcp=tcp)
         workplace.reclaim_later(context.ledger.agent_path(self.name))
         if context.job.system != "prologue":  # no leader may find that agent before it is adopted
             self.announce()
 
     @property
-    def address(self) -> lines.Address:
+    def address(self) -> connections.Address:
         return self._listener.address
 
     @property
@@ -88,7 +88,7 @@ class Node:
         self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(self._background.discard)
 
-    async def _serve(self, line: lines.Line, request: lines.Fields) -> None:
+    async def _serve(self, line: connections.Line, request: connections.Fields) -> None:
         try:
             await self._service(self, line, request)
         except Exception as error:

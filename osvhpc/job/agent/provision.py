@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from osvhpc.batch import shapes
-from osvhpc.batch.shapes import Shape
-from osvhpc.core import limits
+from osvhpc.batch import sizing
+from osvhpc.batch.sizing import Shape
+from osvhpc.core.config import limits
+from osvhpc.core.config.options import Settings
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.options import Settings
 from osvhpc.guests import choose
 from osvhpc.guests.plan import Place
 from osvhpc.job.agent.context import Context
@@ -66,10 +66,10 @@ def bare_machine(context: Context, notify: Callable[[str], None]) -> MachineSpec
 def size(settings: Settings, bare: MachineSpec, plan: Callable[[int], tuple[Shape, ...]]) -> Sizing:
     """PLAN is shapes.plan for this node, and takes its UNDIVIDED."""
     guests = plan(0)
-    if len(guests) == 1 or not shapes.keeps_node_whole(settings):
+    if len(guests) == 1 or not sizing.keeps_node_whole(settings):
         return Sizing(guests)
     whole, *more = plan(capabilities.of(bare.qemu).most_vcpus)
-    if more or whole.slots > shapes.MOST_RANKS:
+    if more or whole.slots > sizing.MOST_RANKS:
         return Sizing(guests)
     return Sizing((whole,)) if choose.has_own_system(settings) else Sizing(guests, whole)
 
@@ -99,10 +99,10 @@ def wired(context: Context, machine: MachineSpec, number: int, index: int) -> Ma
 
 def _shared_memory(settings: Settings, guests: Sequence[Shape]) -> tuple[str, int] | None:
     """It has no name of its own, so it ends with the job, and only its user can open it."""
-    if len(guests) < 2 or not shapes.shares_memory(settings):
+    if len(guests) < 2 or not sizing.shares_memory(settings):
         return None
     slots, memory = sum(each.slots for each in guests), sum(each.ram for each in guests)
-    length = shapes.shared_block(slots, memory, settings)
+    length = sizing.shared_block(slots, memory, settings)
     os.ftruncate(fd := memory_file("unclot"), length)
     return f"/proc/{os.getpid()}/fd/{fd}", length
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from osvhpc.job import console, daemons, moving, saving
+from osvhpc.job.agent import console, daemons
 from osvhpc.job.agent.node import Node
 from osvhpc.job.protocol import migration, snapshot
 from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.node import CarryFrames, ReadConsole, TakeSample
+from osvhpc.job.snapshot import migrating, saving
 from osvhpc.net import messages
-from osvhpc.net.lines import Fields, Line
+from osvhpc.net.connections import Fields, Line
 from osvhpc.net.messages import Message
 from plm_osvrest.launch_agent import StartDaemon
 
@@ -34,10 +35,10 @@ OF_EVERY_AGENT: Services = {
     StartDaemon: daemons.serve,
     snapshot.SaveGuests: saving.save,
     snapshot.ResumeGuests: saving.resume,
-    migration.SendGuest: moving.send,
-    migration.HoldConnection: moving.hold,
-    migration.ReceiveGuest: moving.receive,
-    migration.ForgetGuest: moving.forget,
+    migration.SendGuest: migrating.send,
+    migration.HoldConnection: migrating.hold,
+    migration.ReceiveGuest: migrating.receive,
+    migration.ForgetGuest: migrating.forget,
 }
 
 

@@ -12,15 +12,15 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Protocol
 
-from osvhpc.batch.shapes import Shape
+from osvhpc.batch.sizing import Shape
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.provision import Provision
 from osvhpc.job.agent.slot_state import Lifecycle, RefusedError, State
-from osvhpc.job.ledger import Whereabouts
-from osvhpc.net.lines import Address
+from osvhpc.job.state.ledger import Whereabouts
+from osvhpc.net.connections import Address
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
 from osvhpc.vm.qemu import CONSOLE_LOG

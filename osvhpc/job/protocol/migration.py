@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from osvhpc.guests.plan import Place
-from osvhpc.net.lines import Address
+from osvhpc.net.connections import Address
 from osvhpc.net.messages import Message
 
 

@@ -1,6 +1,6 @@
 /* Starts a PVH kernel on a QEMU that loads only Linux's bzImage files, as RHEL's does.
  *
- * This is such a file's real-mode part. guests/osv_loader.py appends the kernel, which QEMU puts at
+ * This is such a file's real-mode part. guests/osv/pvh_loader.py appends the kernel, which QEMU puts at
  * 1 MiB, and writes its entry point into the last word here. The code describes the memory and the
  * command line as PVH wants them, and enters 32-bit protected mode. */
 #define AT(label) ((label) - start)

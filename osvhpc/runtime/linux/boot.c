@@ -9,7 +9,7 @@
 
 #include "guest.h"
 
-/* guests/builtin.py knows these names. Both mounts are the host's root. The first passes every
+/* guests/linux/builtin.py knows these names. Both mounts are the host's root. The first passes every
  * read and write to the host; the second caches, and is bound over the folders of software. */
 #define SHARE_OPTIONS "trans=virtio,version=9p2000.L,msize=512000,access=any,cache="
 #define ROOT "/host"

@@ -17,7 +17,7 @@ extern const char probe_start[], probe_no_instruction[], probe_avx512[], probe_a
 #pragma GCC visibility pop
 
 static const struct unit {
-    const char *name; /* guests/osv_cpu.py knows these */
+    const char *name; /* guests/osv/vector_support.py knows these */
     uint64_t components, patterned;
     const char *instruction;
 } units[] = {

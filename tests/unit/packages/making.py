@@ -7,7 +7,8 @@ import tarfile
 from pathlib import Path
 
 from osvhpc.composer.recipes import recipe_build
-from osvhpc.core import places, yamlfile
+from osvhpc.core import places
+from osvhpc.core.config import yamlfile
 from osvhpc.packages.mpm import package_yaml, run_yaml
 from osvhpc.packages.mpm.manifest import silent
 from osvhpc.packages.mpm.yaml_keys import Keys

@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from osvhpc.core import yamlfile
+from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import UsageError
 from osvhpc.packages.mpm import package_yaml
 from osvhpc.packages.mpm.manifest import Manifest

@@ -1,0 +1,1 @@
+"""The prologues and epilogues that a site may run as root."""

@@ -1,0 +1,212 @@
+"""What root prepares for a job on one node, and how it is all reclaimed.
+
+A prologue that fails makes Torque requeue the job without end, and makes Slurm drain the node.
+So a failure is written down for the job to find, and the job then ends itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from osvhpc.batch import sizing
+from osvhpc.batch.hook_request import Ticket
+from osvhpc.batch.hooks import hook_network, hook_user, ownership
+from osvhpc.batch.hooks.hook_calls import Call
+from osvhpc.batch.hooks.hook_network import Network
+from osvhpc.core import files, processes, records, tools
+from osvhpc.core.config import limits
+from osvhpc.core.config.options import Settings, SiteOptions
+from osvhpc.core.errors import OsvhpcError, from_os_error
+
+FORMAT = 1
+MOST_TAPS = 64
+_WATCH_SECONDS = 2
+_GRACE_SECONDS = 10
+_LEDGER = "ledger.json"
+
+Log = Callable[[str], None]
+
+
+class Ledger(NamedTuple):
+    """All that a job may have on this node, written before any of it is made."""
+
+    user: str
+    env: dict[str, str]
+    network: int
+    taps: int
+    run: str
+    """Tells this run from another: a requeued job keeps its id."""
+
+
+@contextlib.contextmanager
+def _alone(site: SiteOptions) -> Iterator[None]:
+    """A qdel can start an epilogue while the prologue still runs."""
+    os.makedirs(site.hook_folder, 0o755, exist_ok=True)
+    ownership.require_trusted(site.hook_folder)
+    lock = os.open(site.hook_folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+def _ledger(folder: Path) -> Ledger | None:
+    try:
+        data = (path := folder / _LEDGER).read_bytes()
+    except FileNotFoundError:
+        return None
+    with records.reading(path, f"remove the job's taps and ram disk by hand, and then {folder}"):
+        return records.named_tuple(records.versioned(data, path, FORMAT), Ledger)
+
+
+def _tell_job(folder: Path, **facts: object) -> None:
+    record = {"format": FORMAT, "taps": [], "ramdisk": None, **facts}
+    files.write_text(folder / "prepared.json", json.dumps(record))
+
+
+def _tap_count(ticket: Ticket, settings: Settings) -> int:
+    """At least one for each guest, however much of the node the job has."""
+    if not (settings.site.bridge and ticket.taps):
+        return 0
+    numa_nodes = len(list(Path("/sys/devices/system/node").glob("node[0-9]*")))
+    wanted = numa_nodes if isinstance(ticket.guests, str) else ticket.guests
+    wanted = min(limits.clamp(settings, "vms_per_node", wanted), MOST_TAPS)
+    return max(wanted, -(-(os.cpu_count() or 1) // sizing.MOST_VCPUS))
+
+
+def _record(call: Call, ticket: Ticket, settings: Settings, folder: Path) -> Ledger:
+    number = hook_network.number_of(call.job)
+    taps = _tap_count(ticket, settings)
+    folder.mkdir(0o755)
+    _tell_job(folder, error="it did not finish")
+    for other in folder.parent.iterdir() if taps else ():
+        if (theirs := _ledger(other)) and theirs.taps and theirs.network == number:
+            raise OsvhpcError(f"job {other.name} has the same VXLAN number")
+    ledger = Ledger(call.user, ticket.env, number, taps, os.urandom(8).hex())
+    with files.replacing(folder / _LEDGER) as partial:
+        partial.touch(0o600)
+        partial.write_text(json.dumps({"format": FORMAT, **ledger._asdict()}))
+    return ledger
+
+
+def _create(ledger: Ledger, ticket: Ticket, site: SiteOptions, folder: Path) -> None:
+    limits.require_host(site, socket.gethostname())
+    user = hook_user.account(ledger.user)
+    facts: dict[str, object] = {}
+    if ledger.taps:
+        network = Network(ledger.network, ledger.taps)
+        facts |= {"mtu": hook_network.create(network, site, user.pw_uid), "taps": network.taps}
+    if ticket.ramdisk and site.ramdisk_size and "fs_type" not in site.features_off:
+        (ramdisk := folder / "ramdisk").mkdir()
+        options = f"size={site.ramdisk_size},uid={user.pw_uid},gid={user.pw_gid},mode=700"
+        mount = ["mount", "-t", "tmpfs", "-o", f"{options},nosuid,nodev", "osvhpc", str(ramdisk)]
+        tools.run(mount, "mount")
+        facts["ramdisk"] = str(ramdisk)
+    _tell_job(folder, **facts)
+
+
+def _watch(call: Call, ledger: Ledger, site: SiteOptions, log: Log) -> None:
+    """When a prologue fails, Torque runs no epilogue on the other nodes. So a process stays behind,
+    and reclaims what is left once Torque has dropped the job."""
+    caller = f"/proc/{os.getppid()}"
+    if not call.job_file or not os.path.isdir(os.path.dirname(call.job_file)) or os.fork():
+        return
+    try:
+        processes.detach()
+        folder, seen = Path(site.hook_folder, call.job), time.monotonic()
+        while _ledger(folder) == ledger:
+            if os.path.exists(call.job_file):
+                caller, seen = "", time.monotonic()
+            elif os.path.exists(caller):  # Torque writes the file only after the prologue
+                seen = time.monotonic()
+            elif time.monotonic() - seen > _GRACE_SECONDS:
+                release(call.job, site, log, only=ledger)
+            time.sleep(_WATCH_SECONDS)
+    except Exception as error:
+        log(f"job {call.job} was not reclaimed: {words_for(error)}")
+    finally:
+        os._exit(0)
+
+
+def words_for(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return from_os_error(error).message
+    return error.message if isinstance(error, OsvhpcError) else repr(error)
+
+
+def _stop(user: str, job: str, env: dict[str, str], site: SiteOptions, log: Log) -> None:
+    try:
+        hook_user.stop(user, job, env, site.hook_timeout)
+    except (OsvhpcError, OSError) as error:
+        log(f"the guests of job {job} were not stopped: {words_for(error)}")
+
+
+def prologue(call: Call, settings: Settings, log: Log) -> None:
+    if not (ticket := call.ticket):
+        return
+    site = settings.site
+    folder = Path(site.hook_folder, call.job)
+    release(call.job, site, log)
+    with _alone(site):
+        try:
+            ledger = _record(call, ticket, settings, folder)
+            _watch(call, ledger, site, log)
+            _create(ledger, ticket, site, folder)
+        except (OsvhpcError, OSError) as error:
+            _tell_job(folder, error=words_for(error))
+            raise
+    if site.boot_in_prologue and ticket.complete:
+        try:
+            hook_user.boot(call, ticket.flags, ticket.env, site.hook_timeout)
+        except (OsvhpcError, OSError) as error:
+            log(f"job {call.job} must boot its guests itself: {words_for(error)}")
+        else:
+            if _ledger(folder) == ledger:  # else the epilogue ran during the boot
+                return
+        _stop(call.user, call.job, ticket.env, site, log)
+
+
+def release(job: str, site: SiteOptions, log: Log, only: Ledger | None = None) -> bool:
+    """Whether there was anything to release. With ONLY, another run of the job is left alone."""
+    folder = Path(site.hook_folder, job)
+    if not folder.exists():
+        return False
+    ownership.require_trusted(str(folder))
+    ledger = _ledger(folder)
+    if only and ledger != only:
+        return False
+    if ledger:
+        _stop(ledger.user, job, ledger.env, site, log)
+    with _alone(site):
+        if not folder.exists() or _ledger(folder) != ledger:
+            return True
+        # The ram disk's files are the user's, so root unmounts it without touching them.
+        if os.path.ismount(ramdisk := folder / "ramdisk"):
+            tools.run(["umount", "--lazy", ramdisk], "mount")
+        if ledger and ledger.taps:
+            hook_network.remove(Network(ledger.network, ledger.taps))
+        for path in folder.iterdir():
+            path.rmdir() if path == ramdisk else path.unlink()
+        folder.rmdir()
+    return True
+
+
+def epilogue(call: Call, site: SiteOptions, log: Log) -> None:
+    if release(call.job, site, log):
+        return
+    # A job that was not sent by vsub can have started guests too.
+    if call.ticket or os.path.lexists(f"/tmp/osvhpc-{hook_user.account(call.user).pw_uid}"):
+        stop(call, site, log)
+
+
+def stop(call: Call, site: SiteOptions, log: Log) -> None:
+    _stop(call.user, call.job, call.ticket.env if call.ticket else {}, site, log)

@@ -1,0 +1,1 @@
+"""Submitting a job script to Torque or Slurm."""

@@ -1,0 +1,195 @@
+"""Plans a submission: the script that the batch system gets, and the command that hands it over."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from typing import NamedTuple
+
+from osvhpc.batch import hook_request, sizing
+from osvhpc.batch.submit import qsub, sbatch, script, wrapper
+from osvhpc.core import tools
+from osvhpc.core.config import limits, settings
+from osvhpc.core.config.options import SECTIONS, Settings
+from osvhpc.core.errors import OsvhpcError, UsageError
+
+PIPED = "STDIN"
+_PLACES = ("OSVHPC_HOME", "OSVHPC_RUN_DIR", "OSVHPC_SITE_CONFIG")
+_XDG = tuple(f"XDG_{name}_HOME" for name in ("CACHE", "CONFIG", "DATA", "STATE"))
+_ODD = re.compile(r"""[,'"`$&;|<>(){}\[\]*?\\]""")
+_FILES = ("metadata", "disk", "vm_prologue", "vm_epilogue")
+
+
+class Request(NamedTuple):
+    words: qsub.Words
+    name: str
+    text: str
+    head: script.Head
+
+    @property
+    def wants_guests(self) -> bool:
+        return self.words.wants_guests or bool(self.head.vm or self.head.guest)
+
+    @property
+    def options(self) -> list[tuple[str, str]]:
+        """The command line's come last, and so win."""
+        return [*self.head.options, *self.words.options]
+
+    def has(self, letter: str) -> bool:
+        return qsub.last(self.options, letter) is not None
+
+
+class Submission(NamedTuple):
+    command: list[str]
+    """All but the path of the wrapper, which comes last."""
+    wrapper: str
+
+
+def guest_flags(request: Request) -> list[str]:
+    """`--guest` and `--vm` for a job that starts in another folder, with another environment."""
+    lists = [(os.environ.get("OSVHPC_VM", ""), "OSVHPC_VM"), *request.head.vm]
+    if keep := os.environ.get("KEEP_VM_ALIVE"):
+        lists.insert(0, (f"keep_alive={keep}", "KEEP_VM_ALIVE"))
+    lists += [(text, "-vm") for text in request.words.vm]
+    items = [item for text, place in lists for item in settings.anchored(text, place, os.getcwd())]
+    guest = request.words.guest or request.head.guest
+    return [*([f"--guest={guest}"] if guest else []), *(f"--vm={item}" for item in items)]
+
+
+def load(flags: list[str]) -> Settings:
+    pairs = [flag.partition("=")[::2] for flag in flags]
+    return settings.load(dict(pairs).get("--guest"), [text for key, text in pairs if key == "--vm"])
+
+
+def check(request: Request, chosen: Settings) -> None:
+    """Refuses now what would otherwise fail after a wait in the queue."""
+    for key in _FILES:
+        if (path := getattr(chosen.vm, key)) and not os.path.isfile(path):
+            raise UsageError(f"{key}={path} is not a file", "check the path")
+    if os.path.isabs(path := chosen.vm.vcpu_pinning) and not os.path.isfile(path):
+        raise UsageError(f"vcpu_pinning={path} is not a file", "give on, off, auto or a file")
+    for part in qsub.resources(request.options).get("nodes", "").split("+"):
+        try:
+            if (host := part.partition(":")[0]) and not host.isdecimal():
+                limits.require_host(chosen.site, host)
+        except OsvhpcError as error:
+            raise UsageError(error.message, error.hint) from None
+    if chosen.vm.fabric == "tap" and not chosen.site.bridge:
+        raise UsageError("fabric=tap: this site has no bridge for guests", "leave fabric out")
+
+
+def cores_notice(request: Request, chosen: Settings) -> list[str]:
+    """Plans a node of the size asked for, which also refuses a request that cannot fit."""
+    match = re.search(r"ppn=([1-9][0-9]{0,3})\b", qsub.resources(request.options).get("nodes", ""))
+    if not match:
+        return []
+    cores = int(match[1])
+    unpinned = chosen._replace(vm=chosen.vm._replace(vcpu_pinning="off"))
+    guests = sizing.plan(cores, sizing.Hardware(tuple(range(cores)), 0, {}), unpinned, ours=True)
+    theirs, io = len({cpu for guest in guests for cpu in guest.cpus}), len(guests[0].io_cpus)
+    split = f"guests get {theirs}, I/O {io} and the host {cores - theirs - io}"
+    return [f"of {cores} cores on a node, {split}"] if theirs < cores else []
+
+
+def _settings_in_environment() -> dict[str, str]:
+    """A Torque job has none of our environment, yet must run with the settings just checked."""
+    found = {name: os.environ.get(name, "") for name in (*_PLACES, *_XDG)}
+    found |= {name: os.path.abspath(found[name]) for name in _PLACES if found[name]}
+    for key, read in SECTIONS[""].items():
+        if text := os.environ.get(name := f"OSVHPC_{key.upper()}"):
+            value = read(text.strip(), ".")
+            found[name] = value if isinstance(value, str) else text
+    return {name: value for name, value in found.items() if value}
+
+
+def _ticket(task: wrapper.Task, chosen: Settings) -> str:
+    vm = chosen.vm
+    taps, ramdisk = vm.fabric in (None, "tap"), vm.fs_type == "ramdisk"
+    return hook_request.encode(
+        hook_request.Ticket(task.flags or [], task.env, vm.vms_per_node, taps, ramdisk)
+    )
+
+
+def _task(request: Request, flags: list[str] | None) -> wrapper.Task:
+    is_shell = request.has("I") and not request.has("x")
+    shell = (qsub.last(request.options, "S") or "").partition(",")[0].partition("@")[0]
+    return wrapper.Task(
+        name=request.name,
+        script=None if is_shell else request.text,
+        arguments=request.words.operands[1:],
+        shell=shell or None,
+        flags=flags,
+        env=_settings_in_environment(),
+        folder=None,
+    )
+
+
+def for_torque(program: str, request: Request, flags: list[str], chosen: Settings) -> Submission:
+    task = _task(request, flags)
+    other = [qsub.resources(request.options).get("other"), _ticket(task, chosen)]
+    command = [program, *request.words.passed]
+    if not (request.has("d") or request.has("w")) and _ODD.search(here := os.getcwd()):
+        # Torque cuts the folder at a comma, and expands it as a shell would to deliver output.
+        task = task._replace(env=task.env | {"PBS_O_WORKDIR": here})
+        escaped = _ODD.sub(r"\\\g<0>", here)
+        for letter in "oe" if here.isascii() and ":" not in here else "":  # qsub takes no others
+            command += [] if request.has(letter) else [f"-{letter}", f"{escaped}/"]
+    command += ["-l", "other=" + ":".join(filter(None, other))]
+    if request.has("I"):  # qsub sends no script then, but can run one from the home
+        command += ["-x"]
+    return Submission(command, wrapper.render(task, request.head.lines))
+
+
+def _native(request: Request, name: str) -> str | None:
+    """The value of one of Slurm's own long options."""
+    lines = [line for line in request.head.lines if line.startswith(script.SBATCH)]
+    words = [word for line in lines for word in script.split(line)] + request.words.passed
+    found = None
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        flag, equals, value = word.partition("=")
+        found = (value if equals else following) if flag == name else found
+    return found
+
+
+def _excluded(request: Request, chosen: Settings) -> list[str]:
+    if not chosen.site.excluded_hosts:
+        return []
+    nodes = set(os.fsdecode(tools.run(["sinfo", "-hN", "-o", "%N"], "slurm-client")).split())
+    names = [node for node in sorted(nodes) if limits.is_excluded(chosen.site, node)]
+    theirs = _native(request, "--exclude")
+    return ["--exclude=" + ",".join(filter(None, [theirs, *names]))] if names else []
+
+
+def for_slurm(
+    program: str, request: Request, flags: list[str] | None, chosen: Settings
+) -> Submission:
+    # A script with both kinds of directive has already said what it wants of Slurm.
+    is_native = request.head.is_for_slurm
+    options = request.words.options if is_native else request.options
+    task = _task(request, flags)
+    ours = []
+    if flags is not None:
+        comment = [_native(request, "--comment"), _ticket(task, chosen)]
+        ours = [f"--comment={' '.join(filter(None, comment))}", *_excluded(request, chosen)]
+    try:
+        arguments = [*task.arguments, *shlex.split(qsub.last(options, "F") or "")]
+    except ValueError as error:
+        raise UsageError(f"-F: {error}", "write the arguments as in a shell") from None
+    folder = qsub.last(options, "d") or (None if is_native else os.path.expanduser("~"))
+    task = task._replace(
+        arguments=arguments,
+        env=sbatch.variables(options, os.environ) | task.env,
+        folder=folder and os.path.abspath(folder),
+    )
+    theirs = [*sbatch.translate(options), *ours]
+    if request.has("I"):
+        salloc, srun = (tools.find(name, "slurm-client") for name in ("salloc", "srun"))
+        terminal = ["--pty"] if os.isatty(0) else []
+        step = [srun, "--interactive", "--preserve-env", *terminal]
+        command = [salloc, f"--job-name={request.name}", *theirs, *step]
+    else:
+        has_files = is_native and not {*"oej"} & dict(options).keys()
+        files = [] if has_files else sbatch.output_files(options)
+        command = [program, "--parsable", "--ignore-pbs", *files, *theirs]
+    return Submission(command, wrapper.render(task, request.head.lines))

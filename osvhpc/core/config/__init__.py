@@ -1,0 +1,1 @@
+"""Settings: their keys, their readers, their ranking and the site's limits."""

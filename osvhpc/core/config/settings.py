@@ -1,0 +1,165 @@
+"""Settings, ranked: defaults, the site's file, the user's file, the environment, flags."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from osvhpc.core import places
+from osvhpc.core.config import limits
+from osvhpc.core.config.options import (
+    SECTIONS,
+    SPELLINGS,
+    CloudOptions,
+    Limit,
+    Settings,
+    SiteOptions,
+    VmOptions,
+)
+from osvhpc.core.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    from osvhpc.core.config.yamlfile import Node
+
+FORMAT = "1"
+_TOP = ""
+_NEXT_KEY = re.compile(r"(?<!\\),(?=[\s,]*(?:[\w-]+\s*=|$))")  # any other comma is a value's own
+
+
+def _name(section: str, key: str, place: str) -> str:
+    """The one spelling of KEY."""
+    readers, name = SECTIONS[section], key.strip().lower()
+    name = SPELLINGS.get(name, name)
+    if name in readers:
+        return name
+    known = [*readers] if section else [*readers, *filter(None, SECTIONS), "limits", "format"]
+    homes = [each for each in SECTIONS if name in SECTIONS[each]]
+    where = f"it belongs under `{homes[0]}:`" if any(homes) else "it belongs at the top"
+    hint = f"{where} in config.yaml" if homes else suggestion(key, known)
+    raise UsageError(f"{place}: unknown key {key!r}", hint)
+
+
+def _pairs(text: str, place: str) -> Iterator[tuple[str, str]]:
+    for item in filter(str.strip, _NEXT_KEY.split(text)):
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise UsageError(f"{place}: {item!r} has no value", "write KEY=VALUE,KEY=VALUE")
+        yield key, value.replace("\\,", ",")
+
+
+def _lines(key: str, node: Node) -> str:
+    items = node.value if isinstance(node.value, list) else [node]
+    return "\n".join(item.text(key) for item in items)
+
+
+class _Layers:
+    """Collects values; a later one replaces an earlier one."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+        self.limits: list[Limit] = []
+
+    def set(self, section: str, key: str, text: str, place: str, base: str) -> None:
+        """A relative path is taken from BASE."""
+        name = _name(section, key, place)
+        try:
+            self.values[section][name] = SECTIONS[section][name](text.strip(), base)
+        except ValueError as error:
+            raise UsageError(f"{place}: {name} cannot be {text!r}", f"give {error}") from None
+
+    def add_vm_list(self, text: str, place: str, base: str) -> None:
+        for key, value in _pairs(text, place):
+            self.set("vm", key, value, place, base)
+
+    def _add_node(self, section: str, key: str, node: Node, base: str) -> None:
+        if node.value is not None or key.lower() not in SECTIONS[section]:
+            self.set(section, key, _lines(key, node), node.place, base)
+
+    def _add_limit(self, key: str, node: Node, base: str) -> None:
+        name, text = _name("vm", key, node.place), _lines(key, node)
+        try:
+            self.limits += [limits.read(name, text, base)] if text else []
+        except ValueError as error:
+            raise node.fail(f"the limit of {name} cannot be {text!r}", f"give {error}") from None
+
+    def add_file(self, path: str, *, is_site: bool) -> None:
+        if not os.path.exists(path):
+            return
+        from pathlib import Path
+
+        from osvhpc.core.config import (
+            yamlfile,
+        )  # PyYAML is slow to import, and most users have no file
+
+        base = os.path.dirname(os.path.abspath(path))
+        for key, node in yamlfile.read(Path(path)).mapping("the file").items():
+            name = key.lower()
+            if name == "format":
+                if node.text(key) != FORMAT:
+                    raise node.fail(f"format {node.text(key)} is not known", "upgrade osvhpc")
+            elif name in ("cloud", "limits", "site") and not is_site:
+                raise node.fail(f"only the site may set `{name}`", f"see {places.site_settings()}")
+            elif name == "limits":
+                for child_key, child in node.mapping(key).items():
+                    self._add_limit(child_key, child, base)
+            elif name and name in SECTIONS:
+                for child_key, child in node.mapping(key).items():
+                    self._add_node(name, child_key, child, base)
+            else:
+                self._add_node(_TOP, key, node, base)
+
+    def settings(self) -> Settings:
+        return Settings(
+            **self.values[_TOP],
+            vm=VmOptions(**self.values["vm"]),
+            site=SiteOptions(**self.values["site"]),
+            cloud=CloudOptions(**self.values["cloud"]),
+            limits=tuple(self.limits),
+        )
+
+
+def of_site() -> Settings:
+    """The site's file alone, which is all that root may believe."""
+    layers = _Layers()
+    layers.add_file(places.site_settings(), is_site=True)
+    return layers.settings()
+
+
+def load(
+    guest: str | None = None, vm: Iterable[str] = (), cwd: str | None = None, *, held: bool = True
+) -> Settings:
+    """The settings in force, given the `--guest` and `--vm` flags and where they were typed.
+    Those who start no guest need not have them HELD within the site's limits."""
+    layers, base = _Layers(), cwd or "."
+    layers.add_file(places.site_settings(), is_site=True)
+    sites_own = layers.settings().vm
+    layers.add_file(places.user_settings(), is_site=False)
+    for key in SECTIONS[_TOP]:
+        if text := os.environ.get(variable := f"OSVHPC_{key.upper()}"):
+            layers.set(_TOP, key, text, variable, base)
+    layers.add_vm_list(os.environ.get("OSVHPC_VM", ""), "OSVHPC_VM", base)
+    if guest is not None:
+        layers.set(_TOP, "guest", guest, "--guest", base)
+    for text in vm:
+        layers.add_vm_list(text, "--vm", base)
+    found = layers.settings()
+    return limits.apply(found, sites_own, layers.values["vm"].keys()) if held else found
+
+
+def anchored(text: str, place: str, cwd: str) -> list[str]:
+    """The list TEXT as single `KEY=VALUE` items that mean the same in any folder."""
+    items = []
+    for key, value in _pairs(text, place):
+        layers = _Layers()
+        layers.set("vm", key, value, place, cwd)
+        ((name, read),) = layers.values["vm"].items()
+        if isinstance(read, str | tuple):
+            value = read if isinstance(read, str) else ":".join(read)
+        items.append(f"{name}=" + value.strip().replace(",", "\\,"))
+    return items
+
+
+def offline() -> bool:
+    return os.environ.get("OSVHPC_OFFLINE", "").lower() not in ("", "0", "no", "false")

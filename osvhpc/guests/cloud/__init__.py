@@ -1,0 +1,1 @@
+"""Linux guests that boot a cloud image."""

@@ -1,0 +1,1 @@
+"""The built-in Linux guest, and what cloud images share with it."""

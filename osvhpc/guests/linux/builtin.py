@@ -1,0 +1,134 @@
+"""The built-in Linux guest: a distribution's kernel, our runtime as init, and the host's root."""
+
+from __future__ import annotations
+
+import contextlib
+import grp
+import ipaddress
+import os
+import pwd
+import socket
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from osvhpc.composer.boot import linux_boot
+from osvhpc.core.config.values import MIB
+from osvhpc.core.errors import UsageError
+from osvhpc.core.files import is_within
+from osvhpc.guests.linux import host_files, linux_guest
+from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
+from osvhpc.net import addresses
+from osvhpc.packages.kernels import linux_kernels
+from osvhpc.vm import capabilities, qemu
+from osvhpc.vm.spec import MOST_PORTS, DirectBoot, Network, Share
+
+if TYPE_CHECKING:
+    from osvhpc.vm.machine import Machine
+    from plm_osvrest.client import RestClient
+
+SMALLEST_RAM = 128 * MIB
+_ROOT, _SOFTWARE = "/host", "/software"  # where the runtime's boot.c mounts the host's root
+_CACHED = ("/usr", "/opt", "/etc", "/bin", "/sbin", "/lib", "/lib64")
+_GUESTS_OWN = ("/dev", "/proc", "/sys")
+
+
+def _command_line(accel: str) -> Iterator[str]:
+    yield from ("console=ttyS0", "quiet", "panic=-1", "reboot=t", *linux_boot.QUICK_BOOT)
+    yield from ("init_on_alloc=0", "selinux=0", "pci=noacpi,lastbus=0")
+    if accel != "kvm":  # KVM tells the kernel its CPU's speed; else it would measure it, slowly
+        yield "lpj=4000000"
+    # Last, because it keeps words that this kernel does not know from becoming init's arguments.
+    yield f"rdinit={linux_guest.LOADER} -- --library-path {linux_guest.RUNTIME_FOLDER}"
+    yield linux_guest.RUNTIME
+
+
+def _hostname(request: GuestRequest) -> str:
+    return request.place.hostname or socket.gethostname()
+
+
+def _etc_files(hostname: str, *, network: bool) -> Iterator[tuple[str, str]]:
+    """Files that get a line in front. The guest cannot reach the host's directory services."""
+    yield "/etc/hosts", f"127.0.0.1 localhost\n127.0.0.1 {hostname}"
+    with contextlib.suppress(KeyError):
+        yield "/etc/passwd", ":".join(map(str, pwd.getpwuid(os.getuid())))
+    with contextlib.suppress(KeyError):
+        yield "/etc/group", f"{grp.getgrgid(os.getgid()).gr_name}:x:{os.getgid()}:"
+    if network:
+        yield "/etc/resolv.conf", f"nameserver {qemu.RESOLVER}"
+
+
+def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]:
+    cached = [folder for folder in _CACHED if os.path.isdir(folder) and not os.path.islink(folder)]
+    wanted = {path for rank in request.ranks for path in (rank.cwd, rank.env.get("HOME", "/"))}
+    working = sorted({os.path.realpath(path) for path in (*wanted, *request.settings.vm.share)})
+    working = [p for p in working if os.path.isdir(p) and is_within(p, cached) and p not in cached]
+    # A working folder among the software is reached through the first mount all the same.
+    yield from ((_ROOT + folder, _SOFTWARE + folder) for folder in working)
+    yield from ((_SOFTWARE + folder, _ROOT + folder) for folder in cached)
+    yield from ((folder, _ROOT + folder) for folder in _GUESTS_OWN)
+    for path, lines in _etc_files(_hostname(request), network=network):
+        real, copy = Path(path).resolve(), request.folder.resolve() / Path(path).name
+        with contextlib.suppress(FileNotFoundError):
+            theirs = real.read_bytes()
+            if not set(os.fsencode(lines).splitlines()) <= set(theirs.splitlines()):
+                copy.write_bytes(os.fsencode(f"{lines}\n") + theirs)
+                yield f"{_SOFTWARE}{copy}", f"{_ROOT}{real}"
+
+
+class _BuiltinLife(linux_guest.LinuxLife):
+    def __init__(self, request: GuestRequest, way: str) -> None:
+        super().__init__(request)
+        # FUSE leaves every check of access to the host by itself.
+        self.host_rights, self.has_file_proxy = way == "9p", way == "fuse"
+
+    async def set_up(self, client: RestClient, machine: Machine) -> None:
+        await super().set_up(client, machine)
+        network = linux_guest.has_network(self.request)
+        pairs = _binds(self.request, network=network)
+        fields: list[Field] = [("bind", path) for pair in pairs for path in pair]
+        if self.has_file_proxy:
+            fields.append(("file_port", await host_files.start_proxy(machine)))
+        else:
+            fields.append(("folder", str(self.request.folder.resolve())))
+        if network:
+            own = ipaddress.IPv4Interface((qemu.ADDRESS, qemu.PREFIX))
+            numbers = (own.ip, own.netmask, ipaddress.IPv4Address(qemu.GATEWAY))
+            fields.append(("network", " ".join(str(int(number)) for number in numbers)))
+        if number := self.request.place.number:
+            fields.append(("network", f"{addresses.BASE + number} {addresses.MASK_BITS} 0"))
+        await client.json("POST", "/os/hostname", [("name", _hostname(self.request))])
+        await client.json("POST", "/setup", body=fields)
+
+
+def prepare(request: GuestRequest) -> GuestPlan:
+    if request.machine.ram < SMALLEST_RAM:
+        raise UsageError(
+            "a Linux guest needs more memory", f"give ram={SMALLEST_RAM // MIB}M or more"
+        )
+    kernel, way = host_files.for_builtin(request)
+    life = _BuiltinLife(request, way)
+    network = linux_guest.has_network(request)
+    adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
+    drivers = (*linux_kernels.VIRTIO, *host_files.DRIVERS[way], *adapters)
+    machine = replace(
+        linux_guest.machine(request),
+        boot=DirectBoot(
+            linux_boot.kernel_file(kernel, pvh=capabilities.of(request.machine.qemu).pvh),
+            " ".join(_command_line(request.machine.accel)),
+            linux_boot.initramfs(kernel, drivers, linux_guest.runtime_files()),
+        ),
+        shares=(Share("host", "/"), Share("software", "/")) if way == "9p" else (),
+        ports=min(request.machine.ports + life.has_file_proxy, MOST_PORTS),
+        network=Network(outbound=True) if network else None,
+    )
+    ranks = linux_guest.ranks(request, host_rights=life.host_rights)
+    return GuestPlan(
+        f"Linux {kernel.version}",
+        machine,
+        ranks,
+        life,
+        serves_all=True,
+        boots_harmlessly=not request.settings.vm.vm_prologue,
+    )

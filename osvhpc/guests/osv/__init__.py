@@ -1,0 +1,1 @@
+"""OSv guests, with the host's software or a composed image."""

@@ -1,0 +1,64 @@
+"""Composes bootable OSv images: the composer's work, with the kernel and our runtime."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from osvhpc.composer.image import contents, image_writer
+from osvhpc.composer.image.contents import Contents
+from osvhpc.composer.image.image_writer import Plan, Wishes
+from osvhpc.core import cache
+from osvhpc.core.config.options import Settings
+from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.core.programs import find_program
+from osvhpc.guests import mpi
+from osvhpc.guests.osv import osv_guest
+from osvhpc.packages.kernels import osv_kernels
+from osvhpc.packages.kernels.osv_kernels import Kernel
+from osvhpc.packages.mpm.manifest import Notify
+
+
+def _kernel(name: str | None) -> Kernel:
+    if not (kernel := osv_kernels.choose(name)):
+        raise OsvhpcError("there is no OSv kernel", osv_kernels.GET_ONE)
+    return kernel
+
+
+def _plan(found: Contents, wishes: Wishes, kernel: Kernel, notify: Notify) -> Plan:
+    for package in found.resolution.packages:
+        if package.release and not kernel.version.startswith(package.release):
+            notify(f"{package.name} is of release {package.release}, the kernel {kernel.version}")
+    linked = any("/libopen-pal" in path for path in found.tree)
+    defaults = mpi.ALONE if linked else {}
+    runtime = osv_guest.build_runtime(kernel)
+    return image_writer.plan(found, replace(wishes, defaults=defaults), kernel, runtime, notify)
+
+
+def plan(subject: str, output: Path, wishes: Wishes, kernel: str | None, notify: Notify) -> Plan:
+    """SUBJECT is a folder or a program."""
+    if os.path.exists(output) and not os.path.isfile(output):
+        raise UsageError(f"{output} is not a file", "give the image's own name to -o")
+    chosen = _kernel(kernel)
+    if os.path.isdir(subject):
+        found = contents.of_folder(Path(subject), output, notify)
+    else:
+        is_library = os.path.isfile(subject) and ".so" in os.path.basename(subject)
+        program = os.path.realpath(subject) if is_library else find_program(subject, also_here=True)
+        if program == os.path.realpath(output):
+            raise UsageError(f"the image would replace {subject}", "give another name to -o")
+        found = contents.of_program(program, os.path.basename(subject), notify)
+    return _plan(found, wishes, chosen, notify)
+
+
+def cached(requirements: list[str], settings: Settings, notify: Notify) -> Path:
+    """An image of stored packages, for a job."""
+    found = contents.of_packages(requirements, notify)
+    planned = _plan(found, Wishes(), _kernel(settings.kernel), notify)
+    return cache.cached(
+        "images",
+        planned,
+        lambda path: image_writer.write_to(planned, path, "raw"),
+        settings.cache_size,
+    )

@@ -1,0 +1,82 @@
+"""Where stand-ins come to their agent, and are gathered into launches."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from osvhpc.core.errors import OsvhpcError, from_os_error
+from osvhpc.job.agent.proxies import Members, receive
+
+
+def explain(error: BaseException) -> OsvhpcError:
+    if isinstance(error, OsvhpcError):
+        return error
+    if isinstance(error, OSError):
+        return from_os_error(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return OsvhpcError(
+        f"the agent on {socket.gethostname()} failed: {error!r} "
+        f"({os.path.basename(place.filename)}:{place.lineno})",
+        "this is a fault in osvhpc; please report it",
+    )
+
+
+async def attend(members: Members, work: Coroutine[Any, Any, None]) -> None:
+    """Does WORK for as long as anyone waits for it, and tells them how it went."""
+    task, deserted = asyncio.create_task(work), asyncio.create_task(members.deserted.wait())
+    try:
+        await asyncio.wait([task, deserted], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        deserted.cancel()
+        await asyncio.wait([task])
+    if not task.cancelled() and (error := task.exception()):
+        await members.fail(explain(error))
+    elif not task.cancelled():
+        members.dismiss()
+
+
+class Door:
+    """ON_LAUNCH is called at each launch's first rank, and ON_OTHER with any other message."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        on_launch: Callable[[Members], None],
+        on_other: Callable[[socket.socket, tuple[Any, ...]], None] = lambda line, _: line.close(),
+    ) -> None:
+        self._listener, self._on_launch, self._on_other = listener, on_launch, on_other
+        self._gathering: dict[str, Members] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(listener, self._accept)
+
+    def _accept(self) -> None:
+        line, _ = self._listener.accept()
+        line.setblocking(False)
+        self._tasks.add(task := asyncio.create_task(self._greet(line)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _greet(self, line: socket.socket) -> None:
+        match await receive(line):
+            case ("rank", key, greeting):
+                members = self._gathering.get(key)
+                if is_new := not members or members.deserted.is_set():
+                    members = self._gathering[key] = Members()
+                assert members
+                members.add(line, greeting)
+                if members.complete.is_set():  # the same ranks may come again, for another program
+                    del self._gathering[key]
+                if is_new:
+                    self._on_launch(members)
+            case message:
+                self._on_other(line, message)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener)
+        self._listener.close()

@@ -1,0 +1,83 @@
+"""Starts an MPI launcher's daemon for one of this node's guests, as ssh would on a host."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pwd
+import signal
+
+from osvhpc.core.processes import die_with_parent
+from osvhpc.core.tasks import in_thread
+from osvhpc.guests import toolchain
+from osvhpc.job.agent.node import Node
+from osvhpc.job.protocol import rendezvous
+from osvhpc.net import messages
+from osvhpc.net.connections import Line, LineError
+from plm_osvrest.launch_agent import DaemonEnd, DaemonOutput, StartDaemon
+
+RENAMER, HOSTNAME = "OSVHPC_RENAMER", "OSVHPC_HOSTNAME"
+_OWN = ("OSVHPC_RUN_DIR", "TMPDIR", "SLURMD_NODENAME", "SLURM_NODEID", "PBS_NODENUM", "HOSTNAME")
+"""These describe a node, so the caller's do not hold here."""
+
+
+async def _environment(node: Node, host: str, given: dict[str, str]) -> dict[str, str]:
+    env = {name: value for name, value in given.items() if name != rendezvous.IN_GUEST}
+    env |= {name: os.environ[name] for name in _OWN if name in os.environ}
+    if not os.path.isdir(env.get("TMPDIR", "/")):
+        del env["TMPDIR"]
+    for name in ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"):
+        env[name] = str(node.context.folder)  # so that a killed daemon leaves nothing
+    for slot in node.slots:
+        if slot.name == host:
+            # Open MPI takes daemons with one host name for one node's.
+            renamer = await in_thread(lambda: toolchain.build("host", ("-shared", "-fPIC")))
+            env |= {rendezvous.IN_GUEST: host, HOSTNAME: host, RENAMER: str(renamer)}
+    return env
+
+
+def _shell() -> str:
+    """Open MPI writes the command for the user's login shell."""
+    with contextlib.suppress(KeyError):
+        if os.path.basename(shell := pwd.getpwuid(os.getuid()).pw_shell) in ("csh", "tcsh"):
+            return shell
+    return "/bin/sh"
+
+
+async def _forward(output: asyncio.StreamReader, line: Line) -> None:
+    while data := await output.read(1 << 16):
+        await messages.send(line, DaemonOutput(os.fsdecode(data)))
+
+
+async def serve(node: Node, line: Line, request: StartDaemon) -> None:
+    line.break_on_silence()
+    arm = die_with_parent()
+
+    def set_apart() -> None:
+        os.setpgrp()  # a daemon signals its ranks' whole group, which may be its own
+        arm()
+
+    process = await asyncio.create_subprocess_exec(
+        *(_shell(), "-c", request.command),
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=await _environment(node, request.host, request.env),
+        cwd=request.cwd if os.path.isdir(request.cwd) else None,
+        preexec_fn=set_apart,
+    )
+    assert process.stdout
+    forwarding = asyncio.create_task(_forward(process.stdout, line))
+    hung_up = asyncio.create_task(line.read(1))
+    try:
+        await asyncio.wait([forwarding, hung_up], return_when=asyncio.FIRST_COMPLETED)
+        if not hung_up.done():
+            await messages.send(line, DaemonEnd(await process.wait()))
+    finally:
+        for task in (forwarding, hung_up):
+            task.cancel()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)  # Open MPI may put the daemon in a subshell
+        with contextlib.suppress(LineError, asyncio.CancelledError):
+            await asyncio.gather(forwarding, hung_up, return_exceptions=True)

@@ -1,0 +1,197 @@
+"""The agent of a job that has a script. Its guests boot once, and serve every launch."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from osvhpc.core import processes
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import together
+from osvhpc.guests import choose
+from osvhpc.job.agent import health, launch, placement, services
+from osvhpc.job.agent.acceptor import Door, attend, explain
+from osvhpc.job.agent.booting import Booter
+from osvhpc.job.agent.context import Context
+from osvhpc.job.agent.node import Node
+from osvhpc.job.agent.proxies import Members
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob
+from osvhpc.job.snapshot import restoring
+from osvhpc.job.state.ledger import Ledger
+from osvhpc.job.state.run_folders import Workplace
+from osvhpc.net import messages
+from osvhpc.net.connections import Line
+
+_LEADER_SECONDS = 600
+_FAREWELL_SECONDS = 3
+
+
+class _Agent:
+    def __init__(self, site: placement.Site, workplace: Workplace) -> None:
+        job, self.site, self.workplace = site.job, site, workplace
+        tcp = job.system != "local" or len(job.hosts or ()) > 1
+        context = Context(site.name, job, site.ledger, site.settings, workplace.folder)
+        serve = partial(services.serve, {**services.OF_EVERY_AGENT, LeadJob: self._be_led})
+        self.node = Node(context, workplace, serve, tcp=tcp, script=site.script)
+        self.node.in_background(health.watch(self.node))
+        self.notices: list[str] = []
+        self.over = asyncio.Event()
+        self.led = asyncio.Event()
+        self.launches: dict[Members, asyncio.Task[None]] = {}
+        self.booting = asyncio.create_task(self._boot())
+
+    async def _boot(self) -> None:
+        node, warn = self.node, self.notices.append
+        node.open_slots(placement.plan(node.context, self.workplace, warn))
+        # With the host's software, each mpirun gives the reasons for its own kind of guest.
+        notify = warn if choose.has_own_system(node.settings) else lambda _: None
+        if node.settings.vm.restore:
+            await together(restoring.restore(node, slot, notify) for slot in node.slots)
+        elif node.slots:
+            seating = dict.fromkeys(node.slots, (self.site.script,))
+            async with Booter(node, seating, None, notify, warn, idle=True).ready():
+                pass
+
+    async def _unless_failed(self, work: Coroutine[Any, Any, Any]) -> None:
+        async def failure() -> None:
+            raise await self.node.first_failure()
+
+        tasks = [asyncio.create_task(failure()), asyncio.create_task(work)]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _be_led(self, node: Node, line: Line, _: LeadJob) -> None:
+        """The agent lasts as long as this line."""
+        self.led.set()
+        line.break_on_silence()
+        order = asyncio.create_task(messages.receive(line, Finish))
+
+        async def report() -> None:
+            await self.booting
+            guests = [(slot.number, slot.name, slot.provision.shape.slots) for slot in node.slots]
+            await messages.send(line, Booted(guests, self.notices))
+            self.notices.clear()
+            await asyncio.shield(order)
+
+        try:
+            order.add_done_callback(lambda _: self.booting.cancel())
+            await self._unless_failed(report())
+            await node.vacate(orderly=True)
+            await messages.send(line, Finished(self.notices))
+        except Exception as error:
+            await line.send_error(explain(error))
+        finally:
+            order.cancel()
+            self.over.set()
+            await asyncio.Future()  # the line closes once all is cleaned up
+
+    async def _run_launch(self, members: Members) -> None:
+        await members.gather()
+        await asyncio.shield(self.booting)
+        await launch.run(self.node, members)
+
+    def on_launch(self, members: Members) -> None:
+        self.launches[members] = asyncio.create_task(attend(members, self._run_launch(members)))
+        self.launches[members].add_done_callback(lambda _: self.launches.pop(members))
+
+    def on_other(self, line: socket.socket, message: tuple[Any, ...]) -> None:
+        """Those who end the agent keep their line, and see it close when the agent is gone."""
+        with contextlib.suppress(OSError):
+            if message == ("offer", self.site.fingerprint()) and not self.led.is_set():
+                self.node.announce()
+                line.send(rendezvous.pack("accepted"))
+            elif message:
+                line.detach()
+                self.node.fail(OsvhpcError(f"the agent on {self.node.name} was told to stop"))
+                self.over.set()
+
+    async def run(self) -> None:
+        def give_up() -> None:
+            if not self.led.is_set():
+                self.over.set()
+
+        def on_signal(number: int) -> None:
+            self.node.fail(OsvhpcError(f"the agent on {self.node.name} got signal {number}"))
+            asyncio.get_running_loop().call_later(0.1, self.over.set)
+
+        loop = asyncio.get_running_loop()
+        loop.call_later(_LEADER_SECONDS, give_up)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            loop.add_signal_handler(number, on_signal, number)
+        # What a terminal or a batch system sends to the whole job is for the script and its ranks.
+        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+            loop.add_signal_handler(number, lambda: None)
+        await self.over.wait()
+        tasks = [self.booting, *self.launches.values()]
+        await asyncio.gather(*[task for task in tasks if task.cancel()], return_exceptions=True)
+        await self.node.vacate(orderly=False)
+
+
+async def _serve(site: placement.Site, listener: socket.socket, workplace: Workplace) -> None:
+    agent = _Agent(site, workplace)
+    Door(listener, agent.on_launch, agent.on_other)
+    try:
+        await agent.run()
+    finally:
+        # A launcher's daemon that has lost its link would wait for a long time.
+        for pid in processes.descendants(os.getpid()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        workplace.close()
+        os._exit(0)
+
+
+def serve(site: placement.Site) -> None:
+    """Becomes the node's agent, unless a prologue has started one with the same plan."""
+    key = rendezvous.job_key(site.job.id)
+    while True:
+        line, listener = rendezvous.knock(key, stay=True)
+        assert line
+        with line:
+            if listener:
+                break
+            line.sendall(rendezvous.pack("offer", site.fingerprint()))
+            if rendezvous.receive(line)[0]:
+                return
+    processes.adopt_orphans()
+    workplace = Workplace()
+    workplace.reclaim_later(Path(rendezvous.door(key)))
+    asyncio.run(_serve(site, listener, workplace))
+
+
+def stop(job: str) -> bool:
+    """Ends this node's agent for JOB, and says whether there was one."""
+    line, _ = rendezvous.knock(rendezvous.job_key(job), stay=False)
+    if line:
+        with line, contextlib.suppress(OSError):
+            line.settimeout(10 * _FAREWELL_SECONDS)
+            line.sendall(rendezvous.pack("stop"))
+            line.recv(1)
+    return bool(line)
+
+
+def main(folder: Path, not_on: str) -> None:
+    try:
+        book = Ledger(folder)
+        job = book.job()
+        name = placement.own_name([host for host, _ in job.hosts or ()])
+        if name and name != not_on:
+            placement.take_environment(job)
+            serve(placement.Site(name, job, book))
+    except Exception as error:
+        sys.stderr.write(explain(error).render())
+        sys.exit(OsvhpcError.status)

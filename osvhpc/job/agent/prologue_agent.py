@@ -1,0 +1,33 @@
+"""Starts a node's agent from a prologue, before the job's script has a leader."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+from osvhpc.core import processes
+from osvhpc.core.errors import UsageError
+from osvhpc.guests import choose
+from osvhpc.job.agent import persistent, placement
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.state.ledger import Job, Ledger
+
+
+def start(job: Job) -> None:
+    """An image's guests need the script's folder and variables, so they wait for the script."""
+    name = placement.own_name([host for host, _ in job.hosts or ()])
+    if not name:
+        raise UsageError("this node is not among --nodes", "list all the job's nodes")
+    site = placement.Site(name, job, Ledger.of(job.id))
+    running, _ = rendezvous.knock(rendezvous.job_key(job.id), stay=False)
+    if running or choose.has_own_system(site.settings):
+        return
+    site.ledger.create()
+    if os.fork():
+        return
+    try:
+        processes.detach()
+        logging.disable()
+        persistent.serve(site)
+    finally:
+        os._exit(0)

@@ -1,0 +1,222 @@
+"""Leads a job that has a script: starts its agents, runs the script, and ends all at a fault."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+
+from osvhpc.batch import allocation
+from osvhpc.batch.allocation import Allocation
+from osvhpc.core import processes
+from osvhpc.core.config import settings
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import together
+from osvhpc.guests import choose
+from osvhpc.job.agent import placement
+from osvhpc.job.leader.script import Script
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob
+from osvhpc.job.snapshot import coordinator
+from osvhpc.job.state import ledger
+from osvhpc.job.state.ledger import Job
+from osvhpc.net import connections, messages
+
+_POLL_SECONDS = 0.02
+_LAST_LOOK_SECONDS = 2
+_FAREWELL_SECONDS = 5
+
+
+def describe(
+    given: Allocation, command: Sequence[str], name: str | None, guest: str | None, vm: list[str]
+) -> Job:
+    return Job(
+        id=given.id or ledger.new_id(),
+        name=name or os.path.basename(command[0]),
+        user=ledger.user(),
+        command=list(command),
+        cwd=os.getcwd(),
+        started=time.time(),
+        system=given.system,
+        hosts=[(host.name, host.slots) for host in given.hosts],
+        guest=guest,
+        vm=vm,
+        env=placement.kept_environment(os.environ),
+    )
+
+
+class Leader:
+    def __init__(self, given: Allocation, job: Job, notify: Callable[[str], None]) -> None:
+        self.allocation, self.notify = given, notify
+        self.settings = settings.load(job.guest, job.vm or (), job.cwd)
+        placement.working_hosts(job, self.settings)
+        self.job, self.ledger = ledger.claim(job)
+        self.hosts = [host.name for host in given.hosts]
+        self.starters: list[subprocess.Popen[bytes]] = []
+        self.output = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
+        self.lines: dict[str, connections.Line] = {}
+        self.script: Script | None = None
+        self._shown: set[str] = set()
+
+    def _start_agents(self) -> None:
+        here = placement.own_name(self.hosts) or ""
+        words = [sys.executable, rendezvous.ENTRY, "node", str(self.ledger.folder)]
+        others = [host for host in self.hosts if host != here]
+        commands = allocation.start_commands(self.allocation, others, [*words, here or "-"])
+        for command in [*commands, *([[*words, "-"]] if here else [])]:
+            self.starters.append(
+                subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self.output,
+                    stderr=self.output,
+                    preexec_fn=os.setpgrp,  # Ctrl-C is for the script
+                )
+            )
+
+    async def _find_agents(self) -> dict[str, connections.Address]:
+        limit, began = self.settings.boot_timeout, time.monotonic()
+        remote = self.starters[:-1] or self.starters
+        while missing := set(self.hosts) - (found := self.ledger.agents()).keys():
+            waited = time.monotonic() - began
+            statuses = [each.poll() for each in self.starters]
+            if any(statuses) or None not in [each.poll() for each in remote]:
+                limit = min(limit, waited + _LAST_LOOK_SECONDS)
+            if waited > limit:
+                self.output.seek(0)
+                said = self.output.read().decode(errors="replace").strip()[-500:]
+                raise OsvhpcError(
+                    f"no agent started on {', '.join(sorted(missing)[:8])}"
+                    + (said and f": {said}"),
+                    "every node must see your home and this installation of osvhpc",
+                )
+            await asyncio.sleep(_POLL_SECONDS + waited / 20)
+        return found
+
+    def _show(self, notices: list[str]) -> None:
+        for notice in notices:
+            if notice not in self._shown:
+                self._shown.add(notice)
+                self.notify(notice)
+
+    async def _await_boot(
+        self, host: str, address: connections.Address
+    ) -> list[tuple[int, str, int]]:
+        self.lines[host] = line = await messages.call(address, LeadJob())
+        line.break_on_silence()
+        booted = await messages.receive(line, Booted)
+        self._show(booted.notices)
+        return booted.guests
+
+    async def _hear_last(self, host: str) -> None:
+        """An agent speaks again only to report a fault, or to answer the order to finish."""
+        try:
+            self._show((await messages.receive(self.lines[host], Finished)).notices)
+        except OsvhpcError:
+            if any(guest.node == host for guest in self.ledger.guests()):
+                raise
+            self.notify(f"{host} is lost; it had no guests, so the job goes on")
+
+    async def _run_script(self) -> int:
+        self.script = Script(self.ledger, self.job, self.settings)
+        checkpoints = asyncio.create_task(self._checkpoint_at_intervals())
+        try:
+            status = await self.script.wait()
+        finally:
+            checkpoints.cancel()
+        for line in self.lines.values():
+            with contextlib.suppress(connections.LineError):  # which _hear_last reports
+                await messages.send(line, Finish())
+        return status
+
+    async def _checkpoint_at_intervals(self) -> None:
+        while seconds := choose.has_own_system(self.settings) and self.settings.vm.checkpoint:
+            await asyncio.sleep(seconds)
+            try:
+                await coordinator.save(self.ledger, "checkpoint")
+            except (OsvhpcError, OSError) as error:
+                self._show([f"a checkpoint failed: {error}"])
+
+    async def _lead(self) -> int:
+        self._start_agents()
+        agents = await self._find_agents()
+        booted = await together(self._await_boot(host, agents[host]) for host in self.hosts)
+        self.ledger.write_roster([guest for node in booted for guest in node])
+        hearing = map(self._hear_last, self.hosts)
+        status, *_ = await together([self._run_script(), *hearing])
+        assert isinstance(status, int)
+        return status
+
+    async def _clean_up(self) -> None:
+        """Agents end their guests when their lines close, and then close their own ends."""
+        if self.script:
+            await self.script.end()
+
+        async def see_off(line: connections.Line) -> None:
+            with line, contextlib.suppress(OSError, OsvhpcError):
+                line.socket.shutdown(1)
+                while True:
+                    await line.read(1)
+
+        waits = [asyncio.create_task(see_off(line)) for line in self.lines.values()]
+        if waits:
+            await asyncio.wait(waits, timeout=_FAREWELL_SECONDS)
+        for starter in self.starters:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                starter.wait(1 if len(self.lines) == len(self.hosts) else 0)
+            starter.terminate()
+        deadline = time.monotonic() + _LAST_LOOK_SECONDS
+        for starter in self.starters:
+            try:
+                starter.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:  # srun waits for a node that it cannot reach
+                os.killpg(starter.pid, signal.SIGKILL)
+        for part in ("disks", "keys"):
+            shutil.rmtree(self.ledger.folder / part, ignore_errors=True)
+
+    async def run(self) -> int:
+        """The script's exit status."""
+        processes.adopt_orphans()
+        leading, status = asyncio.create_task(self._lead()), OsvhpcError.status
+
+        def on_signal(number: int) -> None:
+            nonlocal status
+            if self.script:
+                self.script.signal(number)
+            elif number not in (signal.SIGUSR1, signal.SIGUSR2):
+                status = 128 + number
+                leading.cancel()
+
+        def reap() -> None:
+            processes.reap_orphans(
+                [*self.starters, *([self.script.process] if self.script else [])]
+            )
+
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, reap)
+        for number in Script.PASSED_ON:
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                status = await leading
+        except OsvhpcError as error:
+            self.ledger.log("leader", "failure", message=error.message)
+            raise
+        finally:
+            await self._clean_up()
+            self.ledger.log("leader", "job-end", status=status)
+            ledger.trim()
+        return status
+
+
+def run(given: Allocation, job: Job, notify: Callable[[str], None]) -> int:
+    leader = Leader(given, job, notify)
+    if leader.settings.vm.checkpoint and not choose.has_own_system(leader.settings):
+        notify("checkpoint is ignored: it needs a script that runs in a Linux image")
+    return asyncio.run(leader.run())

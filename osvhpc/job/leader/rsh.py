@@ -1,0 +1,57 @@
+"""The command that a job's launchers run in place of ssh."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+from pathlib import Path
+
+from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.state.ledger import Ledger
+from osvhpc.net import connections
+from plm_osvrest.launch_agent import start_daemon
+
+
+def _agent_of(book: Ledger, host: str) -> connections.Address:
+    for number, (name, _) in book.roster().items():
+        if name == host and (found := book.locate(number)):
+            return found.agent
+    for node, address in book.agents().items():
+        if connections.same_host(node, host):
+            return address
+    raise OsvhpcError(
+        f"{host} is not one of the job's nodes or guests", "leave out mpirun's list of hosts"
+    )
+
+
+def _is_uncaught_hydra(command: str) -> bool:
+    """One that a script named by its path, or put on PATH itself, with no stand-in in its words."""
+    if "hydra_pmi_proxy" not in command:
+        return False
+    words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
+    return b"osvhpc\0exec\0" not in words and os.fsencode(rendezvous.ENTRY) not in words
+
+
+def main(arguments: list[str]) -> None:
+    (folder, *words), launcher = arguments, os.getppid()
+    while words[0].startswith("-"):  # options for ssh
+        words.pop(0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # mpirun ends its daemons itself
+    try:
+        agent = _agent_of(Ledger(Path(folder)), words[0])
+        command = " ".join(words[1:])
+        if _is_uncaught_hydra(command):
+            raise UsageError(
+                f"this mpiexec of MPICH's would run its ranks outside the guests, on {words[0]}",
+                "start it with `osvhpc mpirun`; OSVHPC_MPIRUN can name it",
+            )
+        sys.exit(
+            asyncio.run(start_daemon(agent, words[0], command, lambda data: os.write(2, data)))
+        )
+    except OsvhpcError as error:
+        if os.getppid() == launcher:  # or mpirun has ended, and the job with it
+            sys.stderr.write(error.render())
+        sys.exit(error.status)

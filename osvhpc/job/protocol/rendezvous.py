@@ -1,0 +1,139 @@
+"""How a node's stand-ins find their agent. If there is none, the first to come starts it."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import marshal
+import os
+import socket
+import struct
+import sys
+import zlib
+
+from osvhpc.core import places
+
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "entry.py")
+LENGTH = struct.Struct("<I")
+SUFFIX = ".door"
+_BACKLOG = 4096  # the kernel may allow less
+
+JOB = "OSVHPC_JOB"
+"""The id of the `osvhpc job run` that a process is part of."""
+# How `osvhpc mpirun` reaches its stand-ins. Open MPI passes OMPI_* variables to every node.
+AGENTS = ("OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent")  # Open MPI 4 and 5
+PRIVATE_PREFIX = "OMPI_OSVHPC_"
+GUEST_FLAG = f"{PRIVATE_PREFIX}GUEST"
+VM_FLAG = f"{PRIVATE_PREFIX}VM"
+SETTING_PREFIX = f"{PRIVATE_PREFIX}SET_"
+CWD = f"{PRIVATE_PREFIX}CWD"
+LAUNCH = f"{PRIVATE_PREFIX}LAUNCH"
+"""The id of a lone mpirun."""
+IN_GUEST = f"{PRIVATE_PREFIX}IN_GUEST"
+"""The guest that a launcher's daemon stands for."""
+
+
+def fork_agent(python: str = sys.executable, entry: str = ENTRY) -> dict[str, str]:
+    """The variables that make Open MPI start each rank through a stand-in."""
+    if " " not in python + entry:
+        return dict.fromkeys(AGENTS, f"{python} -I -S {entry} rank")
+    # Open MPI splits the command at spaces; `env -S` takes a variable as one word.
+    names = (f"{PRIVATE_PREFIX}PYTHON", f"{PRIVATE_PREFIX}ENTRY")
+    command = rf"/usr/bin/env -S${{{names[0]}}}\_-I\_-S\_${{{names[1]}}}\_rank"
+    return {**dict.fromkeys(AGENTS, command), names[0]: python, names[1]: entry}
+
+
+def pack(*message: object) -> bytes:
+    """Both ends are one user's processes of one Python, so marshal serves, and costs no import."""
+    data = marshal.dumps(message)  # type: ignore[arg-type]
+    return LENGTH.pack(len(data)) + data
+
+
+def receive(line: socket.socket) -> tuple[tuple[object, ...], list[int]]:
+    """The next message and the descriptors sent with it; an empty one if the agent is gone."""
+    try:
+        head, fds, _, _ = socket.recv_fds(line, LENGTH.size, 2, socket.MSG_WAITALL)
+        return marshal.loads(line.recv(LENGTH.unpack(head)[0], socket.MSG_WAITALL)), fds
+    except (ConnectionError, struct.error, EOFError):
+        return (), []
+
+
+def job_key(job: str) -> str:
+    return f"job {job}"
+
+
+def door(key: str) -> str:
+    text = os.fsencode(f"{socket.gethostname()} {key}")
+    name = f"{zlib.crc32(text):08x}{zlib.crc32(text[::-1]):08x}{SUFFIX}"
+    return os.path.join(places.running(), name)
+
+
+def has_listener(connection: socket.socket, address: str) -> bool:
+    """Starts to connect, and never waits. Callers hold the folder's lock, which a starting agent
+    needs before it accepts anyone, so waiting for room in its queue would never end."""
+    connection.setblocking(False)
+    error = connection.connect_ex(address)
+    connection.setblocking(True)
+    return error in (0, errno.EAGAIN)
+
+
+def knock(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket | None]:
+    """A line to KEY's agent. If it has none and the caller will STAY, also a listener for one."""
+    running, name = os.path.split(door(key))
+    folder = os.open(running, os.O_RDONLY | os.O_DIRECTORY)
+    address = f"/proc/self/fd/{folder}/{name}"  # a socket's own path may have only 107 bytes
+    line = socket.socket(socket.AF_UNIX)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        if has_listener(line, address):
+            fcntl.flock(folder, fcntl.LOCK_UN)
+            line.connect_ex(address)  # waits if the queue was full; RHEL 8's holds only 128
+            return line, None
+        if not stay:
+            line.close()
+            return None, None
+        if os.path.lexists(address):
+            os.unlink(address)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(address)
+        listener.listen(_BACKLOG)
+        line.connect(address)
+        return line, listener
+    finally:
+        os.close(folder)
+
+
+def _fork_agent(listener: socket.socket, serve: Callable[[], object]) -> None:
+    """It gets a session of its own, for launchers signal a rank's whole process group. It must
+    hold none of the rank's descriptors, or the launcher would wait for it."""
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+        return
+    try:
+        os.setsid()
+        if not os.fork():
+            os.dup2(listener.fileno(), 0)
+            os.set_inheritable(0, True)
+            nowhere = os.open(os.devnull, os.O_RDWR)
+            os.dup2(nowhere, 1)
+            os.dup2(nowhere, 2)
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+            os.environ.pop("LD_PRELOAD", None)
+            serve()
+    finally:
+        os._exit(0)
+
+
+def join(key: str, serve: Callable[[], object] | None = None) -> socket.socket:
+    """A line to the agent for KEY. A new one is a child that calls SERVE, or else a new Python."""
+    line, listener = knock(key, stay=True)
+    if listener:
+        words = [sys.executable, ENTRY, "agent", door(key)]
+        with listener:
+            _fork_agent(listener, serve or (lambda: os.execv(sys.executable, words)))
+    assert line
+    return line

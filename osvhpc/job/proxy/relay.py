@@ -1,0 +1,181 @@
+"""The stand-in's main loop: a rank's calls come in; replies, readiness and signals go out."""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import os
+import select
+import signal
+import socket
+import struct
+
+from osvhpc.core import scheduler_slice
+from osvhpc.job.proxy import host_calls
+from osvhpc.job.proxy.host_calls import Call
+from osvhpc.runtime.abi import wire
+
+_CANCEL_SIGNAL = signal.SIGRTMAX
+# The guest raises SIGPIPE itself. Stops from the terminal must stop the stand-in, like any job.
+_NOT_FORWARDED = {_CANCEL_SIGNAL, signal.SIGPIPE, signal.SIGTTIN, signal.SIGTTOU}
+_RETRY_MILLISECONDS = 10
+_FINAL = select.POLLHUP | select.POLLERR | select.POLLNVAL
+
+
+def _signal_descriptor() -> int:
+    """From now on, signals sent to the stand-in are read from the returned descriptor."""
+    forwarded = set(range(1, 65)) - _NOT_FORWARDED - {32, 33}
+    signal.signal(_CANCEL_SIGNAL, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, forwarded)
+    mask = struct.pack("Q120x", sum(1 << number - 1 for number in forwarded))
+    fd: int = host_calls.libc.signalfd(-1, mask, os.O_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+class Relay:
+    def __init__(self, channel: socket.socket, box: memoryview | None = None) -> None:
+        self._channel, self._box = channel, box
+        self._boxed = (0, b"")  # the tag and the messages that are in the box
+        self._changes = 0
+        self._signals = _signal_descriptor()
+        self._received = bytearray()
+        self._lock = _thread.RLock()  # sending, and all that follows
+        self._watched: dict[int, int] = {}  # descriptor: the events asked for
+        self._told: dict[int, int] = {}  # descriptor: the events that the rank knows of
+        self._watcher = select.poll()
+        self._waiting: dict[int, int] = {}  # tag: the thread that makes the call
+        self._cancelled: set[int] = set()
+        self._nudge = os.eventfd(0, os.EFD_CLOEXEC)
+        scheduler_slice.shorten()
+
+    def run(self, others: list[int]) -> Call | None:
+        """Returns the rank's last call or a FORK; None if the line or OTHERS need a look."""
+        channel = self._channel.fileno()
+        while True:
+            while call := host_calls.take_call(self._received):
+                if call.number in (wire.CALL_EXIT, wire.CALL_UNSERVED, wire.CALL_FORK):
+                    return call
+                self._dispatch(call)
+            poller = select.poll()
+            for fd in (channel, self._signals, self._nudge, *others):
+                poller.register(fd, select.POLLIN)
+            with self._lock:
+                for fd, events in self._watched.items():
+                    if not self._told[fd] & _FINAL:
+                        poller.register(fd, events & ~self._told[fd])
+                # A signal that comes just before a call is lost on it, so it is repeated.
+                self._cancelled &= self._waiting.keys()
+                for tag in self._cancelled:
+                    signal.pthread_kill(self._waiting[tag], _CANCEL_SIGNAL)
+            ready = dict(poller.poll(_RETRY_MILLISECONDS if self._cancelled else None))
+            if self._signals in ready:
+                self._send(
+                    wire.MESSAGE_SIGNAL, 0, 0, [os.read(self._signals, wire.SIGNAL_INFO_SIZE)]
+                )
+            if self._nudge in ready:
+                os.eventfd_read(self._nudge)
+            if not ready.keys().isdisjoint(self._watched):
+                self._send(None, 0, 0, [])
+            if channel in ready:
+                try:
+                    data = self._channel.recv(1 << 18)
+                except ConnectionError:
+                    data = b""
+                if not data:
+                    return None
+                self._received += data
+            elif not ready.keys().isdisjoint(others):
+                return None
+
+    def fork(self, call: Call, port: object, channel: socket.socket) -> Relay | None:
+        """Makes a stand-in for a process that the rank starts, and returns in both. The new one
+        has the rank's descriptors, and gets its own relay."""
+        if pid := os.fork():
+            channel.close()
+            self._send(wire.MESSAGE_REPLY, call.tag, pid, [struct.pack("<I", port)])
+            return None
+        self._channel.close()
+        os.close(self._signals)
+        os.close(self._nudge)
+        return Relay(channel)
+
+    def stop_forwarding_signals(self) -> None:
+        """Once the rank is over, the stand-in can be told to stop waiting."""
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+
+    def _dispatch(self, call: Call) -> None:
+        subject = call.values[0]
+        if call.number == wire.CALL_CANCEL:
+            self._cancelled.add(subject)
+        elif call.number == wire.CALL_REPEAT:
+            if subject == self._boxed[0]:
+                self._write(self._boxed[1])
+        elif call.number == wire.CALL_WATCH:
+            with self._lock:
+                self._watched[subject] = self._watched.get(subject, 0) | call.values[1]
+                self._told[subject] = -1
+                self._watcher.register(subject, self._watched[subject])
+            self._reply(call, 0, [])
+        elif call.may_wait():
+            with self._lock:
+                self._waiting[call.tag] = _thread.start_new_thread(self._wait_for, (call,))
+        else:
+            if call.number == wire.CALL_CLOSE and subject in self._watched:
+                with self._lock:
+                    del self._watched[subject], self._told[subject]
+                    self._watcher.unregister(subject)
+            self._reply(call, *host_calls.perform(call))
+
+    def _wait_for(self, call: Call) -> None:
+        result = host_calls.perform(call)
+        with self._lock:
+            del self._waiting[call.tag]
+            before = self._changes
+            self._send(wire.MESSAGE_REPLY, call.tag, *result)
+            if self._changes != before:
+                os.eventfd_write(self._nudge, 1)
+
+    def _reply(self, call: Call, value: int, data: list[bytes]) -> None:
+        with self._lock:
+            messages = self._pack(wire.MESSAGE_REPLY if call.tag else None, call.tag, value, data)
+            if self._box and call.flags & wire.CALL_MAILBOX:
+                # A waiting call's reply could overtake the news that belongs with it, in the box.
+                fits = (
+                    len(messages) <= wire.MAILBOX_SIZE - wire.MAILBOX_HEAD.size
+                    and not self._waiting
+                )
+                boxed, messages = (messages, b"") if fits else (b"", messages)
+                self._boxed = (call.tag, boxed)
+                self._box[4 : wire.MAILBOX_HEAD.size + len(boxed)] = (
+                    struct.pack("<I", len(boxed)) + boxed
+                )
+                self._box[:4] = struct.pack("<I", call.tag)
+            self._write(messages)
+
+    def _send(self, kind: int | None, subject: int, value: int, data: list[bytes]) -> None:
+        with self._lock:
+            self._write(self._pack(kind, subject, value, data))
+
+    def _pack(self, kind: int | None, subject: int, value: int, data: list[bytes]) -> bytes:
+        """Changes of readiness come first, so a rank that has its reply sees what its call did."""
+        ready, parts = dict(self._watcher.poll(0)) if self._watched else {}, []
+        for fd, told in self._told.items():
+            if (now := ready.get(fd, 0)) != told:
+                self._told[fd] = now
+                self._changes += 1
+                parts.append(
+                    wire.MESSAGE.pack(wire.MESSAGE_READY, 0, fd, self._changes << 16 | now)
+                )
+        if kind is not None:
+            parts += [wire.MESSAGE.pack(kind, sum(map(len, data)), subject, value), *data]
+        return b"".join(parts)
+
+    def _write(self, messages: bytes) -> None:
+        try:
+            if messages:
+                with self._lock:
+                    self._channel.sendall(messages)
+        except ConnectionError:
+            pass  # the main loop finds the line closed

@@ -1,0 +1,1 @@
+"""Saving, restoring and migrating guests, and the coordinator that leads each step."""

@@ -1,0 +1,154 @@
+"""Suspends, checkpoints, resumes and moves a job's guests, from any node that sees its ledger."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
+from osvhpc.core.tasks import together
+from osvhpc.job.leader import interception
+from osvhpc.job.protocol.common import Done, Proceed
+from osvhpc.job.protocol.migration import ForgetGuest, Moved, SendGuest
+from osvhpc.job.protocol.snapshot import (
+    Checked,
+    Loaded,
+    Phase,
+    ResumeGuests,
+    SaveGuests,
+    StopGuests,
+    Written,
+)
+from osvhpc.job.state import saves
+from osvhpc.job.state.ledger import Ledger, Whereabouts
+from osvhpc.job.state.saves import Save
+from osvhpc.net import connections, messages
+from osvhpc.net.connections import Line
+from osvhpc.net.messages import M, Message
+
+
+class Move(NamedTuple):
+    guest: str
+    origin: str
+    target: str
+    pause: float
+
+
+def _agents(book: Ledger) -> dict[str, connections.Address]:
+    if not (agents := book.agents()):
+        job = book.job().id
+        later = any(save.job == job and save.restartable for save in saves.listed())
+        hint = f"submit it again with -vm restore={job}" if later else "`osvhpc ps` lists live jobs"
+        raise OsvhpcError(f"job {job} has ended", hint)
+    return agents
+
+
+@contextlib.asynccontextmanager
+async def _everyone(book: Ledger, request: Message) -> AsyncIterator[list[Line]]:
+    """An agent whose line closes early puts things back as they were."""
+    with contextlib.ExitStack() as stack:
+
+        async def call(address: connections.Address) -> Line:
+            line = stack.enter_context(await messages.call(address, request))
+            line.break_on_silence()
+            return line
+
+        yield await together(map(call, _agents(book).values()))
+
+
+async def _hear(agents: list[Line], answer: type[M]) -> list[M]:
+    return await together(messages.receive(line, answer) for line in agents)
+
+
+async def _step(agents: list[Line], order: Message, answer: type[M]) -> list[M]:
+    return await together(messages.ask(line, order, answer) for line in agents)
+
+
+async def save(book: Ledger, phase: Phase) -> Save:
+    job = book.job().id
+    _agents(book)
+    folder = saves.begin(job)
+    try:
+        async with _everyone(book, SaveGuests(phase, folder)) as agents:
+            checked = await _hear(agents, Checked)
+            reason = next(filter(None, (each.not_restartable for each in checked)), None)
+            if reason and phase == "checkpoint":
+                raise OsvhpcError(
+                    f"job {job} cannot be checkpointed: {reason}", "it can be suspended"
+                )
+            await _step(agents, StopGuests(disks=not reason), Done)
+            written = await _step(agents, Proceed(), Written)
+            guests = [guest for each in written for guest in each.guests]
+            saves.commit(job, folder, guests, restartable=not reason)
+            await _step(agents, Proceed(), Done)
+    finally:
+        saves.abandon(folder)
+    return saves.find(job)
+
+
+async def resume(book: Ledger) -> None:
+    job = book.job().id
+    async with _everyone(book, ResumeGuests()) as agents:
+        if not any(each.guests for each in await _hear(agents, Loaded)):
+            raise UsageError(f"job {job} is not suspended", "`osvhpc ps` shows its state")
+        await _step(agents, Proceed(), Done)
+    with contextlib.suppress(OsvhpcError):
+        if not saves.find(job).restartable:
+            saves.delete(job)
+
+
+def _spare_nodes(book: Ledger) -> list[str]:
+    """Nodes that have never had a guest."""
+    hosts, working = book.job().hosts or [], {number >> 8 for number in book.roster()}
+    busy, live = {guest.node for guest in book.guests()}, book.agents()
+    unused = [host for index, (host, _) in enumerate(hosts) if index not in working]
+    return [host for host in unused if host in live and host not in busy]
+
+
+async def _move(book: Ledger, guest: Whereabouts, target: str, *, alone: bool) -> Move:
+    agents = _agents(book)
+    with await messages.call(guest.agent, SendGuest(guest.name, agents[target], alone)) as line:
+        pause = (await messages.receive(line, Moved)).pause
+    interception.write_hostfile(book, None)
+    with contextlib.suppress(OsvhpcError):  # the old node passes frames on for those that miss it
+        async with _everyone(book, ForgetGuest(guest.number)) as told:
+            await _hear(told, Done)
+    return Move(guest.name, guest.node, target, pause)
+
+
+def _chosen(book: Ledger, subject: str) -> list[Whereabouts]:
+    guests = book.guests()
+    if not (
+        found := [g for g in guests if g.name == subject or connections.same_host(g.node, subject)]
+    ):
+        known = sorted({name for guest in guests for name in (guest.name, guest.node)})
+        raise UsageError(f"the job has no guest named or on {subject}", suggestion(subject, known))
+    return found
+
+
+async def migrate(book: Ledger, subject: str, to: str | None) -> list[Move]:
+    """Moves the guest named SUBJECT, or all on the node of that name. By default, to a spare."""
+    agents = _agents(book)
+    if not book.job().system:
+        raise UsageError("a lone mpirun has no nodes to move to", "use vsub or `osvhpc job run`")
+    guests = _chosen(book, subject)
+    targets = (
+        [node for node in agents if connections.same_host(node, to)] if to else _spare_nodes(book)
+    )
+    if to and not targets:
+        raise UsageError(f"{to} is not one of the job's nodes", suggestion(to, sorted(agents)))
+    if not targets:
+        raise OsvhpcError(
+            "the job has no spare node", "name one with --to, or submit with spare_nodes=1"
+        )
+    if guests[0].node in targets:
+        raise UsageError(f"{guests[0].name} is on {to} already", "name another node")
+    moves: list[Move] = []
+    while len(moves) < len(guests):
+        try:
+            moves.append(await _move(book, guests[len(moves)], targets[0], alone=not to))
+        except OsvhpcError:
+            if not (targets := targets[1:]):
+                raise
+    return moves

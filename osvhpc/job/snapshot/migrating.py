@@ -1,0 +1,215 @@
+"""Moves a running guest from one node's agent to another's.
+
+The guest is the old node's until the new one has all its state, so a move that fails costs nothing.
+Ranks' stand-ins stay where their launcher put them, and their lines are carried to the new node.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+from dataclasses import replace
+
+from osvhpc.batch.sizing import Shape
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import together
+from osvhpc.guests import abilities, transfer
+from osvhpc.guests.running import RunningGuest
+from osvhpc.job.agent import health, provision
+from osvhpc.job.agent.booting import assign
+from osvhpc.job.agent.node import Node
+from osvhpc.job.agent.slot import GuestSlot
+from osvhpc.job.agent.slot_state import State
+from osvhpc.job.protocol.common import Done, Proceed
+from osvhpc.job.protocol.migration import (
+    ForgetGuest,
+    HoldConnection,
+    Moved,
+    ReceiveGuest,
+    SendGuest,
+    StateLoaded,
+)
+from osvhpc.net import connections, messages
+from osvhpc.net.connections import Line
+from osvhpc.net.messages import Message
+from osvhpc.runtime.abi.wire import REST_PORT
+from osvhpc.vm import spec, state
+
+_held: dict[str, dict[int | None, socket.socket]] = {}
+"""By move, the connection for each port, and that for the guest's state."""
+
+
+async def hold(_: Node, line: Line, request: HoldConnection) -> None:
+    _held.setdefault(request.move, {})[request.port] = line.socket.dup()
+    await messages.send(line, Done())
+
+
+async def forget(node: Node, line: Line, request: ForgetGuest) -> None:
+    node.switch.forget(request.number)
+    await messages.send(line, Done())
+
+
+def _refuse_fixtures(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
+    vm, without = node.settings.vm, "run the job without it"
+    ties = (
+        (guest.machine.spec.shared_memory or node.whole, "unclot", "run the job with unclot=false"),
+        (vm.vrdma, "vrdma", without),
+        (vm.fs_type == "ramdisk" and slot.provision.place.disks, "fs_type=ramdisk", without),
+    )
+    for holds, key, cure in ties:
+        if holds:
+            raise OsvhpcError(f"{slot.name} is tied to its node by {key}", cure)
+
+
+async def _carry(slot: GuestSlot, guest: RunningGuest, control: Line, far: dict[int, Line]) -> None:
+    """Lasts as long as the ranks that were running at the move."""
+    splices = [
+        connections.splice(guest.ports.ends[port], line.socket) for port, line in far.items()
+    ]
+    carrying = asyncio.create_task(together(splices))
+    try:
+        await slot.until_vacant()
+    finally:
+        carrying.cancel()
+        await asyncio.wait([carrying])
+        for line in (control, *far.values()):
+            line.socket.close()
+        await guest.close()
+
+
+async def _send_state(guest: RunningGuest, control: Line, stream: Line) -> float:
+    """Returns, with the time at which the guest stopped, once the other node has all of it."""
+
+    async def send() -> float:
+        with stream:
+            await state.start_sending(guest.machine, stream.socket.fileno(), live=True)
+        await state.reach(guest.machine, "pre-switchover")
+        stopped = time.monotonic()
+        await guest.ports.settle(guest.machine)
+        await state.switch_over(guest.machine)
+        return stopped
+
+    async def hear() -> float:
+        await messages.receive(control, StateLoaded)
+        return 0
+
+    return max(await together([send(), hear()]))
+
+
+async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: SendGuest) -> float:
+    move = os.urandom(8).hex()
+    with contextlib.ExitStack() as unless_moved:
+
+        async def call(message: Message) -> Line:
+            line = unless_moved.enter_context(await messages.call(request.to, message))
+            await messages.receive(line, Done)
+            return line
+
+        async with transfer.undisturbed(guest):
+            ports = set(guest.ports.ends) - {REST_PORT}
+            far = {port: await call(HoldConnection(move, port)) for port in ports}
+            stream = await call(HoldConnection(move, None))
+            control = await call(
+                ReceiveGuest(
+                    move,
+                    slot.number,
+                    slot.provision.place,
+                    slot.provision.shape.slots,
+                    origin=node.name,
+                    alone=request.alone,
+                    setting=abilities.setting_to_repeat(guest.plan, guest.request.settings),
+                    description=await transfer.describe(guest),
+                )
+            )
+            for line in (control, stream):
+                line.break_on_silence()
+            stopped = await _send_state(guest, control, stream)
+        unless_moved.pop_all()
+    node.move_out(slot)
+    await guest.end_machine()
+    node.in_background(_carry(slot, guest, control, far))
+    try:
+        await messages.ask(control, Proceed(), Done)
+    except OsvhpcError as error:
+        node.fail(OsvhpcError(f"{slot.name} was lost in its move: {error.message}"))
+        raise
+    node.switch.forget(slot.number)
+    return time.monotonic() - stopped
+
+
+async def send(node: Node, line: Line, request: SendGuest) -> None:
+    slot = node.slot(request.guest)
+    async with slot.working(State.MOVING):
+        if not (guest := slot.guest):
+            raise OsvhpcError(f"{slot.name} is not running", "try again once it has booted")
+        _refuse_fixtures(node, slot, guest)
+        await transfer.require_portable(guest, slot.name)
+        with slot.phase("migrate", to=request.to.host) as facts:
+            facts["pause"] = pause = await _hand_over(node, slot, guest, request)
+    await messages.send(line, Moved(pause))
+
+
+def _slot_for(node: Node, request: ReceiveGuest) -> GuestSlot:
+    if health.is_failing(node.settings):
+        raise OsvhpcError(f"{node.name} is marked as failing", "choose another node")
+    if request.alone and any(each.came_from != request.origin for each in node.slots):
+        raise OsvhpcError(f"{node.name} is no longer spare", "choose another node")
+    context, saved = node.context, spec.from_json(request.description["machine"])
+    bare = provision.bare_machine(context, lambda _: None)
+    machine = replace(bare, vcpus=saved.vcpus, ram=saved.ram, ports=saved.ports)
+    if saved.lan:
+        machine = provision.wired(context, machine, request.number, len(node.slots))
+    cpus = tuple(sorted(os.sched_getaffinity(0)))
+    shape = Shape(request.slots, saved.vcpus, saved.ram, cpus, False, (), None)
+    given = provision.Provision(request.number, shape, request.place, machine)
+    return GuestSlot(context, node, given, came_from=request.origin)
+
+
+async def _load(guest: RunningGuest, control: Line, stream: socket.socket) -> None:
+    """Returns once the guest is this node's. It fails at once if the source gives up."""
+
+    async def take() -> None:
+        with stream:
+            await transfer.take_state(guest, stream.fileno())
+        await messages.send(control, StateLoaded())
+
+    async def hear() -> None:
+        await messages.receive(control, Proceed)
+
+    await together([take(), hear()])
+
+
+async def receive(node: Node, control: Line, request: ReceiveGuest) -> None:
+    assert node.script
+    held, described = _held.pop(request.move), request.description
+    control.break_on_silence()
+    async with contextlib.AsyncExitStack() as starting:
+        async with contextlib.AsyncExitStack() as unless_moved:
+            for each in held.values():
+                unless_moved.enter_context(each)
+            slot = _slot_for(node, request)
+            await starting.enter_async_context(slot.working(State.STARTING))
+            given, script = slot.provision, [node.script]
+            found = await assign(
+                node, slot, given, script, request.setting, lambda _: None, idle=True
+            )
+            here = {"qemu": given.machine.qemu, "lan": given.machine.lan, "numa_node": None}
+            ends = {port: end for port, end in held.items() if port is not None}
+            process = transfer.waiting_process(described, slot.folder, ends, **here)
+            guest = slot.adopt(found.request, found.plan, process)
+            unless_moved.push_async_callback(guest.close)
+            await transfer.make_ready(guest, described)
+            await messages.send(control, Done())
+            await _load(guest, control, held[None])
+            unless_moved.pop_all()
+        node.move_in(slot)
+        await transfer.wake(guest)
+        slot.publish("running")
+        node.switch.forget(slot.number)
+    with slot.occupied(), contextlib.suppress(connections.LineError):
+        await messages.send(control, Done())
+        await found.plan.life.resumed(guest.client)
+        await control.read(1)
