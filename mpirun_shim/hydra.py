@@ -1,4 +1,4 @@
-"""MPICH's Hydra has no agent to start ranks through, so the stand-in goes before each program on
+"""MPICH's Hydra has no agent to start ranks through, so the proxy goes before each program on
 its command line. A wrong guess at a program's place would run it on the host, so an option that
 is not known here is refused."""
 
@@ -36,7 +36,7 @@ def _take_option(rest: list[str]) -> tuple[str, list[str]]:
     if name not in OPTIONS:
         raise UsageError(
             f"{word} is not one of the options of MPICH's mpiexec that osvhpc knows",
-            f"check its spelling, or place the stand-in yourself: {_BY_HAND}",
+            f"check its spelling, or place the proxy yourself: {_BY_HAND}",
         )
     count = OPTIONS[name]
     if equals and not count:
@@ -62,13 +62,13 @@ def _parts(arguments: Sequence[str]) -> Iterator[tuple[list[tuple[str, list[str]
 
 
 def _letting_through(name: str, values: list[str], needed: Sequence[str]) -> list[str]:
-    """The option's words. One that holds variables back must let the stand-in's pass."""
+    """The option's words. One that holds variables back must let the proxy's pass."""
     if needed and name in ("genvnone", "envnone", "genvlist", "envlist"):
         return [f"-{name[:-4]}list", ",".join((*values, *needed))]
     return [f"-{name}", *values]
 
 
-def place(arguments: Sequence[str], stand_in: Sequence[str], needed: Sequence[str]) -> list[str]:
+def place(arguments: Sequence[str], proxy: Sequence[str], needed: Sequence[str]) -> list[str]:
     """ARGUMENTS with STAND_IN before each program. NEEDED names the variables that it reads."""
     result: list[str] = []
     for options, command in _parts(arguments):
@@ -76,7 +76,7 @@ def place(arguments: Sequence[str], stand_in: Sequence[str], needed: Sequence[st
         for name, values in options:
             result += _letting_through(name, values, needed)
         by_hand = command[1:2] == ["exec"] and os.path.basename(command[0]) == "osvhpc"
-        result += [*stand_in, *command] if command and not by_hand else command
+        result += [*proxy, *command] if command and not by_hand else command
     return result
 
 
@@ -108,7 +108,7 @@ def command_line(
     mpiexec: str,
     arguments: Sequence[str],
     env: Mapping[str, str],
-    stand_in: Sequence[str],
+    proxy: Sequence[str],
     needed: Sequence[str],
 ) -> list[str]:
     if path := _configuration(mpiexec, arguments, env):
@@ -117,4 +117,4 @@ def command_line(
     if env.get("HYDRA_ENV", "all") != "all" and not given & {"genvall", "genvnone", "genvlist"}:
         arguments = ["-genvnone", *arguments]
     # By its full path, Hydra finds its proxy beside itself, whatever PATH holds.
-    return [os.path.abspath(mpiexec), *place(arguments, stand_in, needed)]
+    return [os.path.abspath(mpiexec), *place(arguments, proxy, needed)]

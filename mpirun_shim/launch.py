@@ -1,4 +1,4 @@
-"""Hands over to the user's own mpirun, which then starts a stand-in for every rank."""
+"""Hands over to the user's own mpirun, which then starts a proxy for every rank."""
 
 from __future__ import annotations
 
@@ -61,9 +61,9 @@ def command_line(
     if kind == kinds.HYDRA:
         from mpirun_shim import hydra
 
-        stand_in = [sys.executable, "-I", "-S", rendezvous.ENTRY, "rank"]
+        proxy = [sys.executable, "-I", "-S", rendezvous.ENTRY, "rank"]
         needed = [name for name in env if name.startswith(rendezvous.PRIVATE_PREFIX)]
-        return hydra.command_line(real, arguments, env, stand_in, needed)
+        return hydra.command_line(real, arguments, env, proxy, needed)
     openmpi.refuse_other_agents(arguments, os.environ)
     if kind == kinds.PRRTE:
         openmpi.refuse_running_daemons(arguments)
@@ -84,7 +84,7 @@ def needs_a_job(kind: str, chosen: Settings, arguments: list[str]) -> bool:
     return bool(in_torque or as_nodes) and abilities.keeps_launcher_on_host(chosen)
 
 
-def start_agent_ahead(env: dict[str, str], words: list[str]) -> None:
+def start_agent_early(env: dict[str, str], words: list[str]) -> None:
     """This node's agent loads, and perhaps boots a guest, while mpirun starts."""
     if rendezvous.JOB in env:
         return
@@ -95,6 +95,6 @@ def start_agent_ahead(env: dict[str, str], words: list[str]) -> None:
     def serve() -> None:
         from osvhpc.job.agent import main as agent
 
-        agent.for_launch(rendezvous.door(key), command, launcher)
+        agent.for_launch(rendezvous.socket_path(key), command, launcher)
 
     rendezvous.join(key, serve).close()

@@ -18,7 +18,7 @@ _LONGEST = 1400  # Torque gives hooks 2048 bytes for all resources
 _SETTING = re.compile(r"OSVHPC_[A-Z_]+|XDG_[A-Z]+_HOME")
 
 
-class Ticket(NamedTuple):
+class HookRequest(NamedTuple):
     flags: list[str]
     env: dict[str, str]
     guests: int | str
@@ -29,7 +29,7 @@ class Ticket(NamedTuple):
     """False if the flags did not fit, so that a prologue cannot know what to boot."""
 
 
-def encode(ticket: Ticket) -> str:
+def encode(ticket: HookRequest) -> str:
     for each in (
         ticket,
         ticket._replace(flags=[], complete=False),
@@ -46,7 +46,7 @@ def _fits_in_argv(text: str) -> bool:
     return not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
-def _is_sound(ticket: Ticket) -> bool:
+def _is_sound(ticket: HookRequest) -> bool:
     return (
         all(map(_fits_in_argv, [*ticket.flags, *ticket.env.values()]))
         and all(flag.startswith(("--guest=", "--vm=")) for flag in ticket.flags)
@@ -55,11 +55,13 @@ def _is_sound(ticket: Ticket) -> bool:
     )
 
 
-def find(text: str) -> Ticket | None:
+def find(text: str) -> HookRequest | None:
     """The last ticket in TEXT. A job whose ticket is not sound is treated as one without."""
     words = re.findall(rf"{_PREFIX}([\w-]{{1,{_LONGEST}}})", text, re.ASCII)
     try:
-        ticket = records.convert(json.loads(base64.urlsafe_b64decode(words[-1] + "==")), Ticket)
+        ticket = records.convert(
+            json.loads(base64.urlsafe_b64decode(words[-1] + "==")), HookRequest
+        )
     except (IndexError, ValueError, RecursionError):
         return None
     return ticket if _is_sound(ticket) else None

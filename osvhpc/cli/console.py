@@ -11,14 +11,14 @@ from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.job.protocol.node import ConsoleEnd, ConsoleOutput, ReadConsole
 from osvhpc.job.state import ledger
-from osvhpc.job.state.ledger import Ledger, Whereabouts
+from osvhpc.job.state.ledger import GuestLocation, Ledger
 from osvhpc.net import connections, messages
 from osvhpc.telemetry import presence, text
 
 _MOVE_SECONDS = 30
 
 
-def _choose(book: Ledger, word: str | None) -> Whereabouts:
+def _choose(book: Ledger, word: str | None) -> GuestLocation:
     job = book.folder.name
     if all(agent.sign is presence.Sign.DEAD for agent in presence.survey([book])[0]):
         raise OsvhpcError(
@@ -34,7 +34,7 @@ def _choose(book: Ledger, word: str | None) -> Whereabouts:
     raise UsageError(f"job {job} has no guest {word!r}", suggestion(str(word), names))
 
 
-async def _show(guest: Whereabouts, follow: bool) -> bool:
+async def _show(guest: GuestLocation, follow: bool) -> bool:
     """Says whether the guest has moved to another node."""
     with await messages.call(guest.agent, ReadConsole(guest.name, follow)) as line:
         line.break_on_silence()
@@ -45,13 +45,13 @@ async def _show(guest: Whereabouts, follow: bool) -> bool:
                         click.echo(text.console(output), nl=False)
                     case ConsoleEnd(moved):
                         return moved
-        except connections.LineError:
+        except connections.ConnectionLostError:
             if follow:  # the agent ends with the job
                 return False
             raise
 
 
-async def _follow(book: Ledger, guest: Whereabouts, follow: bool) -> None:
+async def _follow(book: Ledger, guest: GuestLocation, follow: bool) -> None:
     while await _show(guest, follow):
         for _ in range(_MOVE_SECONDS):
             if (now := book.locate(guest.number)) and now.node != guest.node:

@@ -42,7 +42,7 @@ def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) ->
         by_name = shutil.which(base := os.path.basename(real)) == real
         plain = [base if by_name else real, *arguments]
         job.lead(words if kind == kinds.HYDRA else plain, guest, vm)
-    launch.start_agent_ahead(env, [str(guest), *vm, *arguments])
+    launch.start_agent_early(env, [str(guest), *vm, *arguments])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
         signal.signal(number, signal.SIG_DFL)
     os.execve(real, words, env)

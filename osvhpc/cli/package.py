@@ -63,9 +63,11 @@ def init(folder: Path, require: tuple[str, ...], **given: str | None) -> None:
     if re.search("[\ud800-\udfff]", "".join(filter(None, values.values()))):
         raise UsageError("an option is not UTF-8 text", "check the terminal's encoding")
     place = "the command line"
-    nodes = {key: yamlfile.Node(value, place) for key, value in values.items()}
-    nodes["require"] = yamlfile.Node([yamlfile.Node(each, place) for each in require], place)
-    manifest = package_yaml.read(yamlfile.Node(nodes, place), Keys(notify, own=True))
+    nodes = {key: yamlfile.YamlNode(value, place) for key, value in values.items()}
+    nodes["require"] = yamlfile.YamlNode(
+        [yamlfile.YamlNode(each, place) for each in require], place
+    )
+    manifest = package_yaml.read(yamlfile.YamlNode(nodes, place), Keys(notify, own=True))
     with replacing(path) as partial:
         partial.write_bytes(package_yaml.dump(manifest))
     click.echo(f"wrote {output.plain(path)}")

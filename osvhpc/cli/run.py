@@ -18,7 +18,7 @@ from osvhpc.core.errors import UsageError
 from osvhpc.guests import disk_images, layout
 from osvhpc.guests.osv import image_run
 from osvhpc.guests.plan import GuestRequest, Place
-from osvhpc.job.state.run_folders import Workplace
+from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import accel, qemu
 from osvhpc.vm.spec import MachineSpec
@@ -82,6 +82,6 @@ def command(
     )
     order = image_run.Order(words, set_names(boot), variables(env))
     logging.disable()
-    with contextlib.closing(Workplace()) as workplace:
-        status = image_run.run(_request(chosen, workplace.folder), path, order)
+    with contextlib.closing(RunFolder()) as run_folder:
+        status = image_run.run(_request(chosen, run_folder.folder), path, order)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""Where osvhpc keeps things. Paths are strings, since the stand-in cannot afford pathlib."""
+"""Where osvhpc keeps things. Paths are strings, since the proxy cannot afford pathlib."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rank's stand-in tells the agent about the process that it stands for."""
+"""What a rank's proxy tells the agent about the process that it stands for."""
 
 from __future__ import annotations
 

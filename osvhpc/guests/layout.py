@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Seat(NamedTuple):
+class Binding(NamedTuple):
     vcpus: tuple[int, ...]
     """Those that the rank's threads may use."""
     home: int
@@ -15,7 +15,7 @@ class Seat(NamedTuple):
 
 class Layout(NamedTuple):
     vcpus: int
-    seats: tuple[Seat, ...]
+    seats: tuple[Binding, ...]
     crowded: bool
     """Ranks outnumber the cores, so they must yield while they wait."""
 
@@ -31,6 +31,6 @@ def plan(
         allowed = tuple(sorted(vcpu_of[cpu] for cpu in binding) if mirrored else range(vcpus))
         home = min(allowed, key=load.__getitem__)
         load[home] += 1
-        seats.append(Seat(allowed, home))
+        seats.append(Binding(allowed, home))
     crowded = crowded or max(load.values()) > 1 or len(bindings) > len(host)
     return Layout(vcpus, tuple(seats), crowded)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.ranks import RankRequest
-from osvhpc.guests.layout import Layout, Seat
+from osvhpc.guests.layout import Binding, Layout
 from osvhpc.vm.spec import MachineSpec
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Place:
     hostname: str = ""
     """What its ranks call their node, if not by the host's name."""
     first: bool = True
-    lasting: bool = False
+    persistent: bool = False
     """It serves one mpirun after another."""
     guests: tuple[tuple[str, int, int], ...] = ()
     """The name, number and slots of each of the job's guests, where those are planned."""
@@ -68,7 +68,7 @@ async def set_date(client: RestClient) -> None:
     await client.json("POST", "/os/date", [("nanoseconds", time.time_ns())])
 
 
-class Life:
+class GuestLifecycle:
     """What a kind of guest does around its ranks. By default, nothing."""
 
     async def hopeless(self, console: Path) -> str:
@@ -90,7 +90,7 @@ class Life:
         """Runs before the guest's state is taken out of its QEMU."""
 
     async def hold(self, client: RestClient) -> bool:
-        """Brings ranks to a point where new stand-ins could take over, if it can, until resumed."""
+        """Brings ranks to a point where new proxies could take over, if it can, until resumed."""
         return False
 
     async def resumed(self, client: RestClient) -> None:
@@ -111,7 +111,7 @@ class GuestPlan:
     machine: MachineSpec
     ranks: tuple[tuple[Field, ...], ...]
     """For each rank, the body of its POST /ranks."""
-    life: Life = field(default_factory=Life)
+    lifecycle: GuestLifecycle = field(default_factory=GuestLifecycle)
     timeout: str = "boot_timeout"
     """The setting that limits its boot."""
     serves_all: bool = False
@@ -133,7 +133,7 @@ def process_fields(rank: RankRequest, argv: list[str], env: Mapping[str, str]) -
     yield from (("env", f"{name}={value}") for name, value in env.items())
 
 
-def rank_fields(rank: RankRequest, seat: Seat) -> Iterator[Field]:
+def rank_fields(rank: RankRequest, seat: Binding) -> Iterator[Field]:
     """With the process's, the fields that every guest's runtime takes for a rank."""
     yield from (("pid", rank.pid), ("cpus", sum(1 << vcpu for vcpu in seat.vcpus)))
     yield from zip(("rank", "name"), rank.labels, strict=True)

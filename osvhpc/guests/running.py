@@ -37,7 +37,7 @@ class RunningGuest:
         """The latest, which has ended while the guest is suspended."""
         self.has_machine = True
         self.ports = Ports(process.ends)
-        self.client = RestClient(process.first_line, process.secret)
+        self.client = RestClient(process.rest_connection, process.secret)
         self.awake = asyncio.Event()
         """It has booted, and is not being saved or moved."""
         self.lost: asyncio.Future[str] = asyncio.Future()
@@ -92,9 +92,9 @@ class RunningGuest:
         return failure.explain(self.plan, self.machine.folder, stage, reason, cure)
 
     async def boot(self) -> None:
-        life, machine = self.plan.life, self.machine
+        lifecycle, machine = self.plan.lifecycle, self.machine
         early = [
-            self._watch(life.hopeless(machine.folder / qemu.CONSOLE_LOG)),
+            self._watch(lifecycle.hopeless(machine.folder / qemu.CONSOLE_LOG)),
             self._watch(machine.ended()),
         ]
         await self.during("boot", machine.attach(), self.limit)
@@ -103,18 +103,20 @@ class RunningGuest:
         # QEMU holds the request until the runtime opens its port.
         await self.during("boot", self.client.version(), self.limit)
         await _stop(early)
-        await self.during("set-up", life.set_up(self.client, machine), self.limit)
-        await self.during("set-up", life.begin(self.client))
+        await self.during("set-up", lifecycle.set_up(self.client, machine), self.limit)
+        await self.during("set-up", lifecycle.begin(self.client))
         self.is_set_up = True
         self.awake.set()
 
     async def admit(self, plan: GuestPlan) -> None:
         """Readies the guest for PLAN's ranks."""
         await self.during("start", self.awake.wait())
-        await self.during("start", plan.life.admit(self.client, self.machine, plan), self.limit)
+        await self.during(
+            "start", plan.lifecycle.admit(self.client, self.machine, plan), self.limit
+        )
 
-    async def open_line(self) -> tuple[int, socket.socket]:
-        """A port for a rank, and the line that its stand-in must have before the rank starts."""
+    async def open_connection(self) -> tuple[int, socket.socket]:
+        """A port for a rank, and the line that its proxy must have before the rank starts."""
         await self.during("start", self.awake.wait())
         return await self.during("start", self.ports.open(self.machine))
 
@@ -139,7 +141,7 @@ class RunningGuest:
         """The orderly end, with the epilogues."""
         try:
             if self.awake.is_set():
-                await self.during("clean-up", self.plan.life.finish(self.client))
+                await self.during("clean-up", self.plan.lifecycle.finish(self.client))
                 self.is_set_up = False
         finally:
             await self.close()
@@ -148,7 +150,7 @@ class RunningGuest:
         try:
             if self.is_set_up and self.awake.is_set() and not self.lost.done():
                 with contextlib.suppress(OsvhpcError, asyncio.TimeoutError):
-                    await asyncio.wait_for(self.plan.life.rescue(self.client), _RESCUE_SECONDS)
+                    await asyncio.wait_for(self.plan.lifecycle.rescue(self.client), _RESCUE_SECONDS)
         finally:
             await self.end_machine()
             self.ports.close()

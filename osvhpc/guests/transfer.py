@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests.linux.linux_guest import LinuxLife
+from osvhpc.guests.linux.linux_guest import LinuxLifecycle
 from osvhpc.guests.running import RunningGuest
 from osvhpc.vm import spec, state
 from osvhpc.vm.machine import Machine
@@ -24,8 +24,8 @@ Description = dict[str, Any]
 async def require_portable(guest: RunningGuest, name: str, *, stays: bool = False) -> None:
     """Raises what would keep the guest from being saved or moved. Asking disturbs nothing.
     STAYS says that it will go on under this very agent."""
-    machine, life = guest.machine, guest.plan.life
-    if isinstance(life, LinuxLife) and life.has_file_proxy and not stays:
+    machine, lifecycle = guest.machine, guest.plan.lifecycle
+    if isinstance(lifecycle, LinuxLifecycle) and lifecycle.has_file_proxy and not stays:
         raise StateError(
             f"{name} cannot be moved: its open files and locks are held on this node",
             "use OSv, or an image with share_by=none",
@@ -50,7 +50,7 @@ async def describe(guest: RunningGuest) -> Description:
 @contextlib.asynccontextmanager
 async def undisturbed(guest: RunningGuest) -> AsyncIterator[None]:
     """No request is under way and no port changes. If the block fails, the guest runs on."""
-    await guest.plan.life.pausing(guest.client)
+    await guest.plan.lifecycle.pausing(guest.client)
     async with guest.client.turn, guest.ports.changing:
         guest.awake.clear()
         try:

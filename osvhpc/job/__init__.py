@@ -1,1 +1,1 @@
-"""A job on one node: the ranks' stand-ins and the agent that boots their guest."""
+"""A job on one node: the ranks' proxies and the agent that boots their guest."""

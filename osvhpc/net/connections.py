@@ -29,7 +29,7 @@ SILENCE_SECONDS = 12
 """A line whose other end has been unreachable for this long is broken."""
 
 
-class LineError(OsvhpcError):
+class ConnectionLostError(OsvhpcError):
     """The other end is gone, or cannot be reached."""
 
 
@@ -48,7 +48,7 @@ def same_host(one: str, other: str) -> bool:
     return one.partition(".")[0].lower() == other.partition(".")[0].lower()
 
 
-class Line:
+class Connection:
     """It reads no more than it is asked for, so its socket can be handed on at any point."""
 
     def __init__(self, connection: socket.socket, peer: str) -> None:
@@ -58,7 +58,7 @@ class Line:
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def __enter__(self) -> Line:
+    def __enter__(self) -> Connection:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,8 +73,8 @@ class Line:
             limit = SILENCE_SECONDS * 1000
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
 
-    def _lost(self, reason: object) -> LineError:
-        return LineError(f"lost the agent on {self.peer} ({reason})")
+    def _lost(self, reason: object) -> ConnectionLostError:
+        return ConnectionLostError(f"lost the agent on {self.peer} ({reason})")
 
     async def read(self, size: int) -> bytes:
         data = b""
@@ -100,7 +100,7 @@ class Line:
         await self.write(_LENGTH.pack(len(data)) + data)
 
     async def send_error(self, error: OsvhpcError) -> None:
-        with contextlib.suppress(LineError):
+        with contextlib.suppress(ConnectionLostError):
             await self.send(error=error.message, hint=error.hint, status=error.status)
 
     async def receive(self) -> Fields:
@@ -137,30 +137,32 @@ class Line:
             await self.write(answer)
 
 
-async def connect(address: Address) -> Line:
+async def connect(address: Address) -> Connection:
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
         where: Any
         if same_host(address.host, socket.gethostname()):
             family, where = socket.AF_UNIX, stack.enter_context(short_name(Path(address.path)))
         elif not address.port:
-            raise LineError(f"the job is on {address.host} alone", "run this command there")
+            raise ConnectionLostError(
+                f"the job is on {address.host} alone", "run this command there"
+            )
         else:
             family, where = socket.AF_INET, (address.host, address.port)
-        line = on_failure.enter_context(Line(socket.socket(family), address.host))
+        line = on_failure.enter_context(Connection(socket.socket(family), address.host))
         await loop.sock_connect(line.socket, where)
         await line.greet(address.token, calling=True)
         on_failure.pop_all()
         return line
 
 
-async def call(address: Address, do: str, **request: object) -> Line:
+async def call(address: Address, do: str, **request: object) -> Connection:
     """A line on which the service DO has been asked for."""
     try:
         line = await asyncio.wait_for(connect(address), _GREETING_SECONDS)
     except (OSError, asyncio.TimeoutError) as error:
         reason = getattr(error, "strerror", None) or "no answer"
-        raise LineError(f"cannot reach the agent on {address.host} ({reason})") from None
+        raise ConnectionLostError(f"cannot reach the agent on {address.host} ({reason})") from None
     await line.send(do=do, **request)
     return line
 
@@ -169,7 +171,12 @@ class Listener:
     """Gives each caller that knows the token to SERVE, and closes its line afterwards."""
 
     def __init__(
-        self, host: str, path: Path, serve: Callable[[Line, Fields], Awaitable[None]], *, tcp: bool
+        self,
+        host: str,
+        path: Path,
+        serve: Callable[[Connection, Fields], Awaitable[None]],
+        *,
+        tcp: bool,
     ) -> None:
         self._serve = serve
         self._sockets = [socket.socket(socket.AF_UNIX)]
@@ -187,16 +194,18 @@ class Listener:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            task = asyncio.create_task(self._answer(Line(listener.accept()[0], "another node")))
+            task = asyncio.create_task(
+                self._answer(Connection(listener.accept()[0], "another node"))
+            )
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, line: Line) -> None:
+    async def _answer(self, line: Connection) -> None:
         with line:
             try:
                 greeting = line.greet(self.address.token, calling=False)
                 await asyncio.wait_for(greeting, _GREETING_SECONDS)
-            except (LineError, asyncio.TimeoutError):
+            except (ConnectionLostError, asyncio.TimeoutError):
                 return
             try:
                 await self._serve(line, await line.receive())

@@ -12,7 +12,7 @@ import msgspec
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.net import connections
-from osvhpc.net.connections import Address, Line
+from osvhpc.net.connections import Address, Connection
 
 
 def _tag(class_name: str) -> str:
@@ -47,20 +47,20 @@ def decode(fields: dict[str, Any], peer: str, *kinds: type[M]) -> M:
     return message
 
 
-async def send(line: Line, message: Message) -> None:
+async def send(line: Connection, message: Message) -> None:
     await line.send(**_encode(message))
 
 
-async def receive(line: Line, *kinds: type[M]) -> M:
+async def receive(line: Connection, *kinds: type[M]) -> M:
     """The next message. If the other end sent an error, that is raised here."""
     return decode(await line.receive(), line.peer, *kinds)
 
 
-async def ask(line: Line, message: Message, answer: type[M]) -> M:
+async def ask(line: Connection, message: Message, answer: type[M]) -> M:
     await send(line, message)
     return await receive(line, answer)
 
 
-async def call(address: Address, request: Message) -> Line:
+async def call(address: Address, request: Message) -> Connection:
     """A new connection, on which REQUEST has been sent."""
     return await connections.call(address, **_encode(request))

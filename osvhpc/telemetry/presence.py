@@ -53,7 +53,10 @@ async def _call(record: Path, address: connections.Address, sample: bool) -> Sig
         return None
     try:
         line = await asyncio.wait_for(connections.connect(address), _ANSWER_SECONDS)
-    except (ConnectionRefusedError, connections.LineError):  # or another program has the port now
+    except (
+        ConnectionRefusedError,
+        connections.ConnectionLostError,
+    ):  # or another program has the port now
         return Sign.DEAD
     except FileNotFoundError:  # a batch system may give the job a /tmp of its own
         return None if os.path.exists(f"/proc/{_pid(record)}") else Sign.DEAD

@@ -42,7 +42,7 @@ class Process:
         self.ends = dict(ends or {})
         """QEMU's end of the line behind each serial port."""
         if REST_PORT not in self.ends:
-            self.first_line, self.ends[REST_PORT] = socket.socketpair()
+            self.rest_connection, self.ends[REST_PORT] = socket.socketpair()
         self.window = open(memory_file("window"), "wb", buffering=0) if spec.window else None  # noqa: SIM115
         self.children: list[subprocess.Popen[bytes]] = []
         with (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.vm.spec import DirectBoot, Lan, MachineSpec, Network
+from osvhpc.vm.spec import DirectBoot, Lan, MachineSpec, UserNetwork
 
 CONSOLE_LOG = "console.log"
 MONITOR = "qmp"
@@ -125,7 +125,7 @@ def _shares(spec: MachineSpec) -> Iterator[str]:
             yield from ("-device", f"virtio-9p-pci,fsdev={name},mount_tag={share.tag}")
 
 
-def _network(network: Network | None) -> Iterator[str]:
+def _network(network: UserNetwork | None) -> Iterator[str]:
     if not network:
         return
     forward = f",hostfwd=tcp:127.0.0.1:0-{ADDRESS}:22" if network.ssh else ""

@@ -28,7 +28,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Network:
+class UserNetwork:
     """QEMU's user-mode network, which is private to each guest."""
 
     outbound: bool
@@ -69,7 +69,7 @@ class MachineSpec:
     """Without it, the firmware boots the first disk."""
     disks: tuple[Disk, ...] = ()
     shares: tuple[Share, ...] = ()
-    network: Network | None = None
+    network: UserNetwork | None = None
     lan: Lan | None = None
     smbios_serial: str = ""
     ports_at_boot: int = MOST_PORTS
@@ -79,7 +79,7 @@ class MachineSpec:
     shared_memory: tuple[str, int] | None = None
     """A file that a node's guests all map, and its size."""
     window: int = 0
-    """The size of the memory that the guest shares with its stand-ins."""
+    """The size of the memory that the guest shares with its proxies."""
     passed_through: str = ""
     """The PCI address of a device of the host's."""
     io_threads: int = 0
@@ -114,7 +114,7 @@ def from_json(data: dict[str, Any]) -> MachineSpec:
         ),
         "disks": tuple(map(_disk, data["disks"])),
         "shares": tuple(Share(**share) for share in data["shares"]),
-        "network": data["network"] and Network(**data["network"]),
+        "network": data["network"] and UserNetwork(**data["network"]),
         "lan": data["lan"] and Lan(**data["lan"]),
         "hidden_features": tuple(data.get("hidden_features", ())),
         "late_disks": tuple(data["late_disks"]),

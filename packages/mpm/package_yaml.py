@@ -8,7 +8,7 @@ import re
 
 import yaml
 
-from osvhpc.core.config.yamlfile import Node
+from osvhpc.core.config.yamlfile import YamlNode
 from osvhpc.core.errors import UsageError, suggestion
 from osvhpc.packages.mpm import versions, yaml_keys
 from osvhpc.packages.mpm.manifest import FEATURES, Manifest, Notify
@@ -25,7 +25,7 @@ _DATE = re.compile(
 )
 
 
-def _created(node: Node, notify: Notify) -> str | None:
+def _created(node: YamlNode, notify: Notify) -> str | None:
     text = node.text("created")
     if match := _DATE.fullmatch(text):
         year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
@@ -40,7 +40,7 @@ def _created(node: Node, notify: Notify) -> str | None:
     return None
 
 
-def _requirement(node: Node, text: str) -> Requirement:
+def _requirement(node: YamlNode, text: str) -> Requirement:
     try:
         return versions.requirement(text)
     except UsageError as error:
@@ -48,7 +48,7 @@ def _requirement(node: Node, text: str) -> Requirement:
         raise node.fail(error.message, hint) from None
 
 
-def _require(names: Node, ranges: Node) -> tuple[Requirement, ...]:
+def _require(names: YamlNode, ranges: YamlNode) -> tuple[Requirement, ...]:
     found = [_requirement(item, item.text("a requirement")) for item in names.sequence("require")]
     required = [each.name for each in found]
     for name, node in ranges.mapping("require_versions").items():
@@ -63,14 +63,14 @@ def _require(names: Node, ranges: Node) -> tuple[Requirement, ...]:
     return tuple(Requirement(name, given) for name, given in clauses.items())
 
 
-def _path(node: Node, what: str) -> str:
+def _path(node: YamlNode, what: str) -> str:
     path = node.text(what)
     if not path.startswith("/") or ".." in path.split("/") or not path.isprintable():
         raise node.fail(f"{what} cannot be {path!r}", "give an absolute path in the package")
     return path
 
 
-def read(node: Node, reader: Keys) -> Manifest:
+def read(node: YamlNode, reader: Keys) -> Manifest:
     given = reader.read(node, "the manifest", _CAPSTAN + _OURS, _NEEDED)
     name, version = given["name"].text("name"), given["version"].text("version")
     if not versions.is_name(name):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from osvhpc.core.config.yamlfile import Node
+from osvhpc.core.config.yamlfile import YamlNode
 from osvhpc.packages.mpm import cmdline, versions, yaml_keys
 from osvhpc.packages.mpm.yaml_keys import Keys
 
@@ -51,13 +51,13 @@ class RunFile:
         return package if used else None
 
 
-def _set_name(name: str, node: Node) -> str:
+def _set_name(name: str, node: YamlNode) -> str:
     if not re.fullmatch(r"\w[\w.+@:=-]{0,59}", name):
         raise node.fail(f"{name!r} cannot name a set", "use up to 60 letters, digits and . _ + -")
     return name
 
 
-def _base(node: Node) -> tuple[str, str] | None:
+def _base(node: YamlNode) -> tuple[str, str] | None:
     if not (text := node.text("base")):
         return None
     package, _, name = (part.strip() for part in text.partition(":"))
@@ -66,14 +66,14 @@ def _base(node: Node) -> tuple[str, str] | None:
     return package, _set_name(name, node)
 
 
-def _arguments(given: dict[str, Node], key: str) -> str:
+def _arguments(given: dict[str, YamlNode], key: str) -> str:
     """A list keeps each item as one argument; plain text is several."""
     if isinstance(given[key].value, str):
         return given[key].text(key)
     return " ".join(map(cmdline.quote, yaml_keys.texts(given[key], key)))
 
 
-def _java(given: dict[str, Node], main: str) -> dict[str, str]:
+def _java(given: dict[str, YamlNode], main: str) -> dict[str, str]:
     options = _arguments(given, "jvm_args")
     if main.endswith(".jar") and "-jar" not in options.split():
         options = f"{options} -jar".strip()
@@ -85,11 +85,13 @@ def _java(given: dict[str, Node], main: str) -> dict[str, str]:
     }
 
 
-def _variables(runtime: str, given: dict[str, Node], node: Node, *, usual: bool) -> dict[str, str]:
+def _variables(
+    runtime: str, given: dict[str, YamlNode], node: YamlNode, *, usual: bool
+) -> dict[str, str]:
     """What the runtime's keys mean to its base package. USUAL is false for a base of one's own."""
     main = given["main"].text("main")
     values = {"MAIN": cmdline.quote(main) if main else "", "ARGS": _arguments(given, "args")}
-    shell = given.get("shell", Node(None, node.place))
+    shell = given.get("shell", YamlNode(None, node.place))
     is_shell = shell.value is not None and yaml_keys.choice(shell, "shell", _YES + _NO) in _YES
     if is_shell and any(values.values()):
         raise shell.fail("a shell has no main and no args", "remove them, or `shell`")
@@ -105,8 +107,8 @@ def _variables(runtime: str, given: dict[str, Node], node: Node, *, usual: bool)
     return given_values | ({"MAIN": shell_main, "ARGS": ""} if is_shell else {})
 
 
-def _read_set(runtime: str, name: str, node: Node, reader: Keys) -> RunSet:
-    has_base = node.mapping(name).get("base", Node(None, "")).value
+def _read_set(runtime: str, name: str, node: YamlNode, reader: Keys) -> RunSet:
+    has_base = node.mapping(name).get("base", YamlNode(None, "")).value
     needed = ("bootcmd",) if runtime == "native" and not has_base else ()
     given = reader.read(node, f"the set {name}", (*_OWN_KEYS[runtime], "env", "base"), needed)
     base, env = _base(given["base"]), yaml_keys.variables(given["env"], "env")
@@ -121,7 +123,7 @@ def _read_set(runtime: str, name: str, node: Node, reader: Keys) -> RunSet:
     return RunSet("" if base else bootcmd, base, env, node.place)
 
 
-def read(node: Node, reader: Keys) -> RunFile | None:
+def read(node: YamlNode, reader: Keys) -> RunFile | None:
     """None for a file that holds only comments."""
     if node.value is None:
         return None

@@ -56,7 +56,7 @@ class Package:
         return file_tree.walk(self.root, self.name, rules, notify)
 
 
-def _read(path: Path) -> yamlfile.Node:
+def _read(path: Path) -> yamlfile.YamlNode:
     if not path.is_file():
         raise UsageError(f"{path} is not a file", "make it one, or remove it")
     return yamlfile.read(path)

@@ -220,7 +220,7 @@ class Cluster:
     def give(self, path):
         subprocess.run(["chown", "-hR", f"{UID}:{UID}", path], check=True)
 
-    def workplace(self, name="work"):
+    def run_folder(self, name="work"):
         """A new folder of the user's."""
         self._folders += 1
         folder = self.local(HOME) / f"{name}{self._folders}"
@@ -236,7 +236,7 @@ class Cluster:
         path.chmod(0o644)
 
     def submit(self, script, *options, folder=None, name="job.sh", command="vsub", env=None):
-        folder = folder or self.workplace()
+        folder = folder or self.run_folder()
         (folder / name).write_text(script)
         self.give(folder)
         done = self.run(command, *options, name, cwd=folder, env=env)

@@ -10,7 +10,7 @@ from osvhpc.batch import hook_request
 from tests.batch.cluster import UID, USER, wait_for
 
 PRIV = "/var/spool/recorded/mom_priv"
-WANTS = hook_request.Ticket([], {}, 2, True, True)
+WANTS = hook_request.HookRequest([], {}, 2, True, True)
 SITE = {"bridge": "br0", "ramdisk_size": "32M"}
 # Sends a frame through a tap, or prints the first that arrives, as a guest would.
 TAP = """
@@ -72,7 +72,7 @@ def test_prologues_prepare_and_epilogues_reclaim_however_often(nodes):
         owners = [f"/sys/class/net/{tap}/owner" for tap in record["taps"]]
         assert nodes.run("cat", *owners, node=node).stdout.split() == [str(UID)] * 2
     # Root must not follow what the user puts on the ram disk.
-    keep = nodes.workplace() / "keep"
+    keep = nodes.run_folder() / "keep"
     keep.touch()
     nodes.run("ln", "-s", nodes.inside(keep.parent), record["ramdisk"], node="n1")
     too_much = ("dd", "if=/dev/zero", f"of={record['ramdisk']}/big", "bs=1M", "count=33")

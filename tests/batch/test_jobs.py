@@ -34,7 +34,7 @@ def in_guests(text):
 
 def test_two_mpirun_lines_give_bare_metals_results(cluster):
     # Torque itself cannot copy a job's output to a path with a space.
-    folder = cluster.workplace(ODD.replace(" ", "_") if cluster.name == "torque" else ODD)
+    folder = cluster.run_folder(ODD.replace(" ", "_") if cluster.name == "torque" else ODD)
     (folder / ODD).symlink_to(RANKS)
     script = f"""#!/bin/bash
         #PBS -l nodes=2:ppn=2
@@ -75,7 +75,7 @@ def test_srun_osvhpc_exec_gives_bare_metals_results(slurm):
 
 
 def test_a_piped_array_through_the_qsub_shim(in_osv, cluster):
-    folder = cluster.workplace()
+    folder = cluster.run_folder()
     script = f'echo "$PBS_ARRAYID $PWD $GIVEN"; mpirun {MEMORY}\n'
     line = 'PATH=$(osvhpc shims):$PATH; qsub -t 1-2 -vm -v "GIVEN=a b"'
     job = Job(

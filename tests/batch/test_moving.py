@@ -99,7 +99,7 @@ def test_a_move_that_fails_leaves_the_guest_running(running):
 
 @pytest.mark.parametrize("disturbance", [["suspend", "resume"], ["migrate"]], ids="-".join)
 def test_openfoam_writes_the_same_fields(slurm_of_three, osv, tmp_path, disturbance):  # noqa: F811
-    cluster, case = slurm_of_three, slurm_of_three.workplace()
+    cluster, case = slurm_of_three, slurm_of_three.run_folder()
     env = foam.prepare("simpleFoam", tmp_path, 2, 4)
     shutil.copytree(tmp_path, case, dirs_exist_ok=True)
     solve = ["mpirun", "-np", "2", "simpleFoam", "-parallel"]

@@ -23,7 +23,7 @@ blockMesh && decomposePar && mpirun -np 4 simpleFoam -parallel
 @pytest.mark.timeout(900)
 def test_openfoam_on_four_ranks_in_osv_with_the_hooks(torque, osv):  # noqa: F811
     torque.configure(site={"bridge": "br0", "boot_in_prologue": True})
-    folders = [torque.workplace(), torque.workplace()]
+    folders = [torque.run_folder(), torque.run_folder()]
     for folder in folders:
         shutil.copytree(PITZ_DAILY, folder, dirs_exist_ok=True)
         torque.give(folder)

@@ -38,9 +38,8 @@ class Runtime:
 
     def __init__(self, kind, folder, compiler="gcc", flags=()):
         files = toolchain.files_of(kind)
-        headers = sorted({f"-iquote{path.parent}" for path in files if path.suffix == ".h"})
         self._folder = folder
-        headers += toolchain.include_flags(folder)
+        headers = toolchain.include_flags(folder)
         self._compile = (compiler, *FLAGS, *flags, *headers, f"-DGUEST_{kind.upper()}")
         self._archive = folder / "runtime.a"
         sources = {

@@ -4,7 +4,7 @@ import json
 import os
 import time
 
-from osvhpc.job.state.ledger import Job, Ledger, Whereabouts
+from osvhpc.job.state.ledger import GuestLocation, Job, Ledger
 from osvhpc.net.connections import Address
 
 AWKWARD = "a\"b\\n \\ ,=%\n\x1b[31m<script>alert(1)</script>'&amp;\udcff\u00e9\\"
@@ -53,7 +53,7 @@ class Made(Ledger):
     def agent(self, address=NOWHERE, state="running", node="far"):
         """By default, one on a node that cannot be called, whose heart has just beaten."""
         self.announce(node, address)
-        self.place(Whereabouts("g1", 1, node, address, "OSv", state))
+        self.place(GuestLocation("g1", 1, node, address, "OSv", state))
         self.phase(1, "boot", 1)
         return self.agent_path(node)
 

@@ -190,8 +190,8 @@ def test_interpreters_are_known_by_their_whole_name():
 
 
 def test_sanitizers(tmp_path):
-    stand_in = native.library(tmp_path / "libasan.so.8")
-    assert kinds(calling(tmp_path / "app", "getpid", stand_in)) == ["sanitizer"]
+    proxy = native.library(tmp_path / "libasan.so.8")
+    assert kinds(calling(tmp_path / "app", "getpid", proxy)) == ["sanitizer"]
 
 
 @pytest.fixture(scope="module")

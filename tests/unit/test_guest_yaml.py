@@ -47,7 +47,7 @@ values = st.recursive(
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
-    sources = (SOURCES / "osv/yaml.c", SOURCES / "common/util.c")
+    sources = (SOURCES / "osv/init/yaml.c", SOURCES / "common/util.c")
     flags = ("-D_GNU_SOURCE", f"-iquote{SOURCES / 'osv'}", f"-I{SOURCES / 'common'}")
     path = tmp_path_factory.mktemp("yaml") / "read"
     program = native.program(path, DRIVER, *flags, *sources, "-fsanitize=address")

@@ -12,7 +12,7 @@ from osvhpc.batch import hook_request, installation
 from osvhpc.batch.hooks import hook_calls, hook_install, hook_network, hook_user
 from osvhpc.core.errors import OsvhpcError, UsageError
 
-TICKET = hook_request.Ticket(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
+TICKET = hook_request.HookRequest(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
 
 
 def forged(*fields):

@@ -35,7 +35,7 @@ def plan(cores, *, ranks=None, persistent=False, site=None, limits=(), **vm):
     node = sizing.Hardware(tuple(range(cores)), 2 * GIB * cores, numa)
     planner = partial(sizing.plan, ranks or cores, node, chosen, ours=True)
     sized = provision.size(chosen, BARE, lambda most: planner(undivided=most))
-    seats = [Place(f"v-{n}", n, lasting=persistent) for n in range(1, len(sized.guests) + 1)]
+    seats = [Place(f"v-{n}", n, persistent=persistent) for n in range(1, len(sized.guests) + 1)]
     context = Context("node", Job("1", "", "", [], "/", 0), None, chosen, None)
     return provision.plan(context, BARE, sizing, seats, spans_nodes=False)
 
@@ -108,11 +108,11 @@ def test_the_block_gives_way_to_settings(given, size):
 
 def test_ranks_wait_in_a_full_queue_without_the_lock_that_their_agent_needs(tmp_path, monkeypatch):
     monkeypatch.setenv("OSVHPC_RUN_DIR", str(tmp_path))
-    _, listener = rendezvous.knock("key", stay=True)
+    _, listener = rendezvous.connect("key", stay=True)
     listener.listen(0)  # the first caller fills it
     late, knocking, real = [], threading.Event(), rendezvous.has_listener
     monkeypatch.setattr(rendezvous, "has_listener", lambda *a: knocking.set() or real(*a))
-    caller = threading.Thread(target=lambda: late.extend(rendezvous.knock("key", stay=True)))
+    caller = threading.Thread(target=lambda: late.extend(rendezvous.connect("key", stay=True)))
     caller.start()
     knocking.wait()
     fcntl.flock(folder := os.open(places.running(), os.O_RDONLY), fcntl.LOCK_EX)

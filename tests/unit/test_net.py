@@ -49,7 +49,7 @@ def test_a_caller_is_served_and_gets_errors_whole(tmp_path):
 
 def test_a_caller_without_the_token_is_not_heard(tmp_path):
     async def check(address):
-        with pytest.raises(connections.LineError):
+        with pytest.raises(connections.ConnectionLostError):
             await connections.call(address._replace(token="guess"), "echo", text="")
 
     assert with_listener(tmp_path, check) == []

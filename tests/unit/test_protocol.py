@@ -30,7 +30,10 @@ PLACE = Place("v-1", 1, guests=(("v-1", 1, 4),), common=Path("/", NOT_UTF8))
 def delivered(send, *kinds):
     async def run():
         ours, theirs = socket.socketpair()
-        with connections.Line(ours, "there") as near, connections.Line(theirs, "far") as far:
+        with (
+            connections.Connection(ours, "there") as near,
+            connections.Connection(theirs, "far") as far,
+        ):
             await send(near)
             return await messages.receive(far, *kinds)
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from osvhpc.job.agent.slot_state import Lifecycle, RefusedError, State
+from osvhpc.job.agent.slot_state import RefusedError, SlotLifecycle, State
 
 WAYS = {
     State.IDLE: [],
@@ -22,7 +22,7 @@ async def work(slot, kind, outcome=None):
 
 
 async def at_rest_in(state):
-    slot = Lifecycle()
+    slot = SlotLifecycle()
     for step in WAYS[state]:
         await work(slot, *step)
     assert slot.state is state

@@ -84,7 +84,7 @@ def test_routes(with_guest):
 
         secret = guest.machine.process.secret
         for wrong in (None, secret[:-1], secret + "0"):
-            async with RestClient(guest.machine.process.first_line.dup(), wrong) as stranger:
+            async with RestClient(guest.machine.process.rest_connection.dup(), wrong) as stranger:
                 assert await refusal(stranger.json("POST", "/os/poweroff")) == 401
         assert await client.version()
 

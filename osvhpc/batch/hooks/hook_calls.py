@@ -18,7 +18,7 @@ class Call(NamedTuple):
     system: str
     job: str
     user: str
-    ticket: hook_request.Ticket | None
+    ticket: hook_request.HookRequest | None
     job_file: str | None = None
     """A file of Torque's that is there from the end of the prologue until the job leaves."""
 

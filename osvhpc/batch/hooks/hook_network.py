@@ -15,7 +15,7 @@ _OVERHEAD = 50
 _LAST_ROOT_PORT = 1023
 
 
-class Network(NamedTuple):
+class JobBridge(NamedTuple):
     number: int
     guests: int
 
@@ -46,7 +46,7 @@ def _chain(hook: str, rule: str) -> str:
     return f"chain {hook} {{\ntype filter hook {hook} priority 0\n{rule}\n}}\n"
 
 
-def _rules(network: Network, site: SiteOptions) -> str:
+def _rules(network: JobBridge, site: SiteOptions) -> str:
     names = ", ".join(f'"{name}"' for name in (network.vxlan, *network.taps))
     ours = f"iifname {{ {names} }}"
     # A tap's owner can forge any frame, so none may reach the host.
@@ -58,7 +58,7 @@ def _rules(network: Network, site: SiteOptions) -> str:
     )
 
 
-def _links(network: Network, site: SiteOptions, uid: int, mtu: int) -> list[str]:
+def _links(network: JobBridge, site: SiteOptions, uid: int, mtu: int) -> list[str]:
     ends = f"group {site.vxlan_group} dev {site.bridge} dstport {site.vxlan_port}"
     lines = [
         f"link add {network.bridge} type bridge mcast_snooping 0",
@@ -81,7 +81,7 @@ def _present() -> dict[str, int]:
     return {link["ifname"]: link["mtu"] for link in links}
 
 
-def create(network: Network, site: SiteOptions, uid: int) -> int:
+def create(network: JobBridge, site: SiteOptions, uid: int) -> int:
     """Returns the MTU that guests may use."""
     if site.bridge not in (present := _present()):
         raise tools.ToolError(f"the site's bridge {site.bridge} does not exist")
@@ -91,7 +91,7 @@ def create(network: Network, site: SiteOptions, uid: int) -> int:
     return mtu
 
 
-def remove(network: Network) -> None:
+def remove(network: JobBridge) -> None:
     """Removes as much of it as is there."""
     present = _present()
     names = [name for name in (*network.taps, network.vxlan, network.bridge) if name in present]

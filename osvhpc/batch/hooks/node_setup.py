@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from osvhpc.batch import sizing
-from osvhpc.batch.hook_request import Ticket
+from osvhpc.batch.hook_request import HookRequest
 from osvhpc.batch.hooks import hook_network, hook_user, ownership
 from osvhpc.batch.hooks.hook_calls import Call
-from osvhpc.batch.hooks.hook_network import Network
+from osvhpc.batch.hooks.hook_network import JobBridge
 from osvhpc.core import files, processes, records, tools
 from osvhpc.core.config import limits
 from osvhpc.core.config.options import Settings, SiteOptions
@@ -35,7 +35,7 @@ _LEDGER = "ledger.json"
 Log = Callable[[str], None]
 
 
-class Ledger(NamedTuple):
+class Resources(NamedTuple):
     """All that a job may have on this node, written before any of it is made."""
 
     user: str
@@ -59,13 +59,13 @@ def _alone(site: SiteOptions) -> Iterator[None]:
         os.close(lock)
 
 
-def _ledger(folder: Path) -> Ledger | None:
+def _ledger(folder: Path) -> Resources | None:
     try:
         data = (path := folder / _LEDGER).read_bytes()
     except FileNotFoundError:
         return None
     with records.reading(path, f"remove the job's taps and ram disk by hand, and then {folder}"):
-        return records.named_tuple(records.versioned(data, path, FORMAT), Ledger)
+        return records.named_tuple(records.versioned(data, path, FORMAT), Resources)
 
 
 def _tell_job(folder: Path, **facts: object) -> None:
@@ -73,7 +73,7 @@ def _tell_job(folder: Path, **facts: object) -> None:
     files.write_text(folder / "prepared.json", json.dumps(record))
 
 
-def _tap_count(ticket: Ticket, settings: Settings) -> int:
+def _tap_count(ticket: HookRequest, settings: Settings) -> int:
     """At least one for each guest, however much of the node the job has."""
     if not (settings.site.bridge and ticket.taps):
         return 0
@@ -83,7 +83,7 @@ def _tap_count(ticket: Ticket, settings: Settings) -> int:
     return max(wanted, -(-(os.cpu_count() or 1) // sizing.MOST_VCPUS))
 
 
-def _record(call: Call, ticket: Ticket, settings: Settings, folder: Path) -> Ledger:
+def _record(call: Call, ticket: HookRequest, settings: Settings, folder: Path) -> Resources:
     number = hook_network.number_of(call.job)
     taps = _tap_count(ticket, settings)
     folder.mkdir(0o755)
@@ -91,19 +91,19 @@ def _record(call: Call, ticket: Ticket, settings: Settings, folder: Path) -> Led
     for other in folder.parent.iterdir() if taps else ():
         if (theirs := _ledger(other)) and theirs.taps and theirs.network == number:
             raise OsvhpcError(f"job {other.name} has the same VXLAN number")
-    ledger = Ledger(call.user, ticket.env, number, taps, os.urandom(8).hex())
+    ledger = Resources(call.user, ticket.env, number, taps, os.urandom(8).hex())
     with files.replacing(folder / _LEDGER) as partial:
         partial.touch(0o600)
         partial.write_text(json.dumps({"format": FORMAT, **ledger._asdict()}))
     return ledger
 
 
-def _create(ledger: Ledger, ticket: Ticket, site: SiteOptions, folder: Path) -> None:
+def _create(ledger: Resources, ticket: HookRequest, site: SiteOptions, folder: Path) -> None:
     limits.require_host(site, socket.gethostname())
     user = hook_user.account(ledger.user)
     facts: dict[str, object] = {}
     if ledger.taps:
-        network = Network(ledger.network, ledger.taps)
+        network = JobBridge(ledger.network, ledger.taps)
         facts |= {"mtu": hook_network.create(network, site, user.pw_uid), "taps": network.taps}
     if ticket.ramdisk and site.ramdisk_size and "fs_type" not in site.features_off:
         (ramdisk := folder / "ramdisk").mkdir()
@@ -114,7 +114,7 @@ def _create(ledger: Ledger, ticket: Ticket, site: SiteOptions, folder: Path) -> 
     _tell_job(folder, **facts)
 
 
-def _watch(call: Call, ledger: Ledger, site: SiteOptions, log: Log) -> None:
+def _watch(call: Call, ledger: Resources, site: SiteOptions, log: Log) -> None:
     """When a prologue fails, Torque runs no epilogue on the other nodes. So a process stays behind,
     and reclaims what is left once Torque has dropped the job."""
     caller = f"/proc/{os.getppid()}"
@@ -175,7 +175,7 @@ def prologue(call: Call, settings: Settings, log: Log) -> None:
         _stop(call.user, call.job, ticket.env, site, log)
 
 
-def release(job: str, site: SiteOptions, log: Log, only: Ledger | None = None) -> bool:
+def release(job: str, site: SiteOptions, log: Log, only: Resources | None = None) -> bool:
     """Whether there was anything to release. With ONLY, another run of the job is left alone."""
     folder = Path(site.hook_folder, job)
     if not folder.exists():
@@ -193,7 +193,7 @@ def release(job: str, site: SiteOptions, log: Log, only: Ledger | None = None) -
         if os.path.ismount(ramdisk := folder / "ramdisk"):
             tools.run(["umount", "--lazy", ramdisk], "mount")
         if ledger and ledger.taps:
-            hook_network.remove(Network(ledger.network, ledger.taps))
+            hook_network.remove(JobBridge(ledger.network, ledger.taps))
         for path in folder.iterdir():
             path.rmdir() if path == ramdisk else path.unlink()
         folder.rmdir()

@@ -107,7 +107,7 @@ def _ticket(task: wrapper.Task, chosen: Settings) -> str:
     vm = chosen.vm
     taps, ramdisk = vm.fabric in (None, "tap"), vm.fs_type == "ramdisk"
     return hook_request.encode(
-        hook_request.Ticket(task.flags or [], task.env, vm.vms_per_node, taps, ramdisk)
+        hook_request.HookRequest(task.flags or [], task.env, vm.vms_per_node, taps, ramdisk)
     )
 
 

@@ -21,7 +21,7 @@ from osvhpc.core.config.options import (
 from osvhpc.core.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
-    from osvhpc.core.config.yamlfile import Node
+    from osvhpc.core.config.yamlfile import YamlNode
 
 FORMAT = "1"
 _TOP = ""
@@ -49,7 +49,7 @@ def _pairs(text: str, place: str) -> Iterator[tuple[str, str]]:
         yield key, value.replace("\\,", ",")
 
 
-def _lines(key: str, node: Node) -> str:
+def _lines(key: str, node: YamlNode) -> str:
     items = node.value if isinstance(node.value, list) else [node]
     return "\n".join(item.text(key) for item in items)
 
@@ -73,11 +73,11 @@ class _Layers:
         for key, value in _pairs(text, place):
             self.set("vm", key, value, place, base)
 
-    def _add_node(self, section: str, key: str, node: Node, base: str) -> None:
+    def _add_node(self, section: str, key: str, node: YamlNode, base: str) -> None:
         if node.value is not None or key.lower() not in SECTIONS[section]:
             self.set(section, key, _lines(key, node), node.place, base)
 
-    def _add_limit(self, key: str, node: Node, base: str) -> None:
+    def _add_limit(self, key: str, node: YamlNode, base: str) -> None:
         name, text = _name("vm", key, node.place), _lines(key, node)
         try:
             self.limits += [limits.read(name, text, base)] if text else []

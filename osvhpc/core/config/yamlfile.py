@@ -25,16 +25,16 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # escapes can spell these
 
 
 @dataclass(frozen=True)
-class Node:
+class YamlNode:
     """A value and its place. An empty value, `null` or `~` is None."""
 
-    value: str | list[Node] | dict[str, Node] | None
+    value: str | list[YamlNode] | dict[str, YamlNode] | None
     place: str
 
     def fail(self, message: str, hint: str = "") -> UsageError:
         return UsageError(f"{self.place}: {message}", hint)
 
-    def mapping(self, name: str) -> dict[str, Node]:
+    def mapping(self, name: str) -> dict[str, YamlNode]:
         if self.value is not None and not isinstance(self.value, dict):
             raise self.fail(f"{name} must hold `key: value` lines", "put a space after each colon")
         return self.value or {}
@@ -44,7 +44,7 @@ class Node:
             raise self.fail(f"{name} must be a single value")
         return (self.value or "").strip()
 
-    def sequence(self, name: str) -> list[Node]:
+    def sequence(self, name: str) -> list[YamlNode]:
         """A single value counts as a list of one. Empty items are left out."""
         if isinstance(self.value, dict):
             raise self.fail(f"{name} must be a list", "start each of its lines with `- `")
@@ -52,12 +52,12 @@ class Node:
         return [item for item in items if item.value is not None]
 
 
-def read(path: Path) -> Node:
+def read(path: Path) -> YamlNode:
     with path.open("rb") as file:
         return parse(file.read(MAX_BYTES + 1), str(path))
 
 
-def parse(data: bytes, name: str) -> Node:
+def parse(data: bytes, name: str) -> YamlNode:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name} is larger than {MAX_BYTES >> 20} MiB", "is it the right file?")
     text = decode(data, name)
@@ -76,7 +76,7 @@ def parse(data: bytes, name: str) -> Node:
     if len(roots) > 1:
         place = f"{name}:{roots[1].start_mark.line + 1}"
         raise UsageError(f"{place}: a second document starts here", "remove the `---` above it")
-    return _Converter(name).convert(roots[0], 0) if roots else Node(None, f"{name}:1")
+    return _Converter(name).convert(roots[0], 0) if roots else YamlNode(None, f"{name}:1")
 
 
 def _syntax_error(text: str, name: str, suspects: tuple[int, ...], problem: object) -> UsageError:
@@ -135,7 +135,7 @@ class _Converter:
         self.nodes = 0
         self.characters = 0
 
-    def convert(self, node: yaml.Node, depth: int, line: int | None = None) -> Node:
+    def convert(self, node: yaml.Node, depth: int, line: int | None = None) -> YamlNode:
         place = f"{self.name}:{(node.start_mark.line if line is None else line) + 1}"
         self.nodes += 1
         self.characters += len(node.value)
@@ -144,16 +144,16 @@ class _Converter:
         if self.nodes > MAX_NODES or self.characters > MAX_TEXT:
             raise _too_many(place)
         if isinstance(node, yaml.SequenceNode):
-            return Node([self.convert(item, depth + 1) for item in node.value], place)
+            return YamlNode([self.convert(item, depth + 1) for item in node.value], place)
         if isinstance(node, yaml.MappingNode):
-            return Node(self._mapping(node, depth), place)
+            return YamlNode(self._mapping(node, depth), place)
         if _NOT_TEXT.search(node.value):
             raise UsageError(f"{place}: an escape there is not a character", "remove it")
-        return Node(None if node.tag.endswith(":null") else node.value, place)
+        return YamlNode(None if node.tag.endswith(":null") else node.value, place)
 
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Node]:
-        merged: dict[str, Node] = {}
-        result: dict[str, Node] = {}
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, YamlNode]:
+        merged: dict[str, YamlNode] = {}
+        result: dict[str, YamlNode] = {}
         for key_node, value in node.value:
             key = self.convert(key_node, depth + 1)
             name = key.text("a key")

@@ -14,11 +14,11 @@ from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import is_within
 from osvhpc.guests import disk_images, mpi
 from osvhpc.guests.cloud import metadata, seed, ssh
-from osvhpc.guests.cloud.cloud_lifecycle import DATA, CloudLife
+from osvhpc.guests.cloud.cloud_lifecycle import DATA, CloudLifecycle
 from osvhpc.guests.cloud.seed import Account, Mount, Seed
 from osvhpc.guests.linux import host_files, linux_guest
 from osvhpc.guests.plan import GuestPlan, GuestRequest
-from osvhpc.vm.spec import Disk, Network, Share
+from osvhpc.vm.spec import Disk, Share, UserNetwork
 
 OVERLAY, SEED = "overlay.qcow2", "seed.iso"
 _MOST_SHARES = 16
@@ -167,7 +167,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
     folders = [] if by == "none" else shared_folders(request)
     shares = tuple(Share(f"host{n}", folder, by) for n, folder in enumerate(folders))
     data, described = _data_disk(vm.disk), describe(request, shares)
-    life = CloudLife(request, described)
+    lifecycle = CloudLifecycle(request, described)
     disks = request.place.disks and request.place.disks / request.place.name
     (folder := disks or request.folder).mkdir(0o700, parents=True, exist_ok=True)
     if not (folder / SEED).exists():  # or the guest is up, and these ranks come later
@@ -181,8 +181,8 @@ def prepare(request: GuestRequest) -> GuestPlan:
         ),
         shares=shares,
         # The gate stays shut until the seed has been read, so no image can ask a metadata address.
-        network=Network(_has_network(request), ssh=True, gated=True),
+        network=UserNetwork(_has_network(request), ssh=True, gated=True),
         smbios_serial="ds=nocloud",
     )
     ranks = linux_guest.ranks(_for_script(request), host_rights=False)
-    return GuestPlan(image.name, machine, ranks, life, "image_timeout", relies_on=(image,))
+    return GuestPlan(image.name, machine, ranks, lifecycle, "image_timeout", relies_on=(image,))

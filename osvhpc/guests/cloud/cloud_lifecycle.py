@@ -38,7 +38,7 @@ _CURES = {
 }
 
 
-class CloudLife(linux_guest.LinuxLife):
+class CloudLifecycle(linux_guest.LinuxLifecycle):
     def __init__(self, request: GuestRequest, seed: Seed) -> None:
         super().__init__(request)
         self.seed = seed

@@ -37,7 +37,7 @@ def read(path: str, allowed: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _command(node: yamlfile.Node) -> str | list[str]:
+def _command(node: yamlfile.YamlNode) -> str | list[str]:
     """As it was typed: YAML would make `no` a boolean, and `010` eight."""
     if isinstance(node.value, dict):
         raise node.fail("that is not a command", "quote a command that holds `: `")
@@ -46,11 +46,11 @@ def _command(node: yamlfile.Node) -> str | list[str]:
     return _text(node, "a command")
 
 
-def _text(node: yamlfile.Node, name: str) -> str:
+def _text(node: yamlfile.YamlNode, name: str) -> str:
     return node.value if isinstance(node.value, str) else node.text(name)
 
 
-def _file(node: yamlfile.Node, typed: Any) -> dict[str, Any]:
+def _file(node: yamlfile.YamlNode, typed: Any) -> dict[str, Any]:
     fields = node.mapping("an item of write_files")
     if "path" not in fields or fields["path"].value is None:
         raise node.fail("an item of write_files has no path", "add `path: FILE` to it")

@@ -22,7 +22,7 @@ from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
 from osvhpc.net import addresses
 from osvhpc.packages.kernels import linux_kernels
 from osvhpc.vm import capabilities, qemu
-from osvhpc.vm.spec import MOST_PORTS, DirectBoot, Network, Share
+from osvhpc.vm.spec import MOST_PORTS, DirectBoot, Share, UserNetwork
 
 if TYPE_CHECKING:
     from osvhpc.vm.machine import Machine
@@ -77,7 +77,7 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
                 yield f"{_SOFTWARE}{copy}", f"{_ROOT}{real}"
 
 
-class _BuiltinLife(linux_guest.LinuxLife):
+class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
     def __init__(self, request: GuestRequest, way: str) -> None:
         super().__init__(request)
         # FUSE leaves every check of access to the host by itself.
@@ -108,7 +108,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
             "a Linux guest needs more memory", f"give ram={SMALLEST_RAM // MIB}M or more"
         )
     kernel, way = host_files.for_builtin(request)
-    life = _BuiltinLife(request, way)
+    lifecycle = _BuiltinLifecycle(request, way)
     network = linux_guest.has_network(request)
     adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
     drivers = (*linux_kernels.VIRTIO, *host_files.DRIVERS[way], *adapters)
@@ -120,15 +120,15 @@ def prepare(request: GuestRequest) -> GuestPlan:
             linux_boot.initramfs(kernel, drivers, linux_guest.runtime_files()),
         ),
         shares=(Share("host", "/"), Share("software", "/")) if way == "9p" else (),
-        ports=min(request.machine.ports + life.has_file_proxy, MOST_PORTS),
-        network=Network(outbound=True) if network else None,
+        ports=min(request.machine.ports + lifecycle.has_file_proxy, MOST_PORTS),
+        network=UserNetwork(outbound=True) if network else None,
     )
-    ranks = linux_guest.ranks(request, host_rights=life.host_rights)
+    ranks = linux_guest.ranks(request, host_rights=lifecycle.host_rights)
     return GuestPlan(
         f"Linux {kernel.version}",
         machine,
         ranks,
-        life,
+        lifecycle,
         serves_all=True,
         boots_harmlessly=not request.settings.vm.vm_prologue,
     )

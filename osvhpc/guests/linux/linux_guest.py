@@ -15,7 +15,14 @@ from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import mpi, toolchain
-from osvhpc.guests.plan import Field, GuestRequest, Life, process_fields, rank_fields, set_date
+from osvhpc.guests.plan import (
+    Field,
+    GuestLifecycle,
+    GuestRequest,
+    process_fields,
+    rank_fields,
+    set_date,
+)
 from osvhpc.vm.spec import MachineSpec
 
 if TYPE_CHECKING:
@@ -101,7 +108,7 @@ async def run_as_root(client: RestClient, *argv: str) -> tuple[int, str]:
     return await run(client, [*(("arg", word) for word in argv), ("env", _ROOT_PATH)])
 
 
-class LinuxLife(Life):
+class LinuxLifecycle(GuestLifecycle):
     """Sets the date, and runs the user's vm_prologue and vm_epilogue."""
 
     host_rights = False

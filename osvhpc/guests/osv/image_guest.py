@@ -24,7 +24,7 @@ from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages.kernels.osv_kernels import Kernel
 from osvhpc.packages.mpm.cmdline import Command
 from osvhpc.vm import qemu
-from osvhpc.vm.spec import Disk, Network
+from osvhpc.vm.spec import Disk, UserNetwork
 
 if TYPE_CHECKING:
     from plm_osvrest.client import RestClient
@@ -99,7 +99,7 @@ def opening(made: record.Record, chosen: Settings) -> list[Step]:
 
 
 @dataclass(frozen=True)
-class SetUp(osv_guest.OsvLife):
+class SetUp(osv_guest.OsvLifecycle):
     steps: tuple[Step, ...]
 
     async def begin(self, client: RestClient) -> None:
@@ -107,10 +107,10 @@ class SetUp(osv_guest.OsvLife):
             raise OsvhpcError(problem)
 
 
-def _network(made: record.Record, chosen: Settings) -> Network:
+def _network(made: record.Record, chosen: Settings) -> UserNetwork:
     """An image with NFS or cloud-init metadata needs the network, even with OSVHPC_OFFLINE."""
     wanted = "nfs" in made.features or chosen.vm.metadata or not settings.offline()
-    return Network(chosen.network == "outbound" or (chosen.network == "auto" and bool(wanted)))
+    return UserNetwork(chosen.network == "outbound" or (chosen.network == "auto" and bool(wanted)))
 
 
 def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPlan:
@@ -142,5 +142,5 @@ def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPl
     mark = hashlib.sha256(repr((Identity.of(image.path)[:2], made)).encode()).hexdigest()[:8]
     title = f"OSv {made.kernel.version} (image {mark})"
     return GuestPlan(
-        title, replace(machine, boot=boot, disks=tuple(disks)), (), osv_guest.OsvLife()
+        title, replace(machine, boot=boot, disks=tuple(disks)), (), osv_guest.OsvLifecycle()
     )

@@ -82,7 +82,7 @@ def prepare(request: GuestRequest, path: Path) -> GuestPlan:
         fields = osv_guest.ranks(planned, [True] * len(ranks)) if ranks else ()
         views = (_view(image, request, rank) for rank in ranks)
         whole = tuple((*own, *view) for own, view in zip(fields, views, strict=True))
-    return replace(plan, ranks=whole, life=image_guest.SetUp(steps))
+    return replace(plan, ranks=whole, lifecycle=image_guest.SetUp(steps))
 
 
 def from_store(request: GuestRequest) -> GuestPlan | None:

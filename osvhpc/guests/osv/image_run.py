@@ -105,7 +105,7 @@ async def _run(request: GuestRequest, plan: GuestPlan, steps: list[Step]) -> int
     guest = RunningGuest(request, plan, process, _unwired)
     try:
         await guest.boot()
-        port, line = await guest.open_line()
+        port, line = await guest.open_connection()
         start = guest.client.json("POST", "/image/run", body=[("port", port), *steps])
         await guest.during("start", start, guest.limit)
         return await guest.during("run", _relay(line))

@@ -19,7 +19,7 @@ KEYS = (
 _ISO_MARK = slice(32769, 32774)
 
 
-def _check_keys(nodes: dict[str, yamlfile.Node], allowed: tuple[str, ...] | None) -> None:
+def _check_keys(nodes: dict[str, yamlfile.YamlNode], allowed: tuple[str, ...] | None) -> None:
     for key, node in nodes.items():
         if allowed is not None and key not in allowed:
             hint = f"it allows {', '.join(allowed) or 'no key'}"

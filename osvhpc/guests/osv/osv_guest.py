@@ -20,9 +20,9 @@ from osvhpc.guests import mpi, toolchain
 from osvhpc.guests.osv import pvh_loader, stat_cache, sysfs, vector_support
 from osvhpc.guests.plan import (
     Field,
+    GuestLifecycle,
     GuestPlan,
     GuestRequest,
-    Life,
     ReplanError,
     process_fields,
     rank_fields,
@@ -77,7 +77,7 @@ def disk(kernel: Kernel, closures: Sequence[Closure], cache_size: int) -> Path:
     )
 
 
-class OsvLife(Life):
+class OsvLifecycle(GuestLifecycle):
     """What every OSv guest does, whatever its disk."""
 
     async def set_up(self, client: RestClient, machine: Machine) -> None:
@@ -89,7 +89,7 @@ class OsvLife(Life):
             raise ReplanError(f"the CPU offers {names}, which does not work", "run the job again")
 
 
-class _HostSoftwareLife(OsvLife):
+class _HostSoftwareLifecycle(OsvLifecycle):
     def __init__(self, answers: bytes) -> None:
         self.answers = answers
 
@@ -160,11 +160,11 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
         bare_machine(request, kernel),
         disks=(Disk(disk(kernel, closures, request.settings.cache_size)),),
         window=wire.BOUNCE_BUFFER_SIZE,
-        late_disks=("",) * _LATE_DISKS if request.place.lasting else (),
+        late_disks=("",) * _LATE_DISKS if request.place.persistent else (),
     )
     request = replace(request, machine=machine)
     fields = () if request.idle else ranks(request, [c.uses("libopen-pal*") for c in closures])
-    life = _HostSoftwareLife(stat_cache.table(closures))
+    lifecycle = _HostSoftwareLifecycle(stat_cache.table(closures))
     return GuestPlan(
-        f"OSv {kernel.name}", machine, fields, life, boots_alike=True, boots_harmlessly=True
+        f"OSv {kernel.name}", machine, fields, lifecycle, boots_alike=True, boots_harmlessly=True
     )

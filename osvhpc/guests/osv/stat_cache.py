@@ -1,4 +1,4 @@
-"""The answers that programs' loaders are about to ask for. runtime/osv/known.c takes them."""
+"""The answers that loaders are about to ask for. runtime/osv/fs/stat_cache.c takes them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where stand-ins come to their agent, and are gathered into launches."""
+"""Where proxies come to their agent, and are gathered into launches."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError, from_os_error
-from osvhpc.job.agent.proxies import Members, receive
+from osvhpc.job.agent.proxies import ProxyGroup, receive
 
 
 def explain(error: BaseException) -> OsvhpcError:
@@ -26,9 +26,9 @@ def explain(error: BaseException) -> OsvhpcError:
     )
 
 
-async def attend(members: Members, work: Coroutine[Any, Any, None]) -> None:
+async def attend(group: ProxyGroup, work: Coroutine[Any, Any, None]) -> None:
     """Does WORK for as long as anyone waits for it, and tells them how it went."""
-    task, deserted = asyncio.create_task(work), asyncio.create_task(members.deserted.wait())
+    task, deserted = asyncio.create_task(work), asyncio.create_task(group.deserted.wait())
     try:
         await asyncio.wait([task, deserted], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -36,22 +36,22 @@ async def attend(members: Members, work: Coroutine[Any, Any, None]) -> None:
         deserted.cancel()
         await asyncio.wait([task])
     if not task.cancelled() and (error := task.exception()):
-        await members.fail(explain(error))
+        await group.fail(explain(error))
     elif not task.cancelled():
-        members.dismiss()
+        group.dismiss()
 
 
-class Door:
+class Acceptor:
     """ON_LAUNCH is called at each launch's first rank, and ON_OTHER with any other message."""
 
     def __init__(
         self,
         listener: socket.socket,
-        on_launch: Callable[[Members], None],
+        on_launch: Callable[[ProxyGroup], None],
         on_other: Callable[[socket.socket, tuple[Any, ...]], None] = lambda line, _: line.close(),
     ) -> None:
         self._listener, self._on_launch, self._on_other = listener, on_launch, on_other
-        self._gathering: dict[str, Members] = {}
+        self._gathering: dict[str, ProxyGroup] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         listener.setblocking(False)
         asyncio.get_running_loop().add_reader(listener, self._accept)
@@ -65,15 +65,15 @@ class Door:
     async def _greet(self, line: socket.socket) -> None:
         match await receive(line):
             case ("rank", key, greeting):
-                members = self._gathering.get(key)
-                if is_new := not members or members.deserted.is_set():
-                    members = self._gathering[key] = Members()
-                assert members
-                members.add(line, greeting)
-                if members.complete.is_set():  # the same ranks may come again, for another program
+                group = self._gathering.get(key)
+                if is_new := not group or group.deserted.is_set():
+                    group = self._gathering[key] = ProxyGroup()
+                assert group
+                group.add(line, greeting)
+                if group.complete.is_set():  # the same ranks may come again, for another program
                     del self._gathering[key]
                 if is_new:
-                    self._on_launch(members)
+                    self._on_launch(group)
             case message:
                 self._on_other(line, message)
 

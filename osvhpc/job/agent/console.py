@@ -8,14 +8,14 @@ import contextlib
 from osvhpc.job.agent.node import Node
 from osvhpc.job.protocol.node import ConsoleEnd, ConsoleOutput, ReadConsole
 from osvhpc.net import messages
-from osvhpc.net.connections import Line
+from osvhpc.net.connections import Connection
 from osvhpc.vm.qemu import CONSOLE_LOG
 
 _LOOK_SECONDS = 0.25
 _BLOCK = 1 << 16
 
 
-async def serve(node: Node, line: Line, request: ReadConsole) -> None:
+async def serve(node: Node, line: Connection, request: ReadConsole) -> None:
     slot = node.slot(request.guest)
     line.break_on_silence()
     (path := slot.folder / CONSOLE_LOG).touch(0o600)  # QEMU appends, and may not have begun

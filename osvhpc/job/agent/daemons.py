@@ -14,7 +14,7 @@ from osvhpc.guests import toolchain
 from osvhpc.job.agent.node import Node
 from osvhpc.job.protocol import rendezvous
 from osvhpc.net import messages
-from osvhpc.net.connections import Line, LineError
+from osvhpc.net.connections import Connection, ConnectionLostError
 from plm_osvrest.launch_agent import DaemonEnd, DaemonOutput, StartDaemon
 
 RENAMER, HOSTNAME = "OSVHPC_RENAMER", "OSVHPC_HOSTNAME"
@@ -45,12 +45,12 @@ def _shell() -> str:
     return "/bin/sh"
 
 
-async def _forward(output: asyncio.StreamReader, line: Line) -> None:
+async def _forward(output: asyncio.StreamReader, line: Connection) -> None:
     while data := await output.read(1 << 16):
         await messages.send(line, DaemonOutput(os.fsdecode(data)))
 
 
-async def serve(node: Node, line: Line, request: StartDaemon) -> None:
+async def serve(node: Node, line: Connection, request: StartDaemon) -> None:
     line.break_on_silence()
     arm = die_with_parent()
 
@@ -79,5 +79,5 @@ async def serve(node: Node, line: Line, request: StartDaemon) -> None:
             task.cancel()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)  # Open MPI may put the daemon in a subshell
-        with contextlib.suppress(LineError, asyncio.CancelledError):
+        with contextlib.suppress(ConnectionLostError, asyncio.CancelledError):
             await asyncio.gather(forwarding, hung_up, return_exceptions=True)

@@ -13,63 +13,63 @@ from osvhpc.guests import abilities
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job.agent.booting import Assignment, Booter
 from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.proxies import Member, Members
+from osvhpc.job.agent.proxies import ProxyGroup, RankProxy
 from osvhpc.job.agent.slot import GuestSlot
 
 
-def _blocks(members: list[Member], counts: Iterable[int]) -> list[list[Member]]:
-    rest = iter(members)
+def _blocks(group: list[RankProxy], counts: Iterable[int]) -> list[list[RankProxy]]:
+    rest = iter(group)
     return [list(itertools.islice(rest, count)) for count in counts]
 
 
-def _seat(node: Node, members: list[Member]) -> dict[GuestSlot, list[Member]]:
+def _seat(node: Node, group: list[RankProxy]) -> dict[GuestSlot, list[RankProxy]]:
     """In the guest that their daemon stands for, or else in blocks over all the node's guests."""
-    if name := members[0].guest:
-        return {node.slot(name): members}
+    if name := group[0].guest:
+        return {node.slot(name): group}
     if not node.slots:
         raise OsvhpcError(
             f"the job has no guest on {node.name}", "start ranks with mpirun's own list of hosts"
         )
-    counts = shares(len(members), [slot.provision.shape.slots for slot in node.slots])
-    blocks = zip(node.slots, _blocks(members, counts), strict=True)
+    counts = shares(len(group), [slot.provision.shape.slots for slot in node.slots])
+    blocks = zip(node.slots, _blocks(group, counts), strict=True)
     return {slot: block for slot, block in blocks if block}
 
 
-def _facts(block: list[Member]) -> dict[str, object]:
-    return {"program": block[0].rank.argv[0], "pids": [member.rank.pid for member in block]}
+def _facts(block: list[RankProxy]) -> dict[str, object]:
+    return {"program": block[0].rank.argv[0], "pids": [proxy.rank.pid for proxy in block]}
 
 
-async def _start(assignment: Assignment, block: list[Member]) -> RunningGuest:
+async def _start(assignment: Assignment, block: list[RankProxy]) -> RunningGuest:
     slot, guest = assignment.slot, assignment.slot.guest
     assert guest
     window = [each.fileno() for each in [guest.machine.process.window] if each]
     with slot.phase("start", **_facts(block)):
-        for member, fields in zip(block, assignment.plan.ranks, strict=True):
+        for proxy, fields in zip(block, assignment.plan.ranks, strict=True):
             restored = slot.take_restored()
-            port, line = (0, restored) if restored else await guest.open_line()
+            port, line = (0, restored) if restored else await guest.open_connection()
             with line:
-                member.start(guest.open_line, port, [line.fileno(), *window])
+                proxy.start(guest.open_connection, port, [line.fileno(), *window])
             if port:
                 await guest.start_rank(fields, port)
     return guest
 
 
-async def run(node: Node, members: Members) -> None:
-    first = members.all[0]
-    seating = {slot: [m.rank for m in block] for slot, block in _seat(node, members.all).items()}
+async def run(node: Node, group: ProxyGroup) -> None:
+    first = group.all[0]
+    seating = {slot: [m.rank for m in block] for slot, block in _seat(node, group.all).items()}
     setting = abilities.setting_for_rank(first.rank, first.flags[0])
 
-    async def follow(slot: GuestSlot, guest: RunningGuest, block: list[Member]) -> None:
+    async def follow(slot: GuestSlot, guest: RunningGuest, block: list[RankProxy]) -> None:
         with slot.phase("run", **_facts(block)), node.sampler.accounting(slot, block):
-            await guest.during("run", members.done.wait())
+            await guest.during("run", group.done.wait())
 
     with contextlib.ExitStack() as occupied:
-        async with Booter(node, seating, setting, members.notify, members.warn).ready() as found:
+        async with Booter(node, seating, setting, group.notify, group.warn).ready() as found:
             slots = [each.slot for each in found]
             for slot in slots:
                 occupied.enter_context(slot.occupied())
-            blocks = _blocks(members.all, (len(each.request.ranks) for each in found))
+            blocks = _blocks(group.all, (len(each.request.ranks) for each in found))
             guests = await together(map(_start, found, blocks))
         await together(map(follow, slots, guests, blocks))
-    status = next(filter(None, (each.status for each in members.all)), 0)
+    status = next(filter(None, (each.status for each in group.all)), 0)
     node.context.log("launch-end", status=status)

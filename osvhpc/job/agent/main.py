@@ -11,7 +11,7 @@ import socket
 from pathlib import Path
 
 from osvhpc.job.agent import preboot
-from osvhpc.job.state.run_folders import Workplace
+from osvhpc.job.state.run_folders import RunFolder
 
 
 def _settle() -> None:
@@ -29,13 +29,13 @@ def _listener() -> socket.socket:
     return listener
 
 
-def for_launch(door: str, command: str = "", launcher: int = 0) -> None:
+def for_launch(socket_path: str, command: str = "", launcher: int = 0) -> None:
     """Descriptor 0 listens at DOOR. Ahead of its ranks, it has a name for their COMMAND, and the
     pid of their LAUNCHER."""
     gc.disable()  # while modules load
     _settle()
-    listener, ahead, workplace = _listener(), preboot.Ahead(command, launcher), Workplace()
-    ahead.boot(workplace.folder)
+    listener, early, run_folder = _listener(), preboot.Preboot(command, launcher), RunFolder()
+    early.boot(run_folder.folder)
     import asyncio
     import logging
 
@@ -44,11 +44,11 @@ def for_launch(door: str, command: str = "", launcher: int = 0) -> None:
     logging.disable()
     gc.freeze()
     gc.enable()
-    asyncio.run(one_shot.serve(listener, Path(door), workplace, ahead))
-    if ahead.guess:
-        ahead.guess.kill()
-    workplace.close()
-    os._exit(0)  # the last stand-in is waiting, and Python's own clean-up has nothing to add
+    asyncio.run(one_shot.serve(listener, Path(socket_path), run_folder, early))
+    if early.guess:
+        early.guess.kill()
+    run_folder.close()
+    os._exit(0)  # the last proxy is waiting, and Python's own clean-up has nothing to add
 
 
 def for_job(folder: str, not_on: str) -> None:

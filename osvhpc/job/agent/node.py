@@ -18,7 +18,7 @@ from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.provision import NodePlan, Provision
 from osvhpc.job.agent.sampling import Sampler
 from osvhpc.job.agent.slot import GuestSlot
-from osvhpc.job.state.run_folders import Workplace
+from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import connections
 from osvhpc.net.switch import Switch
 from osvhpc.vm.machine import Machine
@@ -33,8 +33,8 @@ class Node:
     def __init__(
         self,
         context: Context,
-        workplace: Workplace,
-        serve: Callable[[Node, connections.Line, connections.Fields], Awaitable[None]],
+        run_folder: RunFolder,
+        serve: Callable[[Node, connections.Connection, connections.Fields], Awaitable[None]],
         *,
         tcp: bool,
         script: RankRequest | None = None,
@@ -55,7 +55,7 @@ class Node:
         here = socket.gethostname()
         host = self.name if connections.same_host(self.name, here) else here
         self._listener = connections.Listener(host, context.folder / "agent", self._serve, tcp=tcp)
-        workplace.reclaim_later(context.ledger.agent_path(self.name))
+        run_folder.reclaim_later(context.ledger.agent_path(self.name))
         if context.job.system != "prologue":  # no leader may find that agent before it is adopted
             self.announce()
 
@@ -88,7 +88,7 @@ class Node:
         self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(self._background.discard)
 
-    async def _serve(self, line: connections.Line, request: connections.Fields) -> None:
+    async def _serve(self, line: connections.Connection, request: connections.Fields) -> None:
         try:
             await self._service(self, line, request)
         except Exception as error:

@@ -16,90 +16,88 @@ from osvhpc.core.config import settings
 from osvhpc.core.config.options import Settings
 from osvhpc.guests.plan import Place
 from osvhpc.job.agent import launch, provision
-from osvhpc.job.agent.acceptor import Door, attend
+from osvhpc.job.agent.acceptor import Acceptor, attend
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.preboot import Ahead
-from osvhpc.job.agent.proxies import Member, Members
+from osvhpc.job.agent.preboot import Preboot
+from osvhpc.job.agent.proxies import ProxyGroup, RankProxy
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import Job, Ledger
-from osvhpc.job.state.run_folders import Workplace
+from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net.addresses import guest_name
-from osvhpc.net.connections import Fields, Line
+from osvhpc.net.connections import Connection, Fields
 
 _FIRST_RANK_SECONDS = 120
 
 
-def _open_ledger(members: Members, workplace: Workplace) -> tuple[Job, Ledger]:
-    member = members.all[0]
-    rank, (guest, vm, _) = member.rank, member.flags
+def _open_ledger(group: ProxyGroup, run_folder: RunFolder) -> tuple[Job, Ledger]:
+    proxy = group.all[0]
+    rank, (guest, vm, _) = proxy.rank, proxy.flags
     name = os.path.basename(rank.argv[0])
-    job = Job(member.job, name, ledger.user(), rank.argv, rank.cwd, time.time(), guest=guest, vm=vm)
+    job = Job(proxy.job, name, ledger.user(), rank.argv, rank.cwd, time.time(), guest=guest, vm=vm)
     book = Ledger.of(job.id)
     try:
         book.create()
         if not rank.world_rank:
             book.write_job(job)
     except OSError:
-        if rank.world_size > len(members.all):
+        if rank.world_size > len(group.all):
             raise
-        book = Ledger(workplace.folder / "ledger")  # on one node, a read-only home is no obstacle
+        book = Ledger(run_folder.folder / "ledger")  # on one node, a read-only home is no obstacle
         book.create()
     return job, book
 
 
-def _shapes(members: list[Member], chosen: Settings, undivided: int) -> tuple[sizing.Shape, ...]:
+def _shapes(group: list[RankProxy], chosen: Settings, undivided: int) -> tuple[sizing.Shape, ...]:
     """A vCPU stands for each CPU that a rank is bound to. I/O may have the launcher's others."""
-    bindings = [member.rank.cpus for member in members]
+    bindings = [proxy.rank.cpus for proxy in group]
     cpus = {cpu for binding in bindings for cpu in binding}
     is_bound = len(cpus) == 1 or any(len(binding) < len(cpus) for binding in bindings)
     chosen = chosen._replace(site=chosen.site._replace(host_cores=0))
     node = hardware.survey(os.sched_getaffinity(0) if chosen.vm.iocm else cpus)
-    planned = sizing.plan(len(members), node, chosen, ours=is_bound, undivided=undivided)
-    return planned[: len(members)]
+    planned = sizing.plan(len(group), node, chosen, ours=is_bound, undivided=undivided)
+    return planned[: len(group)]
 
 
-def _plan(context: Context, members: Members, *, spans_nodes: bool) -> provision.NodePlan:
-    chosen, bare = context.settings, provision.bare_machine(context, members.notify)
-    sizing = provision.size(chosen, bare, partial(_shapes, members.all, chosen))
+def _plan(context: Context, group: ProxyGroup, *, spans_nodes: bool) -> provision.NodePlan:
+    chosen, bare = context.settings, provision.bare_machine(context, group.notify)
+    sizing = provision.size(chosen, bare, partial(_shapes, group.all, chosen))
     places, seated = [], 0
     for index, shape in enumerate(sizing.guests):
         # No other guest has this rank, so the number is unique with no word between nodes.
-        number = members.all[min(seated, len(members.all) - 1)].rank.world_rank + 1
+        number = group.all[min(seated, len(group.all) - 1)].rank.world_rank + 1
         number = number if spans_nodes else index + 1
         places.append(Place(guest_name(context.name, index + 1), number, first=number == 1))
         seated += shape.slots
     return provision.plan(context, bare, sizing, places, spans_nodes=spans_nodes)
 
 
-async def _serve(node: Node, line: Line, request: Fields) -> None:
+async def _serve(node: Node, line: Connection, request: Fields) -> None:
     from osvhpc.job.agent import services  # slow to import, and most launches get no call
 
     await services.serve(services.OF_EVERY_AGENT, node, line, request)
 
 
-async def _run(members: Members, workplace: Workplace, door: Path, ahead: Ahead) -> None:
+async def _run(group: ProxyGroup, run_folder: RunFolder, socket_path: Path, early: Preboot) -> None:
     try:
-        await members.gather()
+        await group.gather()
     finally:
-        door.unlink(missing_ok=True)
-    first = members.all[0]
-    # The launcher bound the first stand-in, and with it this process, to that rank's core.
-    os.sched_setaffinity(
-        0, {cpu for each in members.all for cpu in each.spare_cpus + each.rank.cpus}
-    )
+        socket_path.unlink(missing_ok=True)
+    first = group.all[0]
+    # The launcher bound the first proxy, and with it this process, to that rank's core.
+    os.sched_setaffinity(0, {cpu for each in group.all for cpu in each.spare_cpus + each.rank.cpus})
     chosen = settings.load(*first.flags)
-    spans_nodes = first.rank.world_size > len(members.all)
-    job, book = _open_ledger(members, workplace)
-    context = Context(socket.gethostname(), job, book, chosen, workplace.folder)
-    node = Node(context, workplace, _serve, tcp=spans_nodes, preboot=ahead.guess)
+    spans_nodes = first.rank.world_size > len(group.all)
+    job, book = _open_ledger(group, run_folder)
+    context = Context(socket.gethostname(), job, book, chosen, run_folder.folder)
+    node = Node(context, run_folder, _serve, tcp=spans_nodes, preboot=early.guess)
     try:
-        node.open_slots(_plan(context, members, spans_nodes=spans_nodes))
-        await launch.run(node, members)
+        node.open_slots(_plan(context, group, spans_nodes=spans_nodes))
+        await launch.run(node, group)
         guest = node.slots[0].guest if len(node.slots) == 1 else None
         await node.vacate(orderly=True)
         if guest:
-            await ahead.remember(
+            await early.remember(
                 guest.machine.process.spec, context.folder, boots_alike=guest.plan.boots_alike
             )
     except Exception as error:
@@ -110,23 +108,25 @@ async def _run(members: Members, workplace: Workplace, door: Path, ahead: Ahead)
         ledger.trim()
 
 
-async def serve(listener: socket.socket, door: Path, workplace: Workplace, ahead: Ahead) -> None:
+async def serve(
+    listener: socket.socket, socket_path: Path, run_folder: RunFolder, early: Preboot
+) -> None:
     loop, this = asyncio.get_running_loop(), asyncio.current_task()
     assert this
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, this.cancel)
-    arrivals: asyncio.Queue[Members] = asyncio.Queue()
-    Door(listener, arrivals.put_nowait)
+    arrivals: asyncio.Queue[ProxyGroup] = asyncio.Queue()
+    Acceptor(listener, arrivals.put_nowait)
 
-    async def run_and_tidy(members: Members) -> None:
+    async def run_and_tidy(group: ProxyGroup) -> None:
         try:
-            await _run(members, workplace, door, ahead)
+            await _run(group, run_folder, socket_path, early)
         finally:
-            workplace.close()
+            run_folder.close()
 
     with contextlib.suppress(asyncio.CancelledError, asyncio.TimeoutError):
-        with ahead.while_launcher_lives(this.cancel):
-            members = await asyncio.wait_for(arrivals.get(), _FIRST_RANK_SECONDS)
-        await attend(members, run_and_tidy(members))
-    if workplace.folder.exists():
-        door.unlink(missing_ok=True)
+        with early.while_launcher_lives(this.cancel):
+            group = await asyncio.wait_for(arrivals.get(), _FIRST_RANK_SECONDS)
+        await attend(group, run_and_tidy(group))
+    if run_folder.folder.exists():
+        socket_path.unlink(missing_ok=True)

@@ -18,40 +18,40 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import choose
 from osvhpc.job.agent import health, launch, placement, services
-from osvhpc.job.agent.acceptor import Door, attend, explain
+from osvhpc.job.agent.acceptor import Acceptor, attend, explain
 from osvhpc.job.agent.booting import Booter
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.proxies import Members
+from osvhpc.job.agent.proxies import ProxyGroup
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob
 from osvhpc.job.snapshot import restoring
 from osvhpc.job.state.ledger import Ledger
-from osvhpc.job.state.run_folders import Workplace
+from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import messages
-from osvhpc.net.connections import Line
+from osvhpc.net.connections import Connection
 
 _LEADER_SECONDS = 600
 _FAREWELL_SECONDS = 3
 
 
 class _Agent:
-    def __init__(self, site: placement.Site, workplace: Workplace) -> None:
-        job, self.site, self.workplace = site.job, site, workplace
+    def __init__(self, site: placement.Placement, run_folder: RunFolder) -> None:
+        job, self.site, self.run_folder = site.job, site, run_folder
         tcp = job.system != "local" or len(job.hosts or ()) > 1
-        context = Context(site.name, job, site.ledger, site.settings, workplace.folder)
+        context = Context(site.name, job, site.ledger, site.settings, run_folder.folder)
         serve = partial(services.serve, {**services.OF_EVERY_AGENT, LeadJob: self._be_led})
-        self.node = Node(context, workplace, serve, tcp=tcp, script=site.script)
+        self.node = Node(context, run_folder, serve, tcp=tcp, script=site.script)
         self.node.in_background(health.watch(self.node))
         self.notices: list[str] = []
         self.over = asyncio.Event()
         self.led = asyncio.Event()
-        self.launches: dict[Members, asyncio.Task[None]] = {}
+        self.launches: dict[ProxyGroup, asyncio.Task[None]] = {}
         self.booting = asyncio.create_task(self._boot())
 
     async def _boot(self) -> None:
         node, warn = self.node, self.notices.append
-        node.open_slots(placement.plan(node.context, self.workplace, warn))
+        node.open_slots(placement.plan(node.context, self.run_folder, warn))
         # With the host's software, each mpirun gives the reasons for its own kind of guest.
         notify = warn if choose.has_own_system(node.settings) else lambda _: None
         if node.settings.vm.restore:
@@ -74,7 +74,7 @@ class _Agent:
             for task in tasks:
                 task.cancel()
 
-    async def _be_led(self, node: Node, line: Line, _: LeadJob) -> None:
+    async def _be_led(self, node: Node, line: Connection, _: LeadJob) -> None:
         """The agent lasts as long as this line."""
         self.led.set()
         line.break_on_silence()
@@ -99,14 +99,14 @@ class _Agent:
             self.over.set()
             await asyncio.Future()  # the line closes once all is cleaned up
 
-    async def _run_launch(self, members: Members) -> None:
-        await members.gather()
+    async def _run_launch(self, group: ProxyGroup) -> None:
+        await group.gather()
         await asyncio.shield(self.booting)
-        await launch.run(self.node, members)
+        await launch.run(self.node, group)
 
-    def on_launch(self, members: Members) -> None:
-        self.launches[members] = asyncio.create_task(attend(members, self._run_launch(members)))
-        self.launches[members].add_done_callback(lambda _: self.launches.pop(members))
+    def on_launch(self, group: ProxyGroup) -> None:
+        self.launches[group] = asyncio.create_task(attend(group, self._run_launch(group)))
+        self.launches[group].add_done_callback(lambda _: self.launches.pop(group))
 
     def on_other(self, line: socket.socket, message: tuple[Any, ...]) -> None:
         """Those who end the agent keep their line, and see it close when the agent is gone."""
@@ -141,9 +141,9 @@ class _Agent:
         await self.node.vacate(orderly=False)
 
 
-async def _serve(site: placement.Site, listener: socket.socket, workplace: Workplace) -> None:
-    agent = _Agent(site, workplace)
-    Door(listener, agent.on_launch, agent.on_other)
+async def _serve(site: placement.Placement, listener: socket.socket, run_folder: RunFolder) -> None:
+    agent = _Agent(site, run_folder)
+    Acceptor(listener, agent.on_launch, agent.on_other)
     try:
         await agent.run()
     finally:
@@ -151,15 +151,15 @@ async def _serve(site: placement.Site, listener: socket.socket, workplace: Workp
         for pid in processes.descendants(os.getpid()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        workplace.close()
+        run_folder.close()
         os._exit(0)
 
 
-def serve(site: placement.Site) -> None:
+def serve(site: placement.Placement) -> None:
     """Becomes the node's agent, unless a prologue has started one with the same plan."""
     key = rendezvous.job_key(site.job.id)
     while True:
-        line, listener = rendezvous.knock(key, stay=True)
+        line, listener = rendezvous.connect(key, stay=True)
         assert line
         with line:
             if listener:
@@ -168,14 +168,14 @@ def serve(site: placement.Site) -> None:
             if rendezvous.receive(line)[0]:
                 return
     processes.adopt_orphans()
-    workplace = Workplace()
-    workplace.reclaim_later(Path(rendezvous.door(key)))
-    asyncio.run(_serve(site, listener, workplace))
+    run_folder = RunFolder()
+    run_folder.reclaim_later(Path(rendezvous.socket_path(key)))
+    asyncio.run(_serve(site, listener, run_folder))
 
 
 def stop(job: str) -> bool:
     """Ends this node's agent for JOB, and says whether there was one."""
-    line, _ = rendezvous.knock(rendezvous.job_key(job), stay=False)
+    line, _ = rendezvous.connect(rendezvous.job_key(job), stay=False)
     if line:
         with line, contextlib.suppress(OSError):
             line.settimeout(10 * _FAREWELL_SECONDS)
@@ -191,7 +191,7 @@ def main(folder: Path, not_on: str) -> None:
         name = placement.own_name([host for host, _ in job.hosts or ()])
         if name and name != not_on:
             placement.take_environment(job)
-            serve(placement.Site(name, job, book))
+            serve(placement.Placement(name, job, book))
     except Exception as error:
         sys.stderr.write(explain(error).render())
         sys.exit(OsvhpcError.status)

@@ -21,7 +21,7 @@ from osvhpc.guests.plan import Place
 from osvhpc.job.agent import provision
 from osvhpc.job.agent.context import Context
 from osvhpc.job.state.ledger import Job, Ledger
-from osvhpc.job.state.run_folders import Workplace
+from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import addresses, connections
 
 _FOR_AGENTS = ("OSVHPC_", "XDG_", "PATH", "HOME", "LD_LIBRARY_PATH", "PYTHONPATH", "TZ")
@@ -73,7 +73,7 @@ def names_guests(chosen: Settings, guests_to_a_node: int) -> bool:
     return several or bool(vm.spare_nodes) or vm.orted == "guest" or choose.has_own_system(chosen)
 
 
-class Site:
+class Placement:
     def __init__(self, name: str, job: Job, ledger: Ledger) -> None:
         self.name, self.job, self.ledger = name, job, ledger
         self.settings = settings.load(job.guest, job.vm or (), job.cwd)
@@ -119,18 +119,18 @@ def _shapes(context: Context, slots: int, undivided: int) -> tuple[sizing.Shape,
     return tuple(each._replace(vcpus=min(each.vcpus, each.slots)) for each in planned)
 
 
-def _disks(context: Context, workplace: Workplace) -> Path:
+def _disks(context: Context, run_folder: RunFolder) -> Path:
     """A guest that may be saved or moved needs disks with names."""
     if context.settings.vm.fs_type == "ramdisk":
         folder = Path(context.prepared.ramdisk or "/dev/shm", f"osvhpc-{os.getuid()}-{os.getpid()}")
-        workplace.reclaim_later(folder)
+        run_folder.reclaim_later(folder)
         folder.mkdir(0o700)
         return folder
     return context.ledger.folder / "disks"
 
 
 def plan(
-    context: Context, workplace: Workplace, notify: Callable[[str], None]
+    context: Context, run_folder: RunFolder, notify: Callable[[str], None]
 ) -> provision.NodePlan:
     """This node's guests. A spare node has none."""
     chosen = context.settings
@@ -152,14 +152,14 @@ def plan(
         for guest, shape in enumerate(sizings[slots].guests, 1)
     )
     named = names_guests(chosen, len(own.guests))
-    disks = _disks(context, workplace) if choose.has_own_system(chosen) else None
+    disks = _disks(context, run_folder) if choose.has_own_system(chosen) else None
     places = [
         Place(
             name,
             number,
             hostname=name if named else "",
             first=number == 1,
-            lasting=True,
+            persistent=True,
             guests=everyone,
             common=context.ledger.folder,
             disks=disks,

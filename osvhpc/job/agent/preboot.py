@@ -24,7 +24,7 @@ _KEPT = 1 << 20
 _SAVING_SECONDS = 5
 
 
-class Ahead:
+class Preboot:
     """With no COMMAND, the agent started with its first rank, and this does nothing."""
 
     def __init__(self, command: str, launcher: int) -> None:

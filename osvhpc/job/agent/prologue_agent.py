@@ -18,8 +18,8 @@ def start(job: Job) -> None:
     name = placement.own_name([host for host, _ in job.hosts or ()])
     if not name:
         raise UsageError("this node is not among --nodes", "list all the job's nodes")
-    site = placement.Site(name, job, Ledger.of(job.id))
-    running, _ = rendezvous.knock(rendezvous.job_key(job.id), stay=False)
+    site = placement.Placement(name, job, Ledger.of(job.id))
+    running, _ = rendezvous.connect(rendezvous.job_key(job.id), stay=False)
     if running or choose.has_own_system(site.settings):
         return
     site.ledger.create()

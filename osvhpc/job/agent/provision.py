@@ -124,7 +124,7 @@ def plan(
             base,
             vcpus=shape.vcpus,
             ram=shape.ram,
-            ports=most if place.lasting else REST_PORT + shape.slots,
+            ports=most if place.persistent else REST_PORT + shape.slots,
             io_threads=len(shape.io_cpus),
             numa_node=shape.numa_node,
         )

@@ -1,4 +1,4 @@
-"""The agent's side of its lines to the stand-ins."""
+"""The agent's side of its lines to the proxies."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ async def receive(line: socket.socket) -> tuple[Any, ...]:
         return ()
 
 
-class Member:
-    """A stand-in that has said who it is."""
+class RankProxy:
+    """A proxy that has said who it is."""
 
     _open_port: OpenPort
 
@@ -89,23 +89,23 @@ class Member:
             socket.send_fds(self.line, [rendezvous.pack(*message)], fds)
 
 
-class Members:
+class ProxyGroup:
     """The ranks that one launcher starts on this node."""
 
     def __init__(self) -> None:
-        self.all: list[Member] = []
+        self.all: list[RankProxy] = []
         self.complete = asyncio.Event()
         """All of them have come."""
         self.done = asyncio.Event()
         """Every rank has ended."""
         self.deserted = asyncio.Event()
-        """Every stand-in that came has gone."""
-        self._dismissed: set[Member] = set()
+        """Every proxy that came has gone."""
+        self._dismissed: set[RankProxy] = set()
 
     def add(self, line: socket.socket, greeting: dict[str, Any]) -> None:
-        self.all.append(Member(line, greeting, self._on_change))
+        self.all.append(RankProxy(line, greeting, self._on_change))
         if len(self.all) >= self.all[0].local_size:
-            self.all.sort(key=lambda member: member.rank.local_rank)
+            self.all.sort(key=lambda proxy: proxy.rank.local_rank)
             self.complete.set()
 
     async def gather(self) -> None:
@@ -119,38 +119,38 @@ class Members:
             ) from None
 
     def _on_change(self) -> None:
-        if all(member.gone.done() for member in self.all):
+        if all(proxy.gone.done() for proxy in self.all):
             self.deserted.set()
-        elif all(member.done for member in self.all):
-            self.done.set()  # the last stand-in stays until the guest is gone
+        elif all(proxy.done for proxy in self.all):
+            self.done.set()  # the last proxy stays until the guest is gone
         else:
             self.dismiss()
 
-    def _listening(self) -> list[Member]:
+    def _listening(self) -> list[RankProxy]:
         return [m for m in self.all if not m.gone.done() and m not in self._dismissed]
 
     def dismiss(self) -> None:
-        """Lets the stand-ins of ranks that have ended go."""
-        for member in self._listening():
-            if member.done:
-                self._dismissed.add(member)
-                member.tell("go")
+        """Lets the proxies of ranks that have ended go."""
+        for proxy in self._listening():
+            if proxy.done:
+                self._dismissed.add(proxy)
+                proxy.tell("go")
 
     def notify(self, text: str) -> None:
         """Shows TEXT once for the whole job, not once for each node."""
-        if any(not member.rank.world_rank for member in self.all):
+        if any(not proxy.rank.world_rank for proxy in self.all):
             self.warn(text)
 
     def warn(self, text: str) -> None:
         """Shows TEXT, which may hold for this node alone."""
-        for member in self._listening()[:1]:
-            member.tell("notice", f"osvhpc: {text}\n")
+        for proxy in self._listening()[:1]:
+            proxy.tell("notice", f"osvhpc: {text}\n")
 
     async def fail(self, error: OsvhpcError) -> None:
         """One rank prints the error before the others end, or the launcher might kill it first."""
         text = error.render()
-        for member in self._listening():
-            member.tell("fail", text, error.status)
+        for proxy in self._listening():
+            proxy.tell("fail", text, error.status)
             if text:
-                await asyncio.wait([member.gone], timeout=_PRINT_SECONDS)
+                await asyncio.wait([proxy.gone], timeout=_PRINT_SECONDS)
             text = ""

@@ -23,7 +23,7 @@ from osvhpc.runtime.abi import wire
 if TYPE_CHECKING:
     from osvhpc.guests.running import RunningGuest
     from osvhpc.job.agent.context import Context
-    from osvhpc.job.agent.proxies import Member
+    from osvhpc.job.agent.proxies import RankProxy
     from osvhpc.job.agent.slot import GuestSlot
     from osvhpc.net.switch import Switch
     from osvhpc.vm.machine import Machine
@@ -141,17 +141,17 @@ class Sampler:
             self._context.log("qemu-end", guest=slot.name, **tally.earlier)
 
     @contextlib.contextmanager
-    def accounting(self, slot: GuestSlot, members: Sequence[Member]) -> Iterator[None]:
+    def accounting(self, slot: GuestSlot, group: Sequence[RankProxy]) -> Iterator[None]:
         """Logs the totals that came with the ranks' statuses, or else their last samples."""
         try:
             yield
         finally:
             tally, ranks = self._tallies.setdefault(slot.name, _Tally()), []
-            for member in members:
-                rank, figures = member.rank, tally.ranks.pop(member.rank.pid, {})
+            for proxy in group:
+                rank, figures = proxy.rank, tally.ranks.pop(proxy.rank.pid, {})
                 figures.pop("running", None)
-                if len(member.usage) == wire.USAGE.size:
-                    values = wire.USAGE.unpack(member.usage)
+                if len(proxy.usage) == wire.USAGE.size:
+                    values = wire.USAGE.unpack(proxy.usage)
                     figures = _rank_figures(dict(zip(wire.USAGE.names, values, strict=True)))
                 if figures:
                     label, program = rank.labels

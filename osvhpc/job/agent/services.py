@@ -12,18 +12,18 @@ from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.node import CarryFrames, ReadConsole, TakeSample
 from osvhpc.job.snapshot import migrating, saving
 from osvhpc.net import messages
-from osvhpc.net.connections import Fields, Line
+from osvhpc.net.connections import Connection, Fields
 from osvhpc.net.messages import Message
 from plm_osvrest.launch_agent import StartDaemon
 
-Services = Mapping[type[Message], Callable[[Node, Line, Any], Awaitable[None]]]
+Services = Mapping[type[Message], Callable[[Node, Connection, Any], Awaitable[None]]]
 
 
-async def _carry_frames(node: Node, line: Line, _: CarryFrames) -> None:
+async def _carry_frames(node: Node, line: Connection, _: CarryFrames) -> None:
     await node.switch.carry_node(line.socket)
 
 
-async def _take_sample(node: Node, line: Line, _: TakeSample) -> None:
+async def _take_sample(node: Node, line: Connection, _: TakeSample) -> None:
     await node.sampler.sample()
     await messages.send(line, Done())
 
@@ -42,6 +42,6 @@ OF_EVERY_AGENT: Services = {
 }
 
 
-async def serve(services: Services, node: Node, line: Line, fields: Fields) -> None:
+async def serve(services: Services, node: Node, line: Connection, fields: Fields) -> None:
     request = messages.decode(fields, line.peer, *services)
     await services[type(request)](node, line, request)

@@ -18,8 +18,8 @@ from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.provision import Provision
-from osvhpc.job.agent.slot_state import Lifecycle, RefusedError, State
-from osvhpc.job.state.ledger import Whereabouts
+from osvhpc.job.agent.slot_state import RefusedError, SlotLifecycle, State
+from osvhpc.job.state.ledger import GuestLocation
 from osvhpc.net.connections import Address
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
@@ -59,7 +59,7 @@ class GuestSlot:
         self.came_from: Final = came_from
         """The node that its guest has moved from."""
         self.folder.mkdir(0o700, exist_ok=True)
-        self._lifecycle = Lifecycle()
+        self._lifecycle = SlotLifecycle()
         self._guest: RunningGuest | None = None
         self._suspension: Suspension | None = None
         self._restored: socket.socket | None = None
@@ -128,7 +128,9 @@ class GuestSlot:
     def publish(self, state: str) -> None:
         """Tells `osvhpc ps` and other nodes' switches where the guest is."""
         context, kind = self._context, self._guest.plan.title if self._guest else ""
-        found = Whereabouts(self.name, self.number, context.name, self._owner.address, kind, state)
+        found = GuestLocation(
+            self.name, self.number, context.name, self._owner.address, kind, state
+        )
         with contextlib.suppress(OSError):
             context.ledger.place(found)
 

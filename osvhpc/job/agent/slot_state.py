@@ -56,7 +56,7 @@ class RefusedError(Exception):
         self.state = state
 
 
-class Lifecycle:
+class SlotLifecycle:
     def __init__(self) -> None:
         self._state = self._outcome = State.IDLE
         self._changed = asyncio.Event()

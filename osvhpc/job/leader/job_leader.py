@@ -61,7 +61,7 @@ class Leader:
         self.hosts = [host.name for host in given.hosts]
         self.starters: list[subprocess.Popen[bytes]] = []
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
-        self.lines: dict[str, connections.Line] = {}
+        self.lines: dict[str, connections.Connection] = {}
         self.script: Script | None = None
         self._shown: set[str] = set()
 
@@ -132,7 +132,7 @@ class Leader:
         finally:
             checkpoints.cancel()
         for line in self.lines.values():
-            with contextlib.suppress(connections.LineError):  # which _hear_last reports
+            with contextlib.suppress(connections.ConnectionLostError):  # which _hear_last reports
                 await messages.send(line, Finish())
         return status
 
@@ -159,7 +159,7 @@ class Leader:
         if self.script:
             await self.script.end()
 
-        async def see_off(line: connections.Line) -> None:
+        async def see_off(line: connections.Connection) -> None:
             with line, contextlib.suppress(OSError, OsvhpcError):
                 line.socket.shutdown(1)
                 while True:

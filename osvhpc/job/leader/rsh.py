@@ -28,7 +28,7 @@ def _agent_of(book: Ledger, host: str) -> connections.Address:
 
 
 def _is_uncaught_hydra(command: str) -> bool:
-    """One that a script named by its path, or put on PATH itself, with no stand-in in its words."""
+    """One that a script named by its path, or put on PATH itself, with no proxy in its words."""
     if "hydra_pmi_proxy" not in command:
         return False
     words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes()

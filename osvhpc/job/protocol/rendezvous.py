@@ -1,4 +1,4 @@
-"""How a node's stand-ins find their agent. If there is none, the first to come starts it."""
+"""How a node's proxies find their agent. If there is none, the first to come starts it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _BACKLOG = 4096  # the kernel may allow less
 
 JOB = "OSVHPC_JOB"
 """The id of the `osvhpc job run` that a process is part of."""
-# How `osvhpc mpirun` reaches its stand-ins. Open MPI passes OMPI_* variables to every node.
+# How `osvhpc mpirun` reaches its proxies. Open MPI passes OMPI_* variables to every node.
 AGENTS = ("OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent")  # Open MPI 4 and 5
 PRIVATE_PREFIX = "OMPI_OSVHPC_"
 GUEST_FLAG = f"{PRIVATE_PREFIX}GUEST"
@@ -38,7 +38,7 @@ IN_GUEST = f"{PRIVATE_PREFIX}IN_GUEST"
 
 
 def fork_agent(python: str = sys.executable, entry: str = ENTRY) -> dict[str, str]:
-    """The variables that make Open MPI start each rank through a stand-in."""
+    """The variables that make Open MPI start each rank through a proxy."""
     if " " not in python + entry:
         return dict.fromkeys(AGENTS, f"{python} -I -S {entry} rank")
     # Open MPI splits the command at spaces; `env -S` takes a variable as one word.
@@ -66,7 +66,7 @@ def job_key(job: str) -> str:
     return f"job {job}"
 
 
-def door(key: str) -> str:
+def socket_path(key: str) -> str:
     text = os.fsencode(f"{socket.gethostname()} {key}")
     name = f"{zlib.crc32(text):08x}{zlib.crc32(text[::-1]):08x}{SUFFIX}"
     return os.path.join(places.running(), name)
@@ -81,9 +81,9 @@ def has_listener(connection: socket.socket, address: str) -> bool:
     return error in (0, errno.EAGAIN)
 
 
-def knock(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket | None]:
+def connect(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket | None]:
     """A line to KEY's agent. If it has none and the caller will STAY, also a listener for one."""
-    running, name = os.path.split(door(key))
+    running, name = os.path.split(socket_path(key))
     folder = os.open(running, os.O_RDONLY | os.O_DIRECTORY)
     address = f"/proc/self/fd/{folder}/{name}"  # a socket's own path may have only 107 bytes
     line = socket.socket(socket.AF_UNIX)
@@ -130,9 +130,9 @@ def _fork_agent(listener: socket.socket, serve: Callable[[], object]) -> None:
 
 def join(key: str, serve: Callable[[], object] | None = None) -> socket.socket:
     """A line to the agent for KEY. A new one is a child that calls SERVE, or else a new Python."""
-    line, listener = knock(key, stay=True)
+    line, listener = connect(key, stay=True)
     if listener:
-        words = [sys.executable, ENTRY, "agent", door(key)]
+        words = [sys.executable, ENTRY, "agent", socket_path(key)]
         with listener:
             _fork_agent(listener, serve or (lambda: os.execv(sys.executable, words)))
     assert line

@@ -14,7 +14,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 _syscall = libc.syscall
 _syscall.restype = ctypes.c_long
 _syscall.argtypes = [ctypes.c_void_p] * 7
-_windows: list[memoryview] = []
+_bounce_buffers: list[memoryview] = []
 
 _NUMBERS = syscalls.made_by_proxy()
 ALLOWED = frozenset(_NUMBERS.values())
@@ -117,18 +117,18 @@ def _stat_names(folder: int, names: bytes) -> tuple[int, list[bytes]]:
     return len(results), results
 
 
-def open_window(fd: int, port: int) -> memoryview:
+def map_bounce_buffer(fd: int, port: int) -> memoryview:
     """Maps memory that the guest has too, and returns PORT's box for replies."""
     import mmap
 
-    _windows.append(memoryview(mmap.mmap(fd, 0)))
+    _bounce_buffers.append(memoryview(mmap.mmap(fd, 0)))
     os.close(fd)
-    return _windows[0][wire.MAILBOXES_AT + port * wire.MAILBOX_SIZE :][: wire.MAILBOX_SIZE]
+    return _bounce_buffers[0][wire.MAILBOXES_AT + port * wire.MAILBOX_SIZE :][: wire.MAILBOX_SIZE]
 
 
-def _through_window(call: Call) -> int:
+def _through_bounce_buffer(call: Call) -> int:
     fd, start, size, offset = call.values[:4]
-    room, is_current = [_windows[0][start : start + size]], offset >> 63
+    room, is_current = [_bounce_buffers[0][start : start + size]], offset >> 63
     if call.number == wire.CALL_READ_BOUNCE:
         return os.readv(fd, room) if is_current else os.preadv(fd, room, offset)
     return os.writev(fd, room) if is_current else os.pwritev(fd, room, offset)
@@ -152,7 +152,7 @@ def perform(call: Call) -> tuple[int, list[bytes]]:
             data = b"" if data == bytes(len(data)) else data.rstrip(b"\0")
             return len(data), [data]
         if call.number in (wire.CALL_READ_BOUNCE, wire.CALL_WRITE_BOUNCE):
-            return _through_window(call), []
+            return _through_bounce_buffer(call), []
         if call.number == wire.CALL_INTERFACES:
             return _list_interfaces(call.values[0], call.output_sizes[1])
     except OSError as error:

@@ -129,7 +129,7 @@ def _hear(agent: socket.socket, parent: list[int]) -> tuple[list[object], list[i
 def _join(position: launcher.Position) -> tuple[socket.socket, str]:
     """A line to the agent, and the job's id."""
     if job := os.environ.get(rendezvous.JOB):
-        if agent := rendezvous.knock(rendezvous.job_key(job), stay=False)[0]:
+        if agent := rendezvous.connect(rendezvous.job_key(job), stay=False)[0]:
             return agent, job
         raise OsvhpcError(
             f"job {job} has no agent on {socket.gethostname()}",
@@ -140,7 +140,9 @@ def _join(position: launcher.Position) -> tuple[socket.socket, str]:
     return rendezvous.join(key), launch or position.job or os.urandom(4).hex()
 
 
-def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], role: str) -> int:
+def _act_as_rank(
+    argv: list[str], flags: tuple[str | None, list[str], str | None], role: str
+) -> int:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     env = given_environment()
@@ -166,10 +168,10 @@ def _stand_in(argv: list[str], flags: tuple[str | None, list[str], str | None], 
     )
     from osvhpc.runtime.abi import wire
 
-    (port,), (channel, *window) = _hear(agent, parent)
+    (port,), (connection, *window) = _hear(agent, parent)
     assert isinstance(port, int)
-    box = host_calls.open_window(window[0], port) if window else None
-    line = relay.Relay(socket.socket(fileno=channel), box)
+    mailbox = host_calls.map_bounce_buffer(window[0], port) if window else None
+    line = relay.Relay(socket.socket(fileno=connection), mailbox)
     while not (last := line.run([agent.fileno(), *parent])) or last.number == wire.CALL_FORK:
         if not last:
             _hear(agent, parent)
@@ -218,7 +220,7 @@ def run(
     start from CWD."""
     try:
         try:
-            status = _stand_in(argv, (guest, vm, cwd), role)
+            status = _act_as_rank(argv, (guest, vm, cwd), role)
         except ValueError as error:
             raise OsvhpcError(f"the guest sent nonsense ({error})", "try --guest linux") from None
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The stand-in's main loop: a rank's calls come in; replies, readiness and signals go out."""
+"""The proxy's main loop: a rank's calls come in; replies, readiness and signals go out."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from osvhpc.job.proxy.host_calls import Call
 from osvhpc.runtime.abi import wire
 
 _CANCEL_SIGNAL = signal.SIGRTMAX
-# The guest raises SIGPIPE itself. Stops from the terminal must stop the stand-in, like any job.
+# The guest raises SIGPIPE itself. Stops from the terminal must stop the proxy, like any job.
 _NOT_FORWARDED = {_CANCEL_SIGNAL, signal.SIGPIPE, signal.SIGTTIN, signal.SIGTTOU}
 _RETRY_MILLISECONDS = 10
 _FINAL = select.POLLHUP | select.POLLERR | select.POLLNVAL
 
 
 def _signal_descriptor() -> int:
-    """From now on, signals sent to the stand-in are read from the returned descriptor."""
+    """From now on, signals sent to the proxy are read from the returned descriptor."""
     forwarded = set(range(1, 65)) - _NOT_FORWARDED - {32, 33}
     signal.signal(_CANCEL_SIGNAL, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, forwarded)
@@ -35,9 +35,9 @@ def _signal_descriptor() -> int:
 
 
 class Relay:
-    def __init__(self, channel: socket.socket, box: memoryview | None = None) -> None:
-        self._channel, self._box = channel, box
-        self._boxed = (0, b"")  # the tag and the messages that are in the box
+    def __init__(self, connection: socket.socket, mailbox: memoryview | None = None) -> None:
+        self._connection, self._mailbox = connection, mailbox
+        self._in_mailbox = (0, b"")  # the tag and the messages that are in the box
         self._changes = 0
         self._signals = _signal_descriptor()
         self._received = bytearray()
@@ -52,14 +52,14 @@ class Relay:
 
     def run(self, others: list[int]) -> Call | None:
         """Returns the rank's last call or a FORK; None if the line or OTHERS need a look."""
-        channel = self._channel.fileno()
+        connection = self._connection.fileno()
         while True:
             while call := host_calls.take_call(self._received):
                 if call.number in (wire.CALL_EXIT, wire.CALL_UNSERVED, wire.CALL_FORK):
                     return call
                 self._dispatch(call)
             poller = select.poll()
-            for fd in (channel, self._signals, self._nudge, *others):
+            for fd in (connection, self._signals, self._nudge, *others):
                 poller.register(fd, select.POLLIN)
             with self._lock:
                 for fd, events in self._watched.items():
@@ -78,9 +78,9 @@ class Relay:
                 os.eventfd_read(self._nudge)
             if not ready.keys().isdisjoint(self._watched):
                 self._send(None, 0, 0, [])
-            if channel in ready:
+            if connection in ready:
                 try:
-                    data = self._channel.recv(1 << 18)
+                    data = self._connection.recv(1 << 18)
                 except ConnectionError:
                     data = b""
                 if not data:
@@ -89,20 +89,20 @@ class Relay:
             elif not ready.keys().isdisjoint(others):
                 return None
 
-    def fork(self, call: Call, port: object, channel: socket.socket) -> Relay | None:
-        """Makes a stand-in for a process that the rank starts, and returns in both. The new one
+    def fork(self, call: Call, port: object, connection: socket.socket) -> Relay | None:
+        """Makes a proxy for a process that the rank starts, and returns in both. The new one
         has the rank's descriptors, and gets its own relay."""
         if pid := os.fork():
-            channel.close()
+            connection.close()
             self._send(wire.MESSAGE_REPLY, call.tag, pid, [struct.pack("<I", port)])
             return None
-        self._channel.close()
+        self._connection.close()
         os.close(self._signals)
         os.close(self._nudge)
-        return Relay(channel)
+        return Relay(connection)
 
     def stop_forwarding_signals(self) -> None:
-        """Once the rank is over, the stand-in can be told to stop waiting."""
+        """Once the rank is over, the proxy can be told to stop waiting."""
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 
     def _dispatch(self, call: Call) -> None:
@@ -110,8 +110,8 @@ class Relay:
         if call.number == wire.CALL_CANCEL:
             self._cancelled.add(subject)
         elif call.number == wire.CALL_REPEAT:
-            if subject == self._boxed[0]:
-                self._write(self._boxed[1])
+            if subject == self._in_mailbox[0]:
+                self._write(self._in_mailbox[1])
         elif call.number == wire.CALL_WATCH:
             with self._lock:
                 self._watched[subject] = self._watched.get(subject, 0) | call.values[1]
@@ -140,18 +140,18 @@ class Relay:
     def _reply(self, call: Call, value: int, data: list[bytes]) -> None:
         with self._lock:
             messages = self._pack(wire.MESSAGE_REPLY if call.tag else None, call.tag, value, data)
-            if self._box and call.flags & wire.CALL_MAILBOX:
+            if self._mailbox and call.flags & wire.CALL_MAILBOX:
                 # A waiting call's reply could overtake the news that belongs with it, in the box.
                 fits = (
                     len(messages) <= wire.MAILBOX_SIZE - wire.MAILBOX_HEAD.size
                     and not self._waiting
                 )
-                boxed, messages = (messages, b"") if fits else (b"", messages)
-                self._boxed = (call.tag, boxed)
-                self._box[4 : wire.MAILBOX_HEAD.size + len(boxed)] = (
-                    struct.pack("<I", len(boxed)) + boxed
+                in_mailbox, messages = (messages, b"") if fits else (b"", messages)
+                self._in_mailbox = (call.tag, in_mailbox)
+                self._mailbox[4 : wire.MAILBOX_HEAD.size + len(in_mailbox)] = (
+                    struct.pack("<I", len(in_mailbox)) + in_mailbox
                 )
-                self._box[:4] = struct.pack("<I", call.tag)
+                self._mailbox[:4] = struct.pack("<I", call.tag)
             self._write(messages)
 
     def _send(self, kind: int | None, subject: int, value: int, data: list[bytes]) -> None:
@@ -176,6 +176,6 @@ class Relay:
         try:
             if messages:
                 with self._lock:
-                    self._channel.sendall(messages)
+                    self._connection.sendall(messages)
         except ConnectionError:
             pass  # the main loop finds the line closed

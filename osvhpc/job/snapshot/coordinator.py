@@ -21,10 +21,10 @@ from osvhpc.job.protocol.snapshot import (
     Written,
 )
 from osvhpc.job.state import saves
-from osvhpc.job.state.ledger import Ledger, Whereabouts
+from osvhpc.job.state.ledger import GuestLocation, Ledger
 from osvhpc.job.state.saves import Save
 from osvhpc.net import connections, messages
-from osvhpc.net.connections import Line
+from osvhpc.net.connections import Connection
 from osvhpc.net.messages import M, Message
 
 
@@ -45,11 +45,11 @@ def _agents(book: Ledger) -> dict[str, connections.Address]:
 
 
 @contextlib.asynccontextmanager
-async def _everyone(book: Ledger, request: Message) -> AsyncIterator[list[Line]]:
+async def _everyone(book: Ledger, request: Message) -> AsyncIterator[list[Connection]]:
     """An agent whose line closes early puts things back as they were."""
     with contextlib.ExitStack() as stack:
 
-        async def call(address: connections.Address) -> Line:
+        async def call(address: connections.Address) -> Connection:
             line = stack.enter_context(await messages.call(address, request))
             line.break_on_silence()
             return line
@@ -57,11 +57,11 @@ async def _everyone(book: Ledger, request: Message) -> AsyncIterator[list[Line]]
         yield await together(map(call, _agents(book).values()))
 
 
-async def _hear(agents: list[Line], answer: type[M]) -> list[M]:
+async def _hear(agents: list[Connection], answer: type[M]) -> list[M]:
     return await together(messages.receive(line, answer) for line in agents)
 
 
-async def _step(agents: list[Line], order: Message, answer: type[M]) -> list[M]:
+async def _step(agents: list[Connection], order: Message, answer: type[M]) -> list[M]:
     return await together(messages.ask(line, order, answer) for line in agents)
 
 
@@ -106,7 +106,7 @@ def _spare_nodes(book: Ledger) -> list[str]:
     return [host for host in unused if host in live and host not in busy]
 
 
-async def _move(book: Ledger, guest: Whereabouts, target: str, *, alone: bool) -> Move:
+async def _move(book: Ledger, guest: GuestLocation, target: str, *, alone: bool) -> Move:
     agents = _agents(book)
     with await messages.call(guest.agent, SendGuest(guest.name, agents[target], alone)) as line:
         pause = (await messages.receive(line, Moved)).pause
@@ -117,7 +117,7 @@ async def _move(book: Ledger, guest: Whereabouts, target: str, *, alone: bool) -
     return Move(guest.name, guest.node, target, pause)
 
 
-def _chosen(book: Ledger, subject: str) -> list[Whereabouts]:
+def _chosen(book: Ledger, subject: str) -> list[GuestLocation]:
     guests = book.guests()
     if not (
         found := [g for g in guests if g.name == subject or connections.same_host(g.node, subject)]

@@ -1,7 +1,7 @@
 """Moves a running guest from one node's agent to another's.
 
 The guest is the old node's until the new one has all its state, so a move that fails costs nothing.
-Ranks' stand-ins stay where their launcher put them, and their lines are carried to the new node.
+Ranks' proxies stay where their launcher put them, and their lines are carried to the new node.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from osvhpc.job.protocol.migration import (
     StateLoaded,
 )
 from osvhpc.net import connections, messages
-from osvhpc.net.connections import Line
+from osvhpc.net.connections import Connection
 from osvhpc.net.messages import Message
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import spec, state
@@ -42,12 +42,12 @@ _held: dict[str, dict[int | None, socket.socket]] = {}
 """By move, the connection for each port, and that for the guest's state."""
 
 
-async def hold(_: Node, line: Line, request: HoldConnection) -> None:
+async def hold(_: Node, line: Connection, request: HoldConnection) -> None:
     _held.setdefault(request.move, {})[request.port] = line.socket.dup()
     await messages.send(line, Done())
 
 
-async def forget(node: Node, line: Line, request: ForgetGuest) -> None:
+async def forget(node: Node, line: Connection, request: ForgetGuest) -> None:
     node.switch.forget(request.number)
     await messages.send(line, Done())
 
@@ -64,7 +64,9 @@ def _refuse_fixtures(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
             raise OsvhpcError(f"{slot.name} is tied to its node by {key}", cure)
 
 
-async def _carry(slot: GuestSlot, guest: RunningGuest, control: Line, far: dict[int, Line]) -> None:
+async def _carry(
+    slot: GuestSlot, guest: RunningGuest, control: Connection, far: dict[int, Connection]
+) -> None:
     """Lasts as long as the ranks that were running at the move."""
     splices = [
         connections.splice(guest.ports.ends[port], line.socket) for port, line in far.items()
@@ -80,7 +82,7 @@ async def _carry(slot: GuestSlot, guest: RunningGuest, control: Line, far: dict[
         await guest.close()
 
 
-async def _send_state(guest: RunningGuest, control: Line, stream: Line) -> float:
+async def _send_state(guest: RunningGuest, control: Connection, stream: Connection) -> float:
     """Returns, with the time at which the guest stopped, once the other node has all of it."""
 
     async def send() -> float:
@@ -103,7 +105,7 @@ async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: 
     move = os.urandom(8).hex()
     with contextlib.ExitStack() as unless_moved:
 
-        async def call(message: Message) -> Line:
+        async def call(message: Message) -> Connection:
             line = unless_moved.enter_context(await messages.call(request.to, message))
             await messages.receive(line, Done)
             return line
@@ -140,7 +142,7 @@ async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: 
     return time.monotonic() - stopped
 
 
-async def send(node: Node, line: Line, request: SendGuest) -> None:
+async def send(node: Node, line: Connection, request: SendGuest) -> None:
     slot = node.slot(request.guest)
     async with slot.working(State.MOVING):
         if not (guest := slot.guest):
@@ -168,7 +170,7 @@ def _slot_for(node: Node, request: ReceiveGuest) -> GuestSlot:
     return GuestSlot(context, node, given, came_from=request.origin)
 
 
-async def _load(guest: RunningGuest, control: Line, stream: socket.socket) -> None:
+async def _load(guest: RunningGuest, control: Connection, stream: socket.socket) -> None:
     """Returns once the guest is this node's. It fails at once if the source gives up."""
 
     async def take() -> None:
@@ -182,7 +184,7 @@ async def _load(guest: RunningGuest, control: Line, stream: socket.socket) -> No
     await together([take(), hear()])
 
 
-async def receive(node: Node, control: Line, request: ReceiveGuest) -> None:
+async def receive(node: Node, control: Connection, request: ReceiveGuest) -> None:
     assert node.script
     held, described = _held.pop(request.move), request.description
     control.break_on_silence()
@@ -209,7 +211,7 @@ async def receive(node: Node, control: Line, request: ReceiveGuest) -> None:
         await transfer.wake(guest)
         slot.publish("running")
         node.switch.forget(slot.number)
-    with slot.occupied(), contextlib.suppress(connections.LineError):
+    with slot.occupied(), contextlib.suppress(connections.ConnectionLostError):
         await messages.send(control, Done())
-        await found.plan.life.resumed(guest.client)
+        await found.plan.lifecycle.resumed(guest.client)
         await control.read(1)

@@ -63,7 +63,7 @@ async def _load(slot: GuestSlot, request: GuestRequest, plan: GuestPlan) -> None
         guest = slot.adopt(request, plan, process, to_script)
         await saving.load(guest, entry, save.folder)
         await transfer.wake(guest)
-        await guest.during("resume", plan.life.resumed(guest.client), guest.limit)
+        await guest.during("resume", plan.lifecycle.resumed(guest.client), guest.limit)
     slot.publish("running")
 
 

@@ -27,13 +27,13 @@ from osvhpc.job.protocol.snapshot import (
 from osvhpc.job.snapshot import state_files
 from osvhpc.job.state import saves
 from osvhpc.net import messages
-from osvhpc.net.connections import Line
+from osvhpc.net.connections import Connection
 from osvhpc.vm.machine import Machine
 
-Seated = list[tuple[GuestSlot, RunningGuest]]
+Placed = list[tuple[GuestSlot, RunningGuest]]
 
 
-async def _hold_slots(node: Node, stack: contextlib.AsyncExitStack) -> Seated:
+async def _hold_slots(node: Node, stack: contextlib.AsyncExitStack) -> Placed:
     for slot in (slots := node.slots):
         await stack.enter_async_context(slot.working(State.SAVING))
     return [(slot, slot.guest) for slot in slots if slot.guest]
@@ -45,7 +45,7 @@ async def _not_restartable(guest: RunningGuest, stack: contextlib.AsyncExitStack
         return "its script runs on the host, and only a script in a Linux image can be saved"
     if guest.request.settings.vm.disk:
         return "its disk= would change after the save, under the guest's file system"
-    if not await guest.plan.life.hold(guest.client):
+    if not await guest.plan.lifecycle.hold(guest.client):
         return "its script is reading from a terminal or a pipe"
     stack.push_async_callback(_release, guest)
     return None
@@ -54,7 +54,7 @@ async def _not_restartable(guest: RunningGuest, stack: contextlib.AsyncExitStack
 async def _release(guest: RunningGuest) -> None:
     if guest.has_machine:
         with contextlib.suppress(OsvhpcError):
-            await guest.plan.life.resumed(guest.client)
+            await guest.plan.lifecycle.resumed(guest.client)
 
 
 async def _stop(guest: RunningGuest) -> None:
@@ -69,7 +69,7 @@ async def _write(slot: GuestSlot, guest: RunningGuest, folder: Path, disks: bool
     return place | await transfer.describe(guest)
 
 
-async def save(node: Node, line: Line, request: SaveGuests) -> None:
+async def save(node: Node, line: Connection, request: SaveGuests) -> None:
     line.break_on_silence()
     phase, folder = request.phase, request.folder
     async with contextlib.AsyncExitStack() as stack:
@@ -114,10 +114,10 @@ async def _load_again(slot: GuestSlot, guest: RunningGuest) -> None:
     await load(guest, entry, folder)
 
 
-async def resume(node: Node, line: Line, _: ResumeGuests) -> None:
+async def resume(node: Node, line: Connection, _: ResumeGuests) -> None:
     line.break_on_silence()
     async with contextlib.AsyncExitStack() as stack:
-        seated: Seated = []
+        seated: Placed = []
         for slot in node.slots:
             if await stack.enter_async_context(slot.resuming()) and slot.guest:
                 seated.append((slot, slot.guest))

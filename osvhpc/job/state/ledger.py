@@ -45,7 +45,7 @@ class Job(NamedTuple):
     batch_id: str = ""
 
 
-class Whereabouts(NamedTuple):
+class GuestLocation(NamedTuple):
     """Where a guest is now."""
 
     name: str
@@ -117,23 +117,23 @@ class Ledger:
         found = filter(None, map(_read, sorted(self.folder.glob("agents/[!.]*"))))
         return {node: Address(*address) for node, address in found}
 
-    def place(self, guest: Whereabouts) -> None:
+    def place(self, guest: GuestLocation) -> None:
         write_text(self.folder / "guests" / f"{guest.number}.json", json.dumps(guest))
 
-    def locate(self, number: int) -> Whereabouts | None:
+    def locate(self, number: int) -> GuestLocation | None:
         path = self.folder / "guests" / f"{number}.json"
         if not path.exists():
             with contextlib.suppress(OSError):  # NFS remembers that a name was missing
                 os.close(os.open(path.parent, os.O_RDONLY))
         record = _read(path)
-        return record and Whereabouts(*record)._replace(agent=Address(*record[3]))
+        return record and GuestLocation(*record)._replace(agent=Address(*record[3]))
 
-    def guests(self) -> list[Whereabouts]:
+    def guests(self) -> list[GuestLocation]:
         """Those whose records can be read, by number."""
         found = []
         for path in self.folder.glob("guests/[0-9]*.json"):
             with contextlib.suppress(ValueError):
-                found.append(records.convert(_read(path), Whereabouts))
+                found.append(records.convert(_read(path), GuestLocation))
         return sorted(found, key=lambda guest: guest.number)
 
     def write_roster(self, guests: list[tuple[int, str, int]]) -> None:

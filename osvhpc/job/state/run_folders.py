@@ -16,7 +16,7 @@ from osvhpc.core import places
 from osvhpc.core.files import short_name
 from osvhpc.job.protocol.rendezvous import SUFFIX, has_listener
 
-_DOOR_SECONDS = 3600  # a lone launch's door is open only until its ranks have met
+_SOCKET_SECONDS = 3600  # a lone launch's door is open only until its ranks have met
 # In a session of its own, it outlives a batch system's SIGKILL. Paths come with NULs between.
 _JANITOR = "exec xargs -0 rm -rf --"
 
@@ -31,14 +31,14 @@ def _held(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
         os.close(fd)
 
 
-def _is_abandoned(door: Path, seconds: float) -> bool:
-    if time.time() - door.stat().st_mtime < seconds:
+def _is_abandoned(socket_path: Path, seconds: float) -> bool:
+    if time.time() - socket_path.stat().st_mtime < seconds:
         return False
-    with socket.socket(socket.AF_UNIX) as line, short_name(door) as name:
+    with socket.socket(socket.AF_UNIX) as line, short_name(socket_path) as name:
         return not has_listener(line, name)
 
 
-def _sweep(running: Path, door_seconds: float) -> list[Path]:
+def _sweep(running: Path, socket_seconds: float) -> list[Path]:
     removed = []
     for path in running.iterdir():
         with contextlib.suppress(BlockingIOError, FileNotFoundError):
@@ -46,7 +46,7 @@ def _sweep(running: Path, door_seconds: float) -> list[Path]:
                 with _held(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     shutil.rmtree(path, ignore_errors=True)
                     removed.append(path)
-            elif path.suffix == SUFFIX and _is_abandoned(path, door_seconds):
+            elif path.suffix == SUFFIX and _is_abandoned(path, socket_seconds):
                 path.unlink()
                 removed.append(path)
     return removed
@@ -58,7 +58,7 @@ def sweep() -> list[Path]:
         return _sweep(running, 0)
 
 
-class Workplace:
+class RunFolder:
     """The agent's lock on the folder shows that it lives."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Workplace:
         self.reclaim_later(self.folder)
         self._lock = contextlib.ExitStack()
         with _held(running):
-            _sweep(running, _DOOR_SECONDS)
+            _sweep(running, _SOCKET_SECONDS)
             self.folder.mkdir(0o700)
             self._lock.enter_context(_held(self.folder))
 

@@ -1,5 +1,5 @@
 /* The runtime of a Linux guest. A rank is a real process here, and the runtime carries its
- * streams, signals and status to its stand-in. */
+ * streams, signals and status to its proxy. */
 #pragma once
 
 #include <errno.h>
@@ -18,25 +18,25 @@
 /* Ends the guest unless a system call succeeded. */
 #define MUST(call) ((call) < 0 ? die("%s: %s", #call, strerror(errno)) : (void)0)
 
-/* boot.c */
+/* init/root.c */
 void boot_before_fork(void);
 void boot_as_init(void);
 void tune(const char *path, const char *value); /* sets a kernel parameter, if it exists */
 void set_up(const struct request *request, struct response *response);
 
-/* fuse_server.c */
+/* fuse/server.c */
 /* Mounts the host's root twice, through the file proxy on PORT. Only the second mount caches. */
 void fuse_mount_host(int port, const char *working, const char *software);
 
-/* secret.c */
+/* init/smbios.c */
 char *secret_read(void);
 
-/* port.c */
+/* host/virtio_serial.c */
 int port_open(unsigned number); /* negative if there is none */
 bool port_await_host(int port);
 bool write_all(int fd, const void *data, size_t size);
 
-/* link.c */
+/* host/connection.c */
 struct host_argument {
     uint64_t value;
     const void *input;
@@ -63,20 +63,20 @@ struct host_call {
     struct cancellation *cancellation;
 };
 #define CALL(call, ...) (&(struct host_call){.number = call, .arguments = {__VA_ARGS__}})
-#define HOST(link, call, ...) host_call(link, CALL(call, __VA_ARGS__))
+#define HOST(connection, call, ...) host_call(connection, CALL(call, __VA_ARGS__))
 
-/* Called with each signal that the stand-in gets, and with SIGKILL once it is gone. */
+/* Called with each signal that the proxy gets, and with SIGKILL once it is gone. */
 typedef void signal_receiver(void *owner, int number, int code);
-struct link *link_open(int port, signal_receiver *receiver, void *owner);
-long host_call(struct link *link, const struct host_call *call); /* a negative errno on failure */
-void host_tell(struct link *link, const struct host_call *call);
-void host_cancel(struct link *link, struct cancellation *cancellation);
-bool links_hold(void); /* until released, no call is under way; false if one will not end */
-void links_release(void);
+struct connection *connection_open(int port, signal_receiver *receiver, void *owner);
+long host_call(struct connection *connection, const struct host_call *call); /* a negative errno on failure */
+void host_tell(struct connection *connection, const struct host_call *call);
+void host_cancel(struct connection *connection, struct cancellation *cancellation);
+bool connections_hold(void); /* until released, no call is under way; false if one will not end */
+void connections_release(void);
 
-/* pump.c */
+/* host/relay.c */
 struct pumps {
-    struct link *link;
+    struct connection *connection;
     int ending; /* an eventfd, readable once the rank is over */
     pthread_rwlock_t writers;
     atomic_int error; /* the first that lost output */
@@ -87,7 +87,7 @@ void pump_to_guest(struct pumps *pumps, int guest, int host);
 /* Returns once the host has all that the rank wrote. */
 void pumps_drain(struct pumps *pumps);
 
-/* streams.c */
+/* host/stdio.c */
 struct stream_end {
     struct inherited host;
     int fd;        /* what the rank gets */
@@ -95,9 +95,9 @@ struct stream_end {
 };
 void streams_open(struct pumps *pumps, struct stream_end *ends, size_t count, uid_t owner);
 void streams_release(struct stream_end *ends, size_t count);
-void streams_finish(struct link *link, struct stream_end *ends, size_t count);
+void streams_finish(struct connection *connection, struct stream_end *ends, size_t count);
 
-/* usage.c */
+/* sys/rusage.c */
 struct meter {
     pthread_mutex_t lock;
     struct rank_usage usage;
@@ -108,15 +108,15 @@ void meter_init(struct meter *meter);
 struct rank_usage meter_read(struct meter *meter, pid_t process);
 int meter_wait(struct meter *meter, pid_t process); /* the status, once it stops or ends */
 
-/* tunnel.c */
+/* host/pmix_tunnel.c */
 bool tunnel_open(struct pumps *pumps, const char *description);
 
-/* unlinked.c */
+/* fs/silly_rename.c */
 extern const struct route unlinked_routes[];
 void unlinked_start(void);
 void unlinked_keep_in(const char *folder);
 void unlinked_sweep(void);
 
-/* spawn.c */
+/* sys/exec.c */
 /* Starts the process that a request describes, in a group of its own. Negative on failure. */
 pid_t spawn(const struct request *request, const struct stream_end *ends, size_t count);

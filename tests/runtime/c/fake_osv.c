@@ -66,7 +66,7 @@ struct task *fake_rank_start(void)
     *rank = (struct rank){.record = &record, .pid = getpid(), .uid = getuid(), .lock = PTHREAD_MUTEX_INITIALIZER};
     rank->supervisor = task_create(rank, 0);
     rank->tasks = task_create(rank, rank->pid);
-    rank->link = link_open(rank, 2);
+    rank->connection = connection_open(rank, 2);
     pthread_mutex_lock(&rank->lock);
     return rank->tasks;
 }
@@ -78,7 +78,7 @@ void fake_rank_end(struct task *task)
     task_release(task);
     descriptors_forget(task);
     signal_forget(&rank->signals);
-    link_close(rank->link);
+    connection_close(rank->connection);
     pthread_mutex_unlock(&rank->lock);
     free(rank->regions);
     free(rank->descriptors);

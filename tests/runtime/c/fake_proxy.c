@@ -8,7 +8,7 @@
 int proxy_open_files;
 static port_receiver *receiver;
 static void *owner;
-static struct mailbox box;
+static struct mailbox mailbox;
 static struct buffer answer;
 static struct { short wanted, reported; } watches[1024];
 
@@ -24,10 +24,10 @@ void port_close(unsigned number)
     (void)number;
 }
 
-struct mailbox *window_box(struct rank *rank, unsigned port)
+struct mailbox *bounce_mailbox(struct rank *rank, unsigned port)
 {
     (void)rank, (void)port;
-    return &box;
+    return &mailbox;
 }
 
 static void add_message(uint32_t kind, int64_t subject, int64_t value, const void *data, size_t size)
@@ -132,10 +132,10 @@ void port_write(unsigned number, const void *data, size_t size)
     if (call.flags & CALL_MAILBOX) {
         if (!next_random(8))
             return; /* too late for the mailbox */
-        box.head.size = answer.size <= sizeof box.messages && next_random(2) ? answer.size : 0;
-        memcpy(box.messages, answer.data, box.head.size);
-        buffer_drop(&answer, box.head.size);
-        box.head.tag = call.tag;
+        mailbox.head.size = answer.size <= sizeof mailbox.messages && next_random(2) ? answer.size : 0;
+        memcpy(mailbox.messages, answer.data, mailbox.head.size);
+        buffer_drop(&answer, mailbox.head.size);
+        mailbox.head.tag = call.tag;
     }
     send_answer();
 }

@@ -48,10 +48,10 @@ void parse(const char *data, size_t size, struct buffer *description)
     input_size = size - 1;
     answering = false;
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
-    struct link *link = link_open(ends[0], take_signal, &signals);
-    long result = HOST(link, SYS_read, NUMBER(0), {.output = output, .size = sizeof output, .trimmed = *data & 1});
+    struct connection *connection = connection_open(ends[0], take_signal, &signals);
+    long result = HOST(connection, SYS_read, NUMBER(0), {.output = output, .size = sizeof output, .trimmed = *data & 1});
     buffer_print(description, "%ld [%.*s]%s", result, OUTPUT_SIZE, output, signals.data ?: "");
     buffer_free(&signals);
     close(ends[1]);
-    free(link);
+    free(connection);
 }

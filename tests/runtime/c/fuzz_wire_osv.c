@@ -10,7 +10,7 @@ static void *owner;
 static const char *input;
 static size_t input_size;
 static int shape;
-static struct mailbox box;
+static struct mailbox mailbox;
 
 bool port_open(unsigned number, port_receiver *its_receiver, void *its_owner)
 {
@@ -24,18 +24,18 @@ void port_close(unsigned number)
     (void)number;
 }
 
-struct mailbox *window_box(struct rank *rank, unsigned port)
+struct mailbox *bounce_mailbox(struct rank *rank, unsigned port)
 {
     (void)rank, (void)port;
-    return shape & BOXED ? &box : NULL;
+    return shape & BOXED ? &mailbox : NULL;
 }
 
 void port_write(unsigned number, const void *data, size_t size)
 {
     (void)number, (void)data, (void)size;
     if (shape & BOXED) {
-        box = (struct mailbox){.head = {1, input_size}};
-        memcpy(box.messages, input, LESSER(input_size, sizeof box.messages));
+        mailbox = (struct mailbox){.head = {1, input_size}};
+        memcpy(mailbox.messages, input, LESSER(input_size, sizeof mailbox.messages));
     }
     for (size_t at = 0, part = shape & BYTEWISE ? 1 : input_size; !(shape & BOXED) && at < input_size; at += part)
         receiver(owner, input + at, part);
@@ -57,11 +57,11 @@ void parse(const char *data, size_t size, struct buffer *description)
         .number = SYS_read, .trimmed = shape & TRIMMED ? 2 : 0, .opened = shape & OPENS ? &status : NULL,
         .arg = {VALUE(0), OUTPUT(output, sizeof output)}});
     buffer_print(description, "%ld [%.*s]", result, OUTPUT_SIZE, output);
-    while (link_take_signal(task->rank->link, &info)) {
+    while (connection_take_signal(task->rank->connection, &info)) {
         buffer_print(description, " signal %d", info.si_signo);
         signal_send(task->rank, NULL, &info);
     }
-    if (link_events(task->rank->link, 3, NULL))
-        buffer_print(description, " ready %d", link_events(task->rank->link, 3, NULL));
+    if (connection_events(task->rank->connection, 3, NULL))
+        buffer_print(description, " ready %d", connection_events(task->rank->connection, 3, NULL));
     fake_rank_end(task);
 }

@@ -60,7 +60,7 @@ static void deliver(long call)
 
 static void serve(long number, const uint64_t *arg)
 {
-    task->cpu.regs.rax = call_serve(task, number, arg);
+    task->cpu.regs.rax = syscall_serve(task, number, arg);
     task_release(task);
     check_regions(task->rank);
     deliver(number == SYS_rt_sigreturn ? -1 : number);
@@ -141,7 +141,7 @@ void machine_signal(int number)
     siginfo_t info;
     pthread_mutex_lock(&task->rank->lock);
     proxy_send_signal(number);
-    CHECK(link_take_signal(task->rank->link, &info));
+    CHECK(connection_take_signal(task->rank->connection, &info));
     signal_send(task->rank, NULL, &info);
     pthread_mutex_unlock(&task->rank->lock);
     allocated_at_start = 0; /* libc keeps some memory for each thread that there has been */

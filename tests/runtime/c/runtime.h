@@ -7,14 +7,14 @@
 #ifdef GUEST_LINUX
 #include "guest.h"
 #else
-#include "boot.h"
-#include "files.h"
-#include "kernel.h"
-#include "link.h"
-#include "memory.h"
-#include "port.h"
+#include "init/boot_script.h"
+#include "fs/file.h"
+#include "compat/osv_symbols.h"
+#include "host/connection.h"
+#include "mm/mm.h"
+#include "host/virtio_serial.h"
 #include "routes.h"
-#include "yaml.h"
+#include "init/yaml.h"
 #endif
 
 #define CHECK(condition) \

@@ -1,0 +1,139 @@
+/* The host's files, as a FUSE file system. Each request of the guest's kernel becomes system calls
+ * of the file proxy on the host, which runs as the user. So the host decides every access. */
+#pragma once
+
+#include <limits.h>
+#include <linux/fuse.h>
+
+#include "guest.h"
+
+#define FOREVER (1u << 30) /* seconds for which the kernel may keep what it was told */
+
+/* A file that the kernel knows. It is found on the host by its path, and so takes none of the
+ * proxy's descriptors until it is opened. */
+struct node {
+    struct volume *volume;
+    struct node *parent; /* NULL for the root, and for a file whose name was removed */
+    char *name;
+    mode_t type;
+    dev_t device;
+    ino_t inode;
+    uint64_t references; /* the kernel's lookups, the children, and the descriptors */
+    struct descriptor *descriptors;
+    struct lock_owner *lock_owners;
+    struct data_version {
+        struct timespec changed, modified;
+        off_t size;
+        time_t first_seen;
+        bool settled; /* any later write must give the file another version */
+    } version;        /* of the data in the kernel's page cache */
+};
+
+/* One mount of the host's root. */
+struct volume {
+    int device;  /* /dev/fuse */
+    bool cached; /* for software, which is taken not to change during a job */
+    unsigned protocol; /* the kernel's minor version */
+    struct node root;
+    void *by_name, *by_inode; /* trees of nodes, for tsearch */
+    pthread_mutex_t reading;  /* held by the one worker that waits for a request */
+    atomic_int idle_workers;
+    struct operation *underway;
+};
+
+/* One of the proxy's. Opens of a file with equal flags share it, because all ranks have one limit. */
+struct descriptor {
+    struct descriptor *next;
+    struct node *node;
+    int number, flags;
+    unsigned users;
+    bool holds_locks;
+    pthread_mutex_t writing; /* guards the next */
+    bool appends;
+};
+
+/* A file or folder that is open in the guest. */
+struct handle {
+    struct descriptor *descriptor;
+    atomic_bool written; /* since it was last flushed */
+    bool direct;         /* it goes past the page cache */
+    struct listing *listing;
+};
+
+struct operation {
+    struct operation *next;
+    struct volume *volume;
+    struct node *node;
+    uint64_t unique;
+    const void *in; /* what follows the request's header */
+    void *out;      /* room for WIRE_MAX_DATA bytes */
+    struct cancellation cancellation;
+    bool data_is_stale; /* the kernel must drop the file's cached data before it gets the reply */
+};
+/* Gives the size of the reply that it left in OUT, or a negative errno. */
+typedef long fuse_handler(struct operation *operation);
+
+/* fuse/server.c */
+extern struct connection *proxy;
+#define PROXY(...) HOST(proxy, __VA_ARGS__)
+long proxy_wait(struct host_call *call); /* for a slow call, which must not hold up other ranks */
+void drop_cached_data(struct node *node, off_t from);
+
+/* fuse/nodes.c */
+extern pthread_mutex_t nodes_lock; /* guards all nodes, and the lists that hang from them */
+struct node *node_of(struct volume *volume, uint64_t id);
+uint64_t node_id(const struct node *node);
+/* Takes a reference to what STATUS describes. PARENT is NULL if it has no name. */
+struct node *node_found(struct volume *, struct node *parent, const char *name, const struct stat *status);
+void node_release(struct node *node, uint64_t references);
+void node_removed(struct node *parent, const char *name);
+void node_renamed(struct node *parent, const char *name, struct node *new_parent, const char *new_name,
+                  bool exchanged);
+bool node_adopt(struct node *node, const struct stat *status); /* with nodes_lock held */
+long node_path(const struct node *node, const char *name, char path[PATH_MAX]); /* NAME may be NULL */
+
+/* fuse/descriptors.c */
+/* How the host finds a node: by a descriptor if it has one, since that outlasts its name. */
+struct location {
+    struct descriptor *descriptor;
+    char path[PATH_MAX];
+};
+long locate(struct node *node, struct location *location);
+long location_done(struct location *location, long result); /* gives the result for the kernel */
+long proxy_open(const char *path, int flags, mode_t mode, struct stat *status);
+void proxy_close(int number);
+struct descriptor *descriptor_add(struct node *node, int number, int flags, const struct stat *status);
+struct descriptor *descriptor_find(struct node *node, int flags);
+struct descriptor *descriptor_reopen(struct descriptor *descriptor, int flags);
+void descriptor_release(struct descriptor *descriptor);
+#define UNSHARED O_EXCL /* among a descriptor's flags */
+#define HANDLE(in) ((struct handle *)(uintptr_t)(in)->fh)
+
+/* fuse/attributes.c */
+uint64_t guest_inode(const struct volume *volume, dev_t device, ino_t inode);
+struct node *describe_entry(struct volume *, struct node *parent, const char *name,
+                            const struct stat *status, struct fuse_entry_out *entry);
+bool cached_data_is_current(struct node *node, const struct stat *status);
+fuse_handler do_getattr, do_setattr, do_access, do_readlink, do_statfs;
+
+/* fuse/xattrs.c */
+fuse_handler do_getxattr, do_setxattr, do_listxattr, do_removexattr;
+
+/* fuse/names.c */
+void umask_hold(mode_t mask); /* the proxy has it until it is released */
+void umask_release(void);
+fuse_handler do_lookup, do_mknod, do_mkdir, do_symlink, do_link, do_unlink, do_rmdir, do_rename, do_rename2;
+
+/* fuse/open.c */
+fuse_handler do_open, do_create, do_tmpfile, do_opendir, do_flush, do_release;
+
+/* fuse/data.c */
+fuse_handler do_read, do_write, do_fsync, do_fallocate, do_lseek;
+
+/* fuse/listing.c */
+fuse_handler do_readdir, do_readdirplus;
+
+/* fuse/locks.c */
+void locks_drop_owner(struct node *node, uint64_t owner);
+void locks_drop_handle(struct handle *handle);
+fuse_handler do_getlk, do_setlk, do_setlkw;

@@ -1,0 +1,184 @@
+/* epoll over a rank's own descriptors. */
+#include <sys/epoll.h>
+
+#include "fs/file.h"
+#include "host/connection.h"
+#include "mm/mm.h"
+
+#define MOST_EVENTS 256
+#define LONGEST_CHAIN 5 /* of epolls inside one another, as on Linux */
+
+struct interest {
+    struct interest *next;
+    int fd;
+    struct file *file; /* not held: closing the file ends the interest */
+    struct epoll_event event;
+    bool disabled, reported;
+    unsigned changes; /* when last reported */
+};
+
+struct harvest {
+    struct file *epoll;
+    int limit;
+    struct epoll_event events[MOST_EVENTS];
+};
+
+static unsigned changes_of(struct task *task, struct file *file)
+{
+    unsigned on_host = 0;
+    if (file->kind == FILE_HOST)
+        connection_events(task->rank->connection, file->host, &on_host);
+    return file->changes + on_host;
+}
+
+static uint32_t pending(struct task *task, struct interest *interest)
+{
+    if (interest->disabled || (interest->event.events & EPOLLET && interest->reported &&
+                               interest->changes == changes_of(task, interest->file)))
+        return 0;
+    return (uint16_t)poll_events(task, interest->file, interest->event.events);
+}
+
+bool epoll_ready(struct task *task, struct file *epoll)
+{
+    struct interest *interest = epoll->interests;
+    while (interest && !pending(task, interest))
+        interest = interest->next;
+    return interest;
+}
+
+static void remove_interests(struct file *epoll, struct file *file, int fd)
+{
+    for (struct interest **slot = &epoll->interests, *interest; (interest = *slot);) {
+        if ((!file || interest->file == file) && (fd < 0 || interest->fd == fd)) {
+            *slot = interest->next;
+            free(interest);
+        } else {
+            slot = &interest->next;
+        }
+    }
+}
+
+void epoll_forget(struct rank *rank, struct file *file)
+{
+    for (struct file **slot = &rank->epolls, *epoll; (epoll = *slot);) {
+        remove_interests(epoll, epoll == file ? NULL : file, -1);
+        if (epoll == file)
+            *slot = epoll->next_epoll;
+        else
+            slot = &epoll->next_epoll;
+    }
+}
+
+long syscall_epoll_create1(struct task *task, const uint64_t *arg)
+{
+    if ((int)arg[0] & ~EPOLL_CLOEXEC)
+        return -EINVAL;
+    struct file *epoll = file_create(FILE_EPOLL, O_RDWR);
+    epoll->next_epoll = task->rank->epolls;
+    task->rank->epolls = epoll;
+    return descriptor_add(task, epoll, 0, arg[0] & EPOLL_CLOEXEC);
+}
+
+long syscall_epoll_create(struct task *task, const uint64_t *arg)
+{
+    return (int)arg[0] > 0 ? syscall_epoll_create1(task, (uint64_t[]){0}) : -EINVAL;
+}
+
+/* Whether a chain of more than MOST epolls starts at FILE. A ring is an endless chain. */
+static bool nests_deeper(const struct file *file, int most)
+{
+    if (file->kind != FILE_EPOLL)
+        return false;
+    const struct interest *interest = file->interests;
+    while (most && interest && !nests_deeper(interest->file, most - 1))
+        interest = interest->next;
+    return !most || interest;
+}
+
+static bool any_nests_too_deep(const struct rank *rank)
+{
+    const struct file *epoll = rank->epolls;
+    while (epoll && !nests_deeper(epoll, LONGEST_CHAIN))
+        epoll = epoll->next_epoll;
+    return epoll;
+}
+
+long syscall_epoll_ctl(struct task *task, const uint64_t *arg)
+{
+    struct file *epoll = file_get(task, arg[0]), *file = file_get(task, arg[2]);
+    int operation = arg[1], fd = arg[2];
+    struct epoll_event event;
+    if (!epoll || !file)
+        return -EBADF;
+    if (epoll->kind != FILE_EPOLL || epoll == file ||
+        (operation != EPOLL_CTL_ADD && operation != EPOLL_CTL_MOD && operation != EPOLL_CTL_DEL))
+        return -EINVAL;
+    if (file->kind == FILE_HOST && !file_can_wait(file))
+        return -EPERM;
+    if (operation != EPOLL_CTL_DEL) {
+        if (copy_in(task, &event, arg[3], sizeof event))
+            return -EFAULT;
+        poll_watch(task, file, event.events);
+    }
+    struct interest *interest = epoll->interests;
+    while (interest && (interest->file != file || interest->fd != fd))
+        interest = interest->next;
+    if (!interest != (operation == EPOLL_CTL_ADD))
+        return interest ? -EEXIST : -ENOENT;
+    remove_interests(epoll, file, fd);
+    if (operation != EPOLL_CTL_DEL) {
+        interest = allocate(sizeof *interest);
+        *interest = (struct interest){.next = epoll->interests, .fd = fd, .file = file, .event = event};
+        epoll->interests = interest;
+        if (file->kind == FILE_EPOLL && any_nests_too_deep(task->rank)) {
+            remove_interests(epoll, file, fd);
+            return -ELOOP;
+        }
+        connection_wake_pollers(task->rank->connection);
+    }
+    return 0;
+}
+
+static long scan_interests(struct task *task, void *state)
+{
+    struct harvest *harvest = state;
+    struct interest **slot = &harvest->epoll->interests, *interest;
+    int count = 0;
+    for (; (interest = *slot) && count < harvest->limit; slot = &interest->next) {
+        unsigned changes = changes_of(task, interest->file);
+        uint32_t events = pending(task, interest);
+        if (!events)
+            continue;
+        harvest->events[count++] = (struct epoll_event){events, interest->event.data};
+        interest->reported = true;
+        interest->changes = changes;
+        interest->disabled = interest->event.events & EPOLLONESHOT;
+    }
+    if (interest) { /* those that did not fit come first next time */
+        struct interest *first = harvest->epoll->interests;
+        harvest->epoll->interests = interest;
+        *slot = NULL;
+        while (interest->next)
+            interest = interest->next;
+        interest->next = first;
+    }
+    return count;
+}
+
+long syscall_epoll_wait(struct task *task, const uint64_t *arg)
+{
+    struct harvest harvest;
+    if (!(harvest.epoll = file_get(task, arg[0])))
+        return -EBADF;
+    if (harvest.epoll->kind != FILE_EPOLL || (harvest.limit = LESSER((int)arg[2], MOST_EVENTS)) <= 0)
+        return -EINVAL;
+    long count = poll_until(task, scan_interests, &harvest, poll_deadline(arg[3]));
+    return count <= 0 ? count : copy_out(task, arg[1], harvest.events, count * sizeof *harvest.events) ?: count;
+}
+
+long syscall_epoll_pwait(struct task *task, const uint64_t *arg)
+{
+    /* With no time to wait, Linux lets no signal in. */
+    return signal_mask_for_call(task, (int)arg[3] ? arg[4] : 0) ?: syscall_epoll_wait(task, arg);
+}

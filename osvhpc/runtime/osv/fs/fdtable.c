@@ -1,0 +1,227 @@
+/* OSv has one descriptor table for the guest. Here each rank has its own. */
+#include <sys/ioctl.h>
+
+#include "fs/local/local.h"
+#include "mm/mm.h"
+
+#define MAX_DESCRIPTORS (1 << 20)
+#define CHANGEABLE_FLAGS (O_APPEND | O_NONBLOCK)
+#define CLOSE_RANGE_ALONE 2 /* CLOSE_RANGE_UNSHARE */
+#define CLOSE_RANGE_ON_EXEC 4
+
+struct file *file_create(enum file_kind kind, int flags)
+{
+    struct file *file = allocate(sizeof *file);
+    *file = (struct file){.kind = kind, .references = 1, .host = -1,
+                          .flags = flags & (O_ACCMODE | CHANGEABLE_FLAGS)};
+    return file;
+}
+
+struct file *file_from_host(int host, int flags, const struct stat *status)
+{
+    struct file *file = file_create(FILE_HOST, flags);
+    file->host = host;
+    file->status = *status;
+    return file;
+}
+
+bool file_can_wait(const struct file *file)
+{
+    mode_t mode = file->status.st_mode;
+    return !S_ISREG(mode) && !S_ISDIR(mode) && !S_ISBLK(mode);
+}
+
+bool file_blocks(const struct file *file)
+{
+    return file_can_wait(file) && !(file->flags & O_NONBLOCK);
+}
+
+struct file *file_peek(struct rank *rank, int fd)
+{
+    return (unsigned)fd < rank->descriptor_count ? rank->descriptors[fd].file : NULL;
+}
+
+struct file *file_get(struct task *task, int fd)
+{
+    struct file *file = file_peek(task->rank, fd);
+    if (file) {
+        file->references++;
+        task->held_files[task->held_count++] = file;
+    }
+    return file;
+}
+
+long file_drop(struct task *task, struct file *file)
+{
+    if (!file || --file->references)
+        return 0;
+    epoll_forget(task->rank, file);
+    struct host_call call = {.number = CALL_CLOSE, .arg = {VALUE(file->host)}};
+    bool on_host = file->kind == FILE_HOST && file->host != NOT_OPENED && !task->rank->finished;
+    /* Others can tell when a written or locked file closes, and NFS reports errors then. */
+    bool matters = file_can_wait(file) || (file->flags & O_ACCMODE) != O_RDONLY || file->locked;
+    buffer_free(&file->options);
+    free(file);
+    if (is_local(call.arg[0].value))
+        return local_close(call.arg[0].value);
+    if (on_host && !matters)
+        host_tell(task->rank->connection, &call);
+    return on_host && matters ? host_call(task, &call) : 0;
+}
+
+void descriptor_set(struct rank *rank, unsigned fd, struct file *file, bool close_on_exec)
+{
+    if (fd >= rank->descriptor_count) {
+        unsigned count = fd + 64;
+        rank->descriptors = resize(rank->descriptors, count * sizeof *rank->descriptors);
+        while (rank->descriptor_count < count)
+            rank->descriptors[rank->descriptor_count++].file = NULL;
+    }
+    rank->descriptors[fd] = (struct descriptor){file, close_on_exec};
+}
+
+long descriptor_add(struct task *task, struct file *file, unsigned lowest, bool close_on_exec)
+{
+    while (file_peek(task->rank, lowest))
+        lowest++;
+    if (lowest >= MAX_DESCRIPTORS) {
+        file_drop(task, file);
+        return -EMFILE;
+    }
+    descriptor_set(task->rank, lowest, file, close_on_exec);
+    return lowest;
+}
+
+static long replace(struct task *task, int fd, struct file *file, bool close_on_exec)
+{
+    struct file *old = file_peek(task->rank, fd);
+    descriptor_set(task->rank, fd, file, close_on_exec);
+    return file_drop(task, old);
+}
+
+long syscall_close(struct task *task, const uint64_t *arg)
+{
+    return file_peek(task->rank, arg[0]) ? replace(task, arg[0], NULL, false) : -EBADF;
+}
+
+long syscall_close_range(struct task *task, const uint64_t *arg)
+{
+    if ((unsigned)arg[0] > (unsigned)arg[1] || (unsigned)arg[2] & ~(CLOSE_RANGE_ALONE | CLOSE_RANGE_ON_EXEC))
+        return -EINVAL;
+    if (arg[2] & CLOSE_RANGE_ALONE && task->rank->tasks->next)
+        return rank_refuse(task->rank, "close_range with a table of one thread's own");
+    for (unsigned fd = arg[0]; fd <= (unsigned)arg[1] && fd < task->rank->descriptor_count; fd++) {
+        if (arg[2] & CLOSE_RANGE_ON_EXEC)
+            task->rank->descriptors[fd].close_on_exec = true;
+        else
+            replace(task, fd, NULL, false);
+    }
+    return 0;
+}
+
+void descriptors_forget(struct task *task)
+{
+    syscall_close_range(task, (uint64_t[]){0, UINT_MAX, 0});
+}
+
+static long duplicate_from(struct task *task, int fd, unsigned lowest, bool close_on_exec)
+{
+    struct file *file = file_peek(task->rank, fd);
+    if (!file)
+        return -EBADF;
+    file->references++;
+    return descriptor_add(task, file, lowest, close_on_exec);
+}
+
+long syscall_dup(struct task *task, const uint64_t *arg)
+{
+    return duplicate_from(task, arg[0], 0, false);
+}
+
+long syscall_dup3(struct task *task, const uint64_t *arg)
+{
+    struct file *file = file_peek(task->rank, arg[0]);
+    if ((int)arg[0] == (int)arg[1] || (int)arg[2] & ~O_CLOEXEC)
+        return -EINVAL;
+    if (!file || (unsigned)arg[1] >= MAX_DESCRIPTORS)
+        return -EBADF;
+    file->references++;
+    replace(task, arg[1], file, arg[2] & O_CLOEXEC);
+    return (int)arg[1];
+}
+
+long syscall_dup2(struct task *task, const uint64_t *arg)
+{
+    if ((int)arg[0] == (int)arg[1])
+        return file_peek(task->rank, arg[0]) ? (int)arg[1] : -EBADF;
+    return syscall_dup3(task, (uint64_t[]){arg[0], arg[1], 0});
+}
+
+static long set_flags(struct task *task, struct file *file, int flags)
+{
+    long error = file->kind == FILE_HOST
+                     ? HOST(task, SYS_fcntl, VALUE(file->host), VALUE(F_SETFL), VALUE(flags)) : 0;
+    if (!error)
+        file->flags = (file->flags & O_ACCMODE) | (flags & CHANGEABLE_FLAGS);
+    return error;
+}
+
+/* Locks are the host's, held by the proxy, so they work against every other process. */
+static long lock_file(struct task *task, struct file *file, int command, uint64_t address)
+{
+    struct flock lock;
+    if (copy_in(task, &lock, address, sizeof lock))
+        return -EFAULT;
+    file->locked = true;
+    long result = host_call(task, &(struct host_call){
+        .number = SYS_fcntl, .flags = command == F_SETLKW || command == F_OFD_SETLKW ? CALL_BLOCKS : 0,
+        .arg = {VALUE(file->host), VALUE(command), {0, &lock, &lock, sizeof lock, sizeof lock, false}}});
+    if (!result && (command == F_GETLK || command == F_OFD_GETLK))
+        result = copy_out(task, address, &lock, sizeof lock);
+    return result;
+}
+
+long syscall_fcntl(struct task *task, const uint64_t *arg)
+{
+    struct file *file = file_get(task, arg[0]);
+    int fd = arg[0], command = arg[1];
+    if (!file || file_reach_host(task, file))
+        return -EBADF;
+    switch (command) {
+    case F_DUPFD:
+    case F_DUPFD_CLOEXEC:
+        if ((unsigned)arg[2] >= MAX_DESCRIPTORS)
+            return -EINVAL;
+        return duplicate_from(task, fd, arg[2], command == F_DUPFD_CLOEXEC);
+    case F_GETFD:
+        return task->rank->descriptors[fd].close_on_exec;
+    case F_SETFD:
+        task->rank->descriptors[fd].close_on_exec = arg[2] & FD_CLOEXEC;
+        return 0;
+    case F_SETFL:
+        return set_flags(task, file, arg[2]);
+    case F_GETLK: case F_SETLK: case F_SETLKW:
+    case F_OFD_GETLK: case F_OFD_SETLK: case F_OFD_SETLKW:
+        return lock_file(task, file, command, arg[2]);
+    case F_GETFL:
+        if (file->kind != FILE_HOST)
+            return file->flags;
+        /* fall through */
+    case F_GETOWN: case F_SETOWN: case F_GETSIG: case F_SETSIG: case F_GETLEASE: case F_SETLEASE:
+    case F_GETPIPE_SZ: case F_SETPIPE_SZ: case F_ADD_SEALS: case F_GET_SEALS:
+        return HOST(task, SYS_fcntl, VALUE(file->host), VALUE(command), VALUE(arg[2]));
+    default:
+        return -EINVAL;
+    }
+}
+
+long descriptor_control(struct task *task, struct file *file, const uint64_t *arg)
+{
+    int on;
+    if ((unsigned)arg[1] != FIONBIO) {
+        task->rank->descriptors[(int)arg[0]].close_on_exec = (unsigned)arg[1] == FIOCLEX;
+        return 0;
+    }
+    return copy_in(task, &on, arg[2], sizeof on)
+               ?: set_flags(task, file, (file->flags & ~O_NONBLOCK) | (on ? O_NONBLOCK : 0));
+}

@@ -1,0 +1,120 @@
+/* A rank's descriptors. Nearly all stand for a descriptor of its proxy on the host. */
+#pragma once
+
+#include <fcntl.h>
+#include <limits.h>
+#include <sys/stat.h>
+
+#include "sys/rank.h"
+
+enum file_kind { FILE_HOST, FILE_EVENTFD, FILE_EPOLL };
+
+struct file {
+    enum file_kind kind;
+    int references;
+    int flags;        /* access mode and O_NONBLOCK */
+    unsigned changes; /* counts reads and writes, for edge-triggered epoll */
+
+    int host;
+    struct stat status; /* as it was opened */
+    bool locked;
+    short watched;      /* poll events that the proxy reports */
+    const struct image_file *image; /* a copy of the content on the guest's disk */
+    off_t image_offset;
+    bool lists_descriptors; /* it is /proc/self/fd, and the offset is the next to list */
+
+    int socket_type;       /* of an AF_INET socket that may yet move between host and guest */
+    struct buffer options; /* what setsockopt has told it */
+
+    uint64_t counter;
+    bool semaphore;
+
+    struct interest *interests;
+    struct file *next_epoll;
+};
+
+struct descriptor {
+    struct file *file;
+    bool close_on_exec;
+};
+
+struct image_file {
+    uint64_t inode, size, modified, changed;
+    const char *path;
+    int fd;
+    const char *root; /* where its disk is mounted */
+    struct image_file *_Atomic next;
+};
+
+/* fs/fdtable.c */
+struct file *file_create(enum file_kind kind, int flags);
+struct file *file_from_host(int host, int flags, const struct stat *status);
+struct file *file_peek(struct rank *rank, int fd); /* good until the task sleeps */
+struct file *file_get(struct task *task, int fd);  /* good until the call returns */
+long file_drop(struct task *task, struct file *file);
+bool file_can_wait(const struct file *file);
+bool file_blocks(const struct file *file);
+/* The ioctls that change a descriptor: FIONBIO, FIOCLEX and FIONCLEX. */
+long descriptor_control(struct task *task, struct file *file, const uint64_t *arg);
+/* Both take over the caller's reference. */
+long descriptor_add(struct task *task, struct file *file, unsigned lowest, bool close_on_exec);
+void descriptor_set(struct rank *rank, unsigned fd, struct file *file, bool close_on_exec);
+void descriptors_forget(struct task *task);
+
+/* host/forward.c */
+void forward_subjects(int number, unsigned *descriptors, unsigned *paths); /* adds bits */
+long forward(struct task *task, int number, const uint64_t *arg);
+
+/* fs/open.c */
+long file_open(struct task *task, int host_folder, const char *path, int flags, int mode,
+               struct file **file);
+
+/* fs/read_write.c */
+void file_count(struct rank *rank, const struct file *file, long bytes, bool out);
+long file_read_at(struct task *task, struct file *file, void *to, size_t size, uint64_t offset);
+/* Copies between DATA and the rank's struct iovec array, past its first SKIP bytes. */
+long vector_copy(struct task *task, uint64_t vector, uint64_t count, size_t skip, char *data,
+                 size_t size, bool from_rank);
+long vector_size(struct task *task, uint64_t vector, uint64_t count);
+
+/* fs/namei.c, fs/proc.c */
+const char *path_under_proc(struct rank *rank, const char *path);
+long path_for_host(struct task *task, char path[PATH_MAX]);
+bool proc_is_descriptors(struct rank *rank, const char *path);
+long proc_list_descriptors(struct task *task, struct file *folder, uint64_t to, size_t size);
+bool proc_content(struct rank *rank, const char *path, struct buffer *content);
+
+/* fs/library_cache.c */
+void image_start(void);
+void image_add(const char *root);
+const struct image_file *image_find(const struct stat *status);
+
+/* fs/stat_cache.c. A library that the guest knows is opened on the host only if a call needs it there. */
+#define NOT_OPENED (-2)
+struct request;
+struct response;
+void stat_cache_receive(const struct request *request, struct response *response);
+const struct stat_cache *stat_cache_latest(void);
+const struct stat *stat_cache_status(struct rank *rank, const char *path);
+bool stat_cache_absent(struct rank *rank, const char *path); /* of libraries alone */
+long file_reach_host(struct task *task, struct file *file);
+
+/* host/bounce_buffer.c */
+unsigned bounce_generation(uint64_t physical);
+struct mailbox *bounce_mailbox(struct rank *rank, unsigned port); /* NULL once the window is shut */
+void bounce_shut(const struct request *request, struct response *response);
+/* False if the serial line must do it. Otherwise SIZE is cut to what was tried. */
+bool bounce_exchange(struct task *task, struct file *file, char *data, size_t *size, long offset,
+                     bool out, long *result);
+
+/* fs/eventfd.c */
+long eventfd_transfer(struct task *task, struct file *file, void *data, size_t size, bool out);
+
+/* fs/select.c, fs/epoll.c */
+/* Calls SCAN until it gives other than 0, a signal comes, or the deadline passes. */
+long poll_until(struct task *task, long (*scan)(struct task *, void *), void *state, int64_t deadline);
+int64_t poll_deadline(int milliseconds);
+bool poll_watch(struct task *task, struct file *file, short events); /* true if it slept */
+short poll_events(struct task *task, struct file *file, short events);
+bool epoll_ready(struct task *task, struct file *epoll);
+void epoll_forget(struct rank *rank, struct file *file);

@@ -1,0 +1,128 @@
+/* The descriptors that are OSv's own, and waiting for them. A task sleeps only in task_sleep, so
+ * that signals reach it; one thread waits in OSv's epoll for all that sleep. */
+#include <poll.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "compat/osv_symbols.h"
+#include "fs/local/local.h"
+
+#define MOST_LOCAL 0x4000 /* OSv's own limit */
+#define ALWAYS_READY (POLLIN | POLLOUT | POLLRDNORM | POLLWRNORM)
+
+static struct local_file *table[MOST_LOCAL];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int watcher = -1;
+
+long local_add(struct rank *rank, int fd, enum local_kind kind, mode_t type, int flags)
+{
+    if (fd < 0)
+        return -errno;
+    if (fd >= MOST_LOCAL) {
+        close(fd);
+        return -EMFILE;
+    }
+    struct local_file *file = allocate(sizeof *file);
+    *file = (struct local_file){.fd = fd, .kind = kind, .type = type, .owner = rank,
+                                .flags = flags & (O_ACCMODE | O_APPEND | O_NONBLOCK)};
+    if (kind == LOCAL_SOCKET)
+        osv_hold_file(fd, &file->socket);
+    pthread_mutex_lock(&lock);
+    table[fd] = file;
+    pthread_mutex_unlock(&lock);
+    return LOCAL_BASE + fd;
+}
+
+struct local_file *local_find(int host)
+{
+    return is_local(host) && host - LOCAL_BASE < MOST_LOCAL ? table[host - LOCAL_BASE] : NULL;
+}
+
+long local_close(int host)
+{
+    struct local_file *file = local_find(host);
+    pthread_mutex_lock(&lock);
+    table[file->fd] = NULL;
+    pthread_mutex_unlock(&lock);
+    if (file->registered)
+        epoll_ctl(watcher, EPOLL_CTL_DEL, file->fd, NULL);
+    if (file->socket) {
+        socket_prepare_close(file);
+        osv_release_file(file->socket);
+    }
+    long result = checked(close(file->fd));
+    buffer_free(&file->replies);
+    free(file->path);
+    free(file);
+    return result;
+}
+
+static void *watch(void *unused)
+{
+    for (struct epoll_event events[32];;) {
+        int count = epoll_wait(watcher, events, COUNT(events), -1);
+        pthread_mutex_lock(&lock);
+        for (int i = 0; i < count; i++) {
+            struct local_file *file = table[events[i].data.fd];
+            if (file) {
+                file->armed = 0;
+                connection_wake_pollers(file->owner->connection);
+            }
+        }
+        pthread_mutex_unlock(&lock);
+    }
+    return unused;
+}
+
+/* Asks for one wake-up. OSv looks again as it registers, so no event falls in between. */
+static void arm(struct local_file *file, short events)
+{
+    pthread_mutex_lock(&lock);
+    if (watcher < 0) {
+        if ((watcher = epoll_create1(0)) < 0)
+            die("cannot wait for the guest's descriptors: %s", strerror(errno));
+        start_thread(watch, NULL, -1);
+    }
+    bool news = events & ~file->armed;
+    struct epoll_event event = {(file->armed |= events) | EPOLLONESHOT, {.fd = file->fd}};
+    pthread_mutex_unlock(&lock);
+    if (news)
+        epoll_ctl(watcher, file->registered ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, file->fd, &event);
+    file->registered = true;
+}
+
+short local_events(struct task *task, struct local_file *file, short events)
+{
+    if (file->kind == LOCAL_FILE)
+        return ALWAYS_READY;
+    if (file->kind == LOCAL_NETLINK)
+        return file->replies.size ? ALWAYS_READY : POLLOUT | POLLWRNORM;
+    struct pollfd entry = {.fd = file->fd};
+    entry.events = (events & (POLLIN | POLLRDNORM) ? POLLIN : 0) | (events & POLLPRI) |
+                   (events & (POLLOUT | POLLWRNORM) ? POLLOUT : 0) | POLLHUP | POLLERR;
+    if (file->socket)
+        entry.revents = osv_poll_socket(file->socket, entry.events);
+    else
+        poll(&entry, 1, 0);
+    if (!entry.revents && task->polling)
+        arm(file, entry.events);
+    return entry.revents | (entry.revents & POLLIN ? POLLRDNORM : 0) |
+           (entry.revents & POLLOUT ? POLLWRNORM : 0);
+}
+
+struct wish {
+    struct local_file *file;
+    short events;
+};
+
+static long granted(struct task *task, void *state)
+{
+    const struct wish *wish = state;
+    return local_events(task, wish->file, wish->events) != 0;
+}
+
+long local_await(struct task *task, struct local_file *file, short events, int64_t deadline)
+{
+    long ready = poll_until(task, granted, &(struct wish){file, events}, deadline);
+    return ready > 0 ? 0 : !ready ? -EAGAIN : deadline == NEVER ? -ERESTART_IF_ASKED : -EINTR;
+}

@@ -1,0 +1,167 @@
+/* Reading and writing. A write returns once the host has the data, so a crash loses none. */
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "fs/file.h"
+#include "host/connection.h"
+#include "mm/mm.h"
+#include "routes.h"
+
+#define CURRENT (-1L)
+#define LARGEST_TRANSFER 0x7ffff000UL /* Linux's own limit */
+
+/* The kernel must not fault on its own buffer, so it reads into ours. */
+static long read_image(struct file *file, char *to, size_t size, uint64_t offset)
+{
+    char block[16384];
+    size_t done = 0;
+    for (long got; done < size; done += got) {
+        if ((got = pread(file->image->fd, block, LESSER(size - done, sizeof block), offset + done)) <= 0)
+            return got < 0 ? -EIO : (long)done;
+        memcpy(to + done, block, got);
+    }
+    return done;
+}
+
+/* Large transfers go in parts. Only a file's reads go on after the first; a stream's give what
+ * there is. */
+static long exchange(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
+{
+    bool in_rank = region_at(task->rank, (uint64_t)data);
+    int number = offset == CURRENT ? (out ? SYS_write : SYS_read) : (out ? SYS_pwrite64 : SYS_pread64);
+    size_t done = 0, part;
+    long got;
+    do {
+        part = size - done;
+        if (bounce_exchange(task, file, data + done, &part, offset == CURRENT ? offset : offset + (long)done, out, &got)) {
+            done += GREATER(got, 0);
+            continue;
+        }
+        part = LESSER(part, WIRE_MAX_DATA);
+        if (out && in_rank && !rank_owns(task->rank, (uint64_t)data + done, part, PROT_READ))
+            return -EFAULT;
+        struct host_argument buffer = {0, data + done, data + done, out ? part : 0, out ? 0 : part, in_rank};
+        got = host_call(task, &(struct host_call){
+            .number = number, .flags = file_blocks(file) ? CALL_BLOCKS : 0, .trimmed = 2,
+            .arg = {VALUE(file->host), buffer, VALUE(part), VALUE(offset + done)}});
+        done += GREATER(got, 0);
+    } while (got == (long)part && done < size &&
+             (out || !file_can_wait(file) || S_ISCHR(file->status.st_mode)));
+    if (got == -EPIPE)
+        signal_raise(task, SIGPIPE);
+    return done ? (long)done : got;
+}
+
+long file_read_at(struct task *task, struct file *file, void *to, size_t size, uint64_t offset)
+{
+    return file->image ? read_image(file, to, size, offset) : exchange(task, file, to, size, offset, false);
+}
+
+static long transfer(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
+{
+    long result;
+    file->changes++;
+    if (file->kind == FILE_EVENTFD)
+        return eventfd_transfer(task, file, data, size, out);
+    if (file->kind != FILE_HOST)
+        return -EINVAL;
+    if (file->image && !out) {
+        result = read_image(file, data, size, offset == CURRENT ? file->image_offset : offset);
+        file->image_offset += offset == CURRENT ? GREATER(result, 0) : 0;
+        return result;
+    }
+    if (!S_ISREG(file->status.st_mode) || !shared_exists(file))
+        return exchange(task, file, data, size, offset, out);
+    result = shared_save(task, file) ?: exchange(task, file, data, size, offset, out);
+    if (out && result > 0) {
+        if (offset == CURRENT)
+            offset = HOST(task, SYS_lseek, VALUE(file->host), VALUE(0), VALUE(SEEK_CUR)) - result;
+        shared_reload(task, file, offset, result);
+    }
+    return result;
+}
+
+void file_count(struct rank *rank, const struct file *file, long bytes, bool out)
+{
+    struct rank_record *record = rank->record;
+    if (bytes > 0 && S_ISREG(file->status.st_mode))
+        *(out ? &record->written_bytes : &record->read_bytes) += bytes;
+    else if (bytes > 0 && S_ISSOCK(file->status.st_mode))
+        *(out ? &record->sent_bytes : &record->received_bytes) += bytes;
+}
+
+static long transfer_plain(struct task *task, const uint64_t *arg, long offset, bool out)
+{
+    struct file *file = file_get(task, arg[0]);
+    size_t size = LESSER(arg[2], LARGEST_TRANSFER);
+    if (!file)
+        return -EBADF;
+    if (!rank_owns(task->rank, arg[1], size, out ? PROT_READ : PROT_WRITE))
+        return -EFAULT;
+    long result = transfer(task, file, (char *)arg[1], size, offset, out);
+    file_count(task->rank, file, result, out);
+    return result;
+}
+
+long vector_size(struct task *task, uint64_t vector, uint64_t count)
+{
+    uint64_t total = 0;
+    if (count > IOV_MAX)
+        return -EINVAL;
+    if (!rank_owns(task->rank, vector, count * sizeof(struct iovec), PROT_READ))
+        return -EFAULT;
+    for (const struct iovec *part = (void *)vector; count--; part++)
+        total += LESSER(part->iov_len, LARGEST_TRANSFER);
+    return LESSER(total, LARGEST_TRANSFER);
+}
+
+long vector_copy(struct task *task, uint64_t vector, uint64_t count, size_t skip, char *data,
+                 size_t size, bool from_rank)
+{
+    for (struct iovec part; size && count--; vector += sizeof part) {
+        if (copy_in(task, &part, vector, sizeof part))
+            return -EFAULT;
+        size_t passed = LESSER(skip, part.iov_len), taken = LESSER(part.iov_len - passed, size);
+        uint64_t address = (uint64_t)part.iov_base + passed;
+        if (from_rank ? copy_in(task, data, address, taken) : copy_out(task, address, data, taken))
+            return -EFAULT;
+        skip -= passed;
+        data += taken;
+        size -= taken;
+    }
+    return 0;
+}
+
+static long transfer_vector(struct task *task, const uint64_t *arg, long offset, bool out)
+{
+    struct file *file = file_get(task, arg[0]);
+    long size = file ? vector_size(task, arg[1], arg[2]) : -EBADF, done = 0, part, got;
+    if (size < 0)
+        return size;
+    char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));
+    do {
+        part = LESSER(size - done, WIRE_MAX_DATA);
+        got = out ? vector_copy(task, arg[1], arg[2], done, data, part, true) : 0;
+        got = got ?: transfer(task, file, data, part, offset == CURRENT ? offset : offset + done, out);
+        if (!out && got > 0)
+            got = vector_copy(task, arg[1], arg[2], done, data, got, false) ?: got;
+        done += GREATER(got, 0);
+    } while (got == part && done < size && (out || !file_blocks(file)));
+    free(data);
+    file_count(task->rank, file, done, out);
+    return done ?: got;
+}
+
+#define TRANSFER(name, how, offset, out)                                  \
+    long syscall_##name(struct task *task, const uint64_t *arg)           \
+    {                                                                     \
+        return (long)(offset) < CURRENT ? -EINVAL : how(task, arg, offset, out); \
+    }
+TRANSFER(read, transfer_plain, CURRENT, false)
+TRANSFER(write, transfer_plain, CURRENT, true)
+TRANSFER(pread64, transfer_plain, arg[3], false)
+TRANSFER(pwrite64, transfer_plain, arg[3], true)
+TRANSFER(readv, transfer_vector, CURRENT, false)
+TRANSFER(writev, transfer_vector, CURRENT, true)
+TRANSFER(preadv, transfer_vector, arg[3], false)
+TRANSFER(pwritev, transfer_vector, arg[3], true)

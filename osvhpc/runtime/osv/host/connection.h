@@ -1,0 +1,49 @@
+/* A rank's line to its proxy, which makes file and socket calls for it on the host. */
+#pragma once
+
+#include "sys/rank.h"
+#include "wire.h"
+
+/* Where the proxy leaves a quick reply. With no messages here, they come by the serial port. */
+struct mailbox {
+    struct mailbox_head head;
+    char messages[MAILBOX_SIZE - sizeof(struct mailbox_head)];
+};
+
+struct host_argument {
+    uint64_t value;
+    const void *input;
+    void *output;
+    uint32_t input_size, output_size;
+    bool in_rank; /* the output is the rank's memory, which may go away during the call */
+};
+
+struct host_call {
+    int number, flags;
+    int trimmed; /* as in struct wire_call */
+    struct host_argument arg[6];
+    struct stat *opened; /* asks for CALL_OPENS */
+};
+
+#define VALUE(number) {.value = (uint64_t)(number)}
+#define INPUT(from, size) {.input = (from), .input_size = (size)}
+#define TEXT(string) INPUT(string, strlen(string) + 1)
+#define OUTPUT(to, size) {.output = (to), .output_size = (size)}
+#define HOST(task, call, ...) host_call(task, &(struct host_call){.number = call, .arg = {__VA_ARGS__}})
+
+/* Port 0 gives a line with no proxy at its end. */
+struct connection *connection_open(struct rank *rank, unsigned port);
+bool connection_await_host(struct connection *connection);
+void connection_close(struct connection *connection);
+bool connection_broken(struct connection *connection);
+
+long host_call(struct task *task, const struct host_call *call); /* or the guest's: see fs/local/dispatch.c */
+long connection_call(struct task *task, const struct host_call *call);
+/* Sends a call that has no reply. */
+void host_tell(struct connection *connection, const struct host_call *call);
+
+bool connection_take_signal(struct connection *connection, siginfo_t *info);
+short connection_events(struct connection *connection, int host, unsigned *changes);
+void connection_add_poller(struct task *task);
+void connection_remove_poller(struct task *task);
+void connection_wake_pollers(struct connection *connection);

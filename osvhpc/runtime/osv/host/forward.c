@@ -1,0 +1,139 @@
+/* The calls that the proxy makes just as the rank asked. abi/syscall.tbl gives their arguments. */
+#include <sys/socket.h>
+
+#include "fs/file.h"
+#include "host/connection.h"
+#include "mm/mm.h"
+#include "syscall_table.h"
+
+enum kind { NUMBER, DESCRIPTOR, PATH, STRING, READS, WRITES, UPDATES, READS_SIZED, FILLS, ADDRESS };
+
+struct argument {
+    uint8_t kind;
+    uint16_t size; /* in bytes, or the index of the argument that gives the size */
+};
+
+enum traits {
+    FORWARDED = 1,
+    WAITS = 2,     /* if its descriptor blocks */
+    OPENS = 4,     /* the result is a new descriptor */
+    OPENS_TWO = 8, /* as pipe does, in its output */
+    ALWAYS_WAITS = 16,
+};
+
+struct shape {
+    uint8_t traits;
+    struct argument arg[6];
+    uint8_t open_flags; /* 1 + the argument that may hold O_CLOEXEC and O_NONBLOCK */
+};
+
+#define SHAPE(number, traits, open_flags, ...) [number] = {traits, {__VA_ARGS__}, open_flags},
+static const struct shape shapes[] = {EACH_FORWARDED_CALL(SHAPE)};
+
+/* What a call's arguments point to while it is away. */
+struct room {
+    char strings[2][PATH_MAX];
+    int string_count;
+};
+
+static bool forwards(uint64_t number)
+{
+    return number < COUNT(shapes) && shapes[number].traits;
+}
+
+void forward_subjects(int number, unsigned *descriptors, unsigned *paths)
+{
+    for (int i = 0; forwards(number) && i < 6; i++) {
+        *descriptors |= (shapes[number].arg[i].kind == DESCRIPTOR) << i;
+        *paths |= (shapes[number].arg[i].kind == PATH) << i;
+    }
+}
+
+static long describe(struct task *task, const struct shape *shape, const uint64_t *arg, int index,
+                     struct host_call *call, struct room *room)
+{
+    struct argument argument = shape->arg[index];
+    struct host_argument *to = &call->arg[index];
+    uint64_t value = arg[index];
+    uint32_t size = argument.size;
+    if (argument.kind == DESCRIPTOR && (int)value != AT_FDCWD) {
+        struct file *file = file_get(task, value);
+        value = file && !file_reach_host(task, file) ? file->host : -1;
+        if (file && call->number == SYS_flock)
+            file->locked = true;
+        if (file && shape->traits & WAITS && file_blocks(file))
+            call->flags |= CALL_BLOCKS;
+    }
+    if (argument.kind <= DESCRIPTOR || !value) {
+        to->value = value;
+        return 0;
+    }
+    if (argument.kind == PATH || argument.kind == STRING) {
+        char *text = room->strings[room->string_count++];
+        long error = copy_string(task, text, value, PATH_MAX)
+                         ?: argument.kind == PATH ? path_for_host(task, text) : 0;
+        *to = (struct host_argument)TEXT(error ? "" : text);
+        return error;
+    }
+    if (argument.kind == ADDRESS && copy_in(task, &size, arg[argument.size], sizeof size))
+        return -EFAULT;
+    if (argument.kind == READS_SIZED || argument.kind == FILLS)
+        size = LESSER(arg[argument.size], UINT32_MAX);
+    if (size > WIRE_MAX_DATA && argument.kind != FILLS)
+        return -EINVAL;
+    size = LESSER(size, WIRE_MAX_DATA);
+    /* The host fills only part of an address, so the rest makes the round trip. */
+    bool reads = argument.kind != WRITES && argument.kind != FILLS;
+    bool writes = argument.kind != READS && argument.kind != READS_SIZED;
+    *to = (struct host_argument){0, (void *)value, (void *)value, reads ? size : 0, writes ? size : 0, true};
+    if (argument.kind == FILLS)
+        call->trimmed = index + 1;
+    return rank_owns(task->rank, value, size, writes ? PROT_WRITE : PROT_READ) ? 0 : -EFAULT;
+}
+
+static long adopt_two(struct task *task, uint64_t address, int flags, bool is_pipe)
+{
+    int ends[2];
+    if (copy_in(task, ends, address, sizeof ends))
+        return -EFAULT;
+    for (int i = 0; i < 2; i++) {
+        struct stat status = {.st_mode = is_pipe ? S_IFIFO : S_IFSOCK};
+        int access = !is_pipe ? O_RDWR : i ? O_WRONLY : O_RDONLY;
+        ends[i] = descriptor_add(task, file_from_host(ends[i], flags | access, &status), 0, flags & O_CLOEXEC);
+    }
+    return copy_out(task, address, ends, sizeof ends);
+}
+
+long forward(struct task *task, int number, const uint64_t *arg)
+{
+    const struct shape *shape = &shapes[number];
+    struct stat status;
+    struct room room;
+    struct host_call call = {.number = number, .flags = shape->traits & ALWAYS_WAITS ? CALL_BLOCKS : 0,
+                             .opened = shape->traits & OPENS ? &status : NULL};
+    long result = room.string_count = 0;
+    for (int i = 0; i < 6 && !result; i++)
+        result = describe(task, shape, arg, i, &call, &room);
+    if (call.trimmed)
+        call.arg[shape->arg[call.trimmed - 1].size].value = call.arg[call.trimmed - 1].output_size;
+    if (result || (result = host_call(task, &call)) < 0)
+        return result;
+
+    int flags = shape->open_flags ? arg[shape->open_flags - 1] & (O_CLOEXEC | O_NONBLOCK) : 0;
+    if (shape->traits & OPENS)
+        return descriptor_add(task, file_from_host(result, flags | O_RDWR, &status), 0, flags & O_CLOEXEC);
+    if (shape->traits & OPENS_TWO)
+        return adopt_two(task, arg[number == SYS_socketpair ? 3 : 0], flags, number != SYS_socketpair);
+    return result;
+}
+
+long syscall_getgroups(struct task *task, const uint64_t *arg)
+{
+    long count = HOST(task, SYS_getgroups, VALUE(0));
+    if (count <= 0 || !(int)arg[0])
+        return count;
+    if ((int)arg[0] < count)
+        return -EINVAL;
+    return HOST(task, SYS_getgroups, VALUE(count),
+                {.output = (void *)arg[1], .output_size = count * sizeof(gid_t), .in_rank = true});
+}

@@ -1,0 +1,116 @@
+/* Ranks in different guests share no memory. Where QEMU gives a node's guests one block of it
+ * (a DIMM), MPI's segments are placed there, so its shared-memory transport spans the guests. */
+#include <stdio.h>
+#include <sched.h>
+
+#include "fs/file.h"
+#include "host/connection.h"
+#include "mm/mm.h"
+
+#define MOST_SEGMENTS 4096
+
+/* At the start of the block, which is all zeros at first. Users are mappings, in all guests. */
+struct table {
+    atomic_flag lock;
+    struct segment {
+        uint64_t device, inode, start, size, users;
+    } segments[MOST_SEGMENTS];
+};
+
+static struct table *table;
+static uint64_t block_address, block_size;
+
+void node_shm_found_at(uint64_t physical)
+{
+    block_address = physical;
+}
+
+static void map_block(void)
+{
+    table = pages_map_dimm(block_address, block_size);
+}
+
+static void lock(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, map_block);
+    while (atomic_flag_test_and_set(&table->lock))
+        sched_yield();
+}
+
+static uint64_t find_room(uint64_t size)
+{
+    uint64_t start = ROUND_UP(sizeof *table, PAGE);
+    for (struct segment *other = table->segments; other < table->segments + MOST_SEGMENTS; other++) {
+        if (other->users && other->start < start + size && start < other->start + other->size) {
+            start = other->start + other->size;
+            other = table->segments - 1;
+        }
+    }
+    return start + size <= block_size ? start : 0;
+}
+
+/* A rank may map a file before its maker has given it a size, so the mapping's END counts too. */
+static struct segment *take_segment(const struct stat *file, uint64_t end)
+{
+    struct segment *unused = NULL;
+    for (struct segment *each = table->segments; each < table->segments + MOST_SEGMENTS; each++) {
+        if (each->users && each->device == file->st_dev && each->inode == file->st_ino)
+            return each->users++, each;
+        unused = unused ?: each->users ? NULL : each;
+    }
+    uint64_t size = ROUND_UP(GREATER((uint64_t)file->st_size, end), PAGE), start = find_room(size);
+    if (!unused || !start)
+        return NULL;
+    *unused = (struct segment){file->st_dev, file->st_ino, start, size, 1};
+    return unused;
+}
+
+bool node_shm_wanted(struct task *task, struct file *file)
+{
+    char name[32], path[PATH_MAX] = "";
+    if (!task->rank->node_shm)
+        return false;
+    snprintf(name, sizeof name, "/proc/self/fd/%d", file->host);
+    connection_call(task, &(struct host_call){.number = SYS_readlinkat, .trimmed = 3,
+        .arg = {VALUE(AT_FDCWD), TEXT(name), OUTPUT(path, sizeof path - 1), VALUE(sizeof path - 1)}});
+    uint64_t size;
+    const char *prefix = parse_numbers(task->rank->node_shm, &size, 1);
+    if (!prefix || !after(path, prefix))
+        return false;
+    block_size = size;
+    return true;
+}
+
+long node_shm_map(struct task *task, struct file *file, uint64_t offset, uint64_t size)
+{
+    struct stat now;
+    long error = HOST(task, SYS_fstat, VALUE(file->host), OUTPUT(&now, sizeof now));
+    if (error)
+        return error;
+    lock();
+    struct segment *segment = take_segment(&now, offset + size);
+    atomic_flag_clear(&table->lock);
+    if (!segment || offset + size > segment->size)
+        return rank_refuse(task->rank, "mmap of more than unclot_shmem holds");
+    struct attachment *attachment = allocate(sizeof *attachment);
+    *attachment = (struct attachment){.segment = segment, .file = file};
+    file->references++; /* while it is open, the host gives its inode to no other file */
+    uint64_t start = (uint64_t)table + segment->start + offset;
+    region_add(task, (struct region){.start = start, .end = start + size, .borrowed = true,
+                                     .protection = PROT_READ | PROT_WRITE, .attachment = attachment});
+    return start;
+}
+
+void node_shm_detach(struct task *task, struct attachment *attachment)
+{
+    struct segment *segment = attachment->segment;
+    lock();
+    if (!--segment->users) /* only what was written is cleared, so the rest takes no memory */
+        for (uint64_t *word = (void *)((uint64_t)table + segment->start), left = segment->size / 8; left--; word++)
+            if (*word)
+                *word = 0;
+    atomic_flag_clear(&table->lock);
+    file_drop(task, attachment->file);
+    free(attachment);
+}

@@ -1,0 +1,131 @@
+/* A rank's sockets are its proxy's, so it reaches the MPI launcher as a process would.
+ * Messages come in many shapes, and all travel as sendto or recvfrom. */
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include "fs/file.h"
+#include "host/connection.h"
+#include "mm/mm.h"
+
+static int blocking(struct file *file, int flags)
+{
+    return file_blocks(file) && !(flags & MSG_DONTWAIT) ? CALL_BLOCKS : 0;
+}
+
+/* Copies between DATA and the message's parts, which are the rank's or, if PLAIN, just one. */
+static long copy_parts(struct task *task, const struct msghdr *message, const struct iovec *plain,
+                       size_t skip, char *data, size_t size, bool from_rank)
+{
+    if (!plain)
+        return vector_copy(task, (uint64_t)message->msg_iov, message->msg_iovlen, skip, data, size, from_rank);
+    uint64_t address = (uint64_t)plain->iov_base + skip;
+    return from_rank ? copy_in(task, data, address, size) : copy_out(task, address, data, size);
+}
+
+static long message_size(struct task *task, const struct msghdr *message, const struct iovec *plain)
+{
+    return plain ? (long)LESSER(plain->iov_len, INT_MAX)
+                 : vector_size(task, (uint64_t)message->msg_iov, message->msg_iovlen);
+}
+
+static long send_message(struct task *task, int fd, const struct msghdr *message,
+                         const struct iovec *plain, int flags)
+{
+    struct file *file = file_get(task, fd);
+    struct sockaddr_storage address;
+    socklen_t address_size = message->msg_name ? LESSER(message->msg_namelen, sizeof address) : 0;
+    long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
+    if (size < 0 || copy_in(task, &address, (uint64_t)message->msg_name, address_size))
+        return size < 0 ? size : -EFAULT;
+    if (message->msg_controllen)
+        return rank_refuse(task->rank, "sendmsg with ancillary data");
+    char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));
+    file->changes++;
+    do {
+        part = LESSER(size - done, WIRE_MAX_DATA);
+        got = copy_parts(task, message, plain, done, data, part, true)
+              ?: host_call(task, &(struct host_call){
+                     .number = SYS_sendto, .flags = blocking(file, flags),
+                     .arg = {VALUE(file->host), INPUT(data, part), VALUE(part), VALUE(flags),
+                             INPUT(&address, address_size), VALUE(address_size)}});
+        done += GREATER(got, 0);
+    } while (got == part && done < size);
+    free(data);
+    file_count(task->rank, file, done, true);
+    if (got == -EPIPE && !(flags & MSG_NOSIGNAL))
+        signal_raise(task, SIGPIPE);
+    return done ?: got;
+}
+
+static long receive_message(struct task *task, int fd, struct msghdr *message,
+                            const struct iovec *plain, int flags)
+{
+    struct file *file = file_get(task, fd);
+    struct sockaddr_storage address;
+    socklen_t address_size;
+    long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
+    if (size < 0)
+        return size;
+    char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));
+    file->changes++;
+    do {
+        part = LESSER(size - done, WIRE_MAX_DATA);
+        address_size = sizeof address;
+        got = host_call(task, &(struct host_call){
+            .number = SYS_recvfrom, .flags = blocking(file, flags), .trimmed = 2,
+            .arg = {VALUE(file->host), OUTPUT(data, part), VALUE(part), VALUE(flags),
+                    OUTPUT(&address, sizeof address), {0, &address_size, &address_size, 4, 4, false}}});
+        if (got > 0)
+            got = copy_parts(task, message, plain, done, data, LESSER(got, part), false) ?: got;
+        done += GREATER(got, 0);
+    } while (got == part && done < size && flags & MSG_WAITALL);
+    free(data);
+    file_count(task->rank, file, flags & MSG_PEEK ? 0 : done, false);
+    if (got < 0)
+        return done ?: got;
+    if (message->msg_name &&
+        copy_out(task, (uint64_t)message->msg_name, &address, LESSER(address_size, message->msg_namelen)))
+        return -EFAULT;
+    message->msg_namelen = address_size;
+    message->msg_controllen = 0;
+    message->msg_flags = done > size ? MSG_TRUNC : 0;
+    return done;
+}
+
+long syscall_sendto(struct task *task, const uint64_t *arg)
+{
+    struct msghdr message = {.msg_name = (void *)arg[4], .msg_namelen = arg[5]};
+    return send_message(task, arg[0], &message, &(struct iovec){(void *)arg[1], arg[2]}, arg[3]);
+}
+
+long syscall_sendmsg(struct task *task, const uint64_t *arg)
+{
+    struct msghdr message;
+    return copy_in(task, &message, arg[1], sizeof message) ?: send_message(task, arg[0], &message, NULL, arg[2]);
+}
+
+/* A caller must cope with only some being sent, so one is. glibc's resolver uses this. */
+long syscall_sendmmsg(struct task *task, const uint64_t *arg)
+{
+    long size = arg[2] ? syscall_sendmsg(task, (uint64_t[]){arg[0], arg[1], arg[3]}) : 0;
+    if (size < 0 || !arg[2])
+        return size;
+    return copy_out(task, arg[1] + offsetof(struct mmsghdr, msg_len), &(unsigned){size}, 4) ?: 1;
+}
+
+long syscall_recvfrom(struct task *task, const uint64_t *arg)
+{
+    struct msghdr message = {.msg_name = (void *)arg[4]};
+    if (arg[4] && copy_in(task, &message.msg_namelen, arg[5], sizeof(socklen_t)))
+        return -EFAULT;
+    long size = receive_message(task, arg[0], &message, &(struct iovec){(void *)arg[1], arg[2]}, arg[3]);
+    return size >= 0 && arg[4] ? copy_out(task, arg[5], &message.msg_namelen, sizeof(socklen_t)) ?: size : size;
+}
+
+long syscall_recvmsg(struct task *task, const uint64_t *arg)
+{
+    struct msghdr message;
+    long size = copy_in(task, &message, arg[1], sizeof message)
+                    ?: receive_message(task, arg[0], &message, NULL, arg[2]);
+    return size < 0 ? size : copy_out(task, arg[1], &message, sizeof message) ?: size;
+}

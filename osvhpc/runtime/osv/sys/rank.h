@@ -1,0 +1,178 @@
+/* A rank is what Linux calls a process, and a task is one of its threads.
+ *
+ * A task holds its rank's lock whenever it is in the runtime, except while it sleeps. Functions
+ * that take a task expect that lock, and return a negative errno on failure as Linux does. */
+#pragma once
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "arch/cpu.h"
+#include "syscall_numbers.h"
+#include "util.h"
+
+#define PAGE 4096UL
+#define HUGE_PAGE (2UL << 20)
+#define ROUND_UP(value, unit) (((value) + (unit) - 1) & ~((unit) - 1))
+#define ROUND_DOWN(value, unit) ((value) & ~((unit) - 1))
+#define NEVER INT64_MAX
+#define BILLION 1000000000L
+#define SIGNAL_BIT(number) (1UL << ((number) - 1))
+
+/* A signal broke into the call. The first starts again under SA_RESTART; the second does not. */
+#define ERESTART_IF_ASKED 512
+#define ERESTART_IF_UNHANDLED 514
+
+struct signal_action {
+    uint64_t handler, flags, restorer, mask;
+};
+
+struct task {
+    struct cpu cpu;
+    struct rank *rank;
+    struct task *next, *next_poller;
+    int tid;
+    int syscall; /* the one being served */
+    char name[16];
+    clockid_t cpu_clock;
+    uint64_t affinity, applied_affinity;
+    uint64_t tid_to_clear;
+    atomic_bool in_rank_code;
+    bool exiting;
+    bool lending; /* a child runs in its memory, and it waits */
+
+    pthread_mutex_t sleep_lock;
+    pthread_cond_t wake_up;
+    bool woken;
+    bool polling; /* it will sleep unless a descriptor is ready */
+
+    uint64_t blocked, awaited, mask_to_restore;
+    bool restore_mask;
+    struct queued_signal *signals;
+    stack_t signal_stack;
+
+    struct file *just_opened; /* by its last call, so the status is fresh */
+
+    /* Given back when the call returns, since that may sleep. */
+    struct file *held_files[6];
+    int held_count;
+    struct attachment *detached;
+};
+
+struct rank {
+    pthread_mutex_t lock;
+    struct rank *next;
+    struct rank_record *record;
+    int pid, uid, gid;
+    char *program, **argv, **envp;
+    char **redirects; /* pairs: a path in the guest, and the host path that stands for it */
+    char *node_shm;     /* the size of what guests share, and the folder whose files are mapped there */
+    uint64_t affinity, stack_size;
+    int home_cpu, last_cpu;
+    struct connection *connection;
+    struct view *view;
+    const struct stat_cache *stat_cache;
+    unsigned bounce; /* the generation that its proxy has, or 0 */
+
+    struct task *tasks;
+    struct task *supervisor; /* starts the rank, takes signals from the host, and cleans up */
+    struct task *lender;     /* in a child before its execve: the task that made it */
+    struct task *first_task; /* and its own, which goes on from the same place */
+    bool may_spawn, has_spawned;
+    bool asked_for_tiles;
+    int64_t ended_cpu_time;
+    bool ending, finished;
+    int status; /* as wait gives it */
+    char unserved[96];
+
+    struct signal_action actions[64];
+    struct queued_signal *signals;
+
+    struct descriptor *descriptors;
+    unsigned descriptor_count;
+    struct file *epolls;
+
+    struct region *regions; /* sorted */
+    size_t region_count;
+    unsigned part; /* of the address space */
+    uint64_t heap_start, heap_end;
+};
+
+/* syscall_NAME serves the system call NAME, where abi/syscall.tbl gives that to the guest. */
+typedef long syscall_handler(struct task *task, const uint64_t *arg);
+#define SAME_SYSCALL(name, other) syscall_handler syscall_##name __attribute__((alias("syscall_" #other)))
+
+/* sys/rank.c */
+bool rank_start(struct rank *rank, unsigned port, uint64_t blocked);
+long rank_load(struct task *loader, struct task *first);
+void rank_end(struct rank *rank, int status);
+/* Ends the rank, and so the job, over a call that cannot be served. */
+long rank_refuse(struct rank *rank, const char *format, ...) __attribute__((format(printf, 2, 3)));
+struct rank *rank_find(int pid); /* ranks are never freed */
+
+/* sys/task.c */
+struct task *task_create(struct rank *rank, int tid);
+void task_start(struct task *task, int cpu);
+struct task *task_find(struct rank *rank, int tid);
+int task_next_cpu(struct rank *rank, uint64_t affinity);
+void task_wake(struct task *task);
+/* Sleeps until woken or until the deadline; false if that has passed. May wake for no reason. */
+bool task_sleep(struct task *task, int64_t deadline);
+void task_interrupt(struct task *task);
+void task_release(struct task *task);
+static inline bool task_interrupted(struct task *task) { return task->cpu.attention; }
+
+/* sys/syscall.c */
+const char *syscall_name(uint64_t number); /* NULL if there is no such call */
+long syscall_serve(struct task *task, uint64_t number, const uint64_t *arg);
+
+/* sys/time.c */
+extern _Atomic int64_t clock_date_offset;
+/* Open MPI's MPI_Wtime gives 0 throughout the monotonic clock's first second, in which ranks may
+ * already run. So our clock is this far ahead of OSv's. */
+#define CLOCK_HEAD_START BILLION
+int64_t clock_now(void); /* monotonic, in nanoseconds */
+int64_t clock_of_thread(struct task *task);
+int64_t clock_of_rank(struct rank *rank);
+void clock_adjust(struct task *task);
+void clock_set_date(int64_t date);
+/* Turns the rank's struct timespec, or NULL, into a monotonic deadline. */
+long clock_deadline(struct task *task, uint64_t from, clockid_t clock, bool absolute, int64_t *to);
+
+/* sys/rusage.c */
+struct rank_usage usage_of(struct rank *rank); /* with its lock held */
+void usage_list_child(struct rank *child);
+
+/* arch/vdso.c */
+uint64_t vdso_address(void);
+int64_t vdso_read_clock(void); /* as clock_now, and ranks go on from this reading */
+void vdso_forget_rate(void);   /* the guest may be on another host */
+
+/* sys/futex.c */
+long futex_wake(struct task *task, uint64_t address, int count, uint32_t bits);
+
+/* sys/exec.c */
+long load_program(struct task *loader, struct task *first);
+
+/* sys/vfork.c */
+long spawn_vfork(struct task *task, uint64_t stack);
+long spawn_serve(struct task *task, uint64_t number, const uint64_t *arg);
+void spawn_give_back(struct rank *child);
+
+/* sys/signal.c, arch/sigframe.c */
+void signal_send(struct rank *rank, struct task *task, const siginfo_t *info); /* no task: any */
+void signal_raise(struct task *task, int number);
+void signal_force(struct task *task, int number, int code, uint64_t address);
+void signal_from_fault(struct task *task);
+void signal_deliver(struct task *task, long call);
+void signal_set_mask(struct task *task, uint64_t mask);
+long signal_mask_for_call(struct task *task, uint64_t address);
+void signal_forget(struct queued_signal **queue);
+size_t signal_frame_size(void); /* the largest */
+bool signal_enter_handler(struct task *task, const struct signal_action *, const siginfo_t *);
+
+/* mm/process_vm.c: held to write while a rank's memory is taken away */
+extern pthread_rwlock_t foreign_memory_lock;
