@@ -13,7 +13,7 @@ from tests.unit import native
 # Prints the tree as Python would read it, or the line of the fault.
 DRIVER = r"""
 #include <stdio.h>
-#include "yaml.h"
+#include "init/yaml.h"
 static void show_text(const char *text) {
     for (printf("b'"); *text; text++) printf("\\x%02x", (uint8_t)*text);
     printf("'.decode()");

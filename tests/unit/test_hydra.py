@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from mpirun_shim import hydra
 from osvhpc.core.errors import UsageError
 
-STAND_IN = "<stand-in>"
+PROXY = "<proxy>"
 
 
 def placed(line, *needed):
-    return " ".join(hydra.place(line.split(), [STAND_IN], needed)).replace(STAND_IN, "@")
+    return " ".join(hydra.place(line.split(), [PROXY], needed)).replace(PROXY, "@")
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def placed(line, *needed):
         ("--version", "-version"),
     ],
 )
-def test_the_stand_in_goes_before_each_program(line, expected):
+def test_the_proxy_goes_before_each_program(line, expected):
     assert placed(line) == expected
 
 
@@ -42,7 +42,7 @@ def test_the_stand_in_goes_before_each_program(line, expected):
         ("-envlist=A a", "-envlist A,X,Y @ a"),
     ],
 )
-def test_the_stand_ins_variables_are_let_through(line, expected):
+def test_the_proxys_variables_are_let_through(line, expected):
     assert placed(line, "X", "Y") == expected
 
 
@@ -109,19 +109,19 @@ PARTS = st.tuples(
 
 
 @given(st.lists(PARTS, min_size=1, max_size=3))
-def test_every_program_gets_one_stand_in_and_keeps_its_words(parts):
+def test_every_program_gets_one_proxy_and_keeps_its_words(parts):
     line, expected = [], []
     for given_options, program, arguments in parts:
         line += [":", *(w for written, _ in given_options for w in written), program, *arguments]
         expected += [":", *(w for _, plain in given_options for w in plain)]
-        expected += [STAND_IN, program, *arguments]
-    assert hydra.place(line[1:], [STAND_IN], ()) == expected[1:]
+        expected += [PROXY, program, *arguments]
+    assert hydra.place(line[1:], [PROXY], ()) == expected[1:]
 
 
 @given(st.lists(WORDS | st.sampled_from([":", "-l", "-", "-env=", "-n=", "A=b"]), max_size=8))
 def test_any_line_is_refused_or_leaves_no_program_bare(words):
     try:
-        result = hydra.place(words, [STAND_IN], ())
+        result = hydra.place(words, [PROXY], ())
     except UsageError:
         return
-    assert all(command[0] == STAND_IN for _, command in hydra._parts(result) if command)
+    assert all(command[0] == PROXY for _, command in hydra._parts(result) if command)

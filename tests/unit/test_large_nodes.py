@@ -37,7 +37,7 @@ def plan(cores, *, ranks=None, persistent=False, site=None, limits=(), **vm):
     sized = provision.size(chosen, BARE, lambda most: planner(undivided=most))
     seats = [Place(f"v-{n}", n, persistent=persistent) for n in range(1, len(sized.guests) + 1)]
     context = Context("node", Job("1", "", "", [], "/", 0), None, chosen, None)
-    return provision.plan(context, BARE, sizing, seats, spans_nodes=False)
+    return provision.plan(context, BARE, sized, seats, spans_nodes=False)
 
 
 def blocks(found):

@@ -84,9 +84,9 @@ def test_ranks_know_whether_mpirun_started_them(env, beside):
 
 LISTER = """
 import os
-from osvhpc.job import launcher, standin
+from osvhpc.job.proxy import launcher, rank_proxy
 launcher.close_leaked_descriptors(launcher.position(dict(os.environ)), os.environ)
-print(*(each[0] for each in standin._inherited_descriptors()))
+print(*(each[0] for each in rank_proxy._inherited_descriptors()))
 """
 
 

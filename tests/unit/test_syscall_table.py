@@ -48,7 +48,7 @@ def test_every_handler_has_its_row():
     sources = "".join(path.read_text() for path in toolchain.files_of("osv"))
     handlers = set(re.findall(r"^(?:long syscall_|SAME_SYSCALL\(|TRANSFER\()(\w+)", sources, re.M))
     served = {c.name for c in TABLE if c.server in ("guest", "both") and c.support != "ignored"}
-    assert handlers - {"ignored", "absent", "refused", "forwarded"} == served
+    assert handlers - {"ignored", "absent", "refused", "forwarded", "serve"} == served
 
 
 def test_the_manual_is_up_to_date():

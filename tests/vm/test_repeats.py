@@ -55,7 +55,7 @@ def test_a_saved_guest_has_new_randomness_and_the_date(osv, tmp_path):
         assert before < float(printed("date", "+%s.%N")) < time.time()
 
 
-def test_no_reply_is_lost_when_a_stand_in_is_too_slow_for_its_box(osv, tmp_path):
+def test_no_reply_is_lost_when_a_proxy_is_too_slow_for_its_mailbox(osv, tmp_path):
     words = ("-np", 1, "du", "-sb", "/usr/include/linux")
     bare = run(["mpirun", *words], tmp_path)
     with Job(osv, tmp_path, *words) as job:
