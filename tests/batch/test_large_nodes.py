@@ -15,7 +15,7 @@ touch done; until [ -e leave ]; do sleep 0.2; done
 @pytest.mark.long
 def test_each_nodes_ranks_share_memory(in_osv, slurm):
     folder = slurm.workplace()
-    lowering = "from osvhpc.batch import shapes\nshapes.MOST_VCPUS = 1\n"
+    lowering = "from osvhpc.batch import sizing\nsizing.MOST_VCPUS = 1\n"
     (folder / "sitecustomize.py").write_text(lowering)
     env = {"PYTHONPATH": str(slurm.inside(folder))}
     job = slurm.submit(SCRIPT, "-V", "-vm", "distro=osv,ram=512M", folder=folder, env=env)
