@@ -54,6 +54,10 @@ ln -s fd/1 /new/dev/stdout
 ln -s fd/2 /new/dev/stderr
 hostname lab
 ip link set lo up
+# It leads nowhere. Open MPI's TCP needs an interface besides the loopback.
+ip link show dummy0 >/dev/null 2>&1 || ip link add dummy0 type dummy
+ip address add 192.0.2.1/24 dev dummy0
+ip link set dummy0 up
 . /settings
 # The shell stays the first process, since it waits for orphans.
 exec switch_root /new /bin/sh -c '"$@"; exit' sh "$@"

@@ -43,7 +43,7 @@ USER = (os.getuid(), os.getgid()) if os.getuid() else (4242, 4242)
 """Whom commands run as. For root it is an ordinary user, who is given root's own folders."""
 _HOME = Path.home()
 _USERS_OWN = (_HOME, CHECKOUT, sys.prefix, places.store(), places.cache())
-_MODULES = ("virtio_pci", "virtio_console", "virtiofs", "overlay", "kvm_amd")
+_MODULES = ("virtio_pci", "virtio_console", "virtiofs", "overlay", "kvm_amd", "dummy")
 _MORE_MODULES = {"vhost_net": ("tun", "vhost_net"), "iommu": ("vfio_iommu_type1", "vfio_pci")}
 _NODES_OWN = ("/dev", "/proc", "/run", "/sys")
 # Nested guests make the emulator walk two page tables, so a fifth level in each costs dearly.
