@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 
+from tests.batch.cluster import HOME
 from tests.guests import IMAGE, osv  # noqa: F401
 from tests.vm.harness import snapshot
 from tests.vm.test_mpi import PITZ_DAILY
+from tests.vm.witness import systems_in
 
 CASE = """
 export WM_PROJECT_DIR=/usr/share/openfoam
@@ -35,6 +37,8 @@ def test_openfoam_on_four_ranks_in_osv_with_the_hooks(torque, osv):  # noqa: F81
         job = torque.submit(script, *options, folder=folders[1], env=osv.env)
         assert job.ended(800) == 0, job.describe()
         torque.assert_clean()
+        logs = torque.local(HOME).glob(f".local/state/osvhpc/jobs/{job.id}*/events/*.jsonl")
+        assert systems_in(logs) == [f"OSv {osv.env['OSVHPC_KERNEL']}"] * 4
     finally:
         torque.hooks("uninstall")
     for rank in range(4):

@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.vm.witness import Witness
+
 OSVHPC = [sys.executable, "-m", "osvhpc"]
 SLOWNESS = int(os.environ.get("OSVHPC_TEST_SLOWNESS", "1"))
 """How many times longer every wait may take, as in the lab node."""
@@ -60,10 +62,13 @@ def empty(folder):
 
 
 def run(command, folder, env=None, stdin=b"", **options):
+    """A launch of osvhpc's must also have run its ranks in the guests that it asked for."""
     words = list(map(str, command))
+    witness = Witness(words, env)
     done = subprocess.run(
         words, cwd=folder, env=env, input=stdin, capture_output=True, timeout=PATIENCE, **options
     )
+    witness.confirm(done.returncode)
     return Outcome(done.returncode, done.stdout, done.stderr, snapshot(folder))
 
 
@@ -95,10 +100,13 @@ class Job:
 
     def __init__(self, kind, folder, *words, vm="", verb="mpirun", **env):
         self.folder = empty(folder)
+        command = kind.command(verb, *words, vm=vm)
+        env = kind.environment(**{"OSVHPC_RUN_DIR": str(folder), **env})
+        self._witness = Witness(command, env)
         self.process = subprocess.Popen(
-            kind.command(verb, *words, vm=vm),
+            command,
             cwd=folder,
-            env=kind.environment(**{"OSVHPC_RUN_DIR": str(folder), **env}),
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -140,4 +148,5 @@ class Job:
         """Lets ranks that wait go on, and returns the status, stdout and stderr."""
         (self.folder / "go").touch()
         stdout, stderr = self.process.communicate(timeout=PATIENCE)
+        self._witness.confirm(self.process.returncode)
         return self.process.returncode, stdout, stderr.decode()

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tests.vm.harness import PATIENCE, Outcome, empty, snapshot, wait_until
+from tests.vm.witness import Witness
 
 AWKWARD = ["", "a b", "$HOME;`id`", "'\"", "a,b=c&d%41+", "größe", "\n", os.fsdecode(b"\xff\xfe")]
 
@@ -117,7 +118,11 @@ def outcomes(any_guest, programs, tmp_path_factory):
             for each in runs.values():
                 each.process.kill()
 
-    return run_all([]), run_all(any_guest.command("exec", vm=f"share={root}"))
+    command = any_guest.command("exec", vm=f"share={root}")
+    witness = Witness(command, any_guest.environment())
+    both = run_all([]), run_all(command)
+    assert witness.confirm(0) == len(CASES)
+    return both
 
 
 @pytest.mark.parametrize("name", CASES)
