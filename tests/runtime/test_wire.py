@@ -4,12 +4,12 @@ from errno import EIO, EPIPE
 
 import pytest
 
-from tests.runtime.targets import BOXED, BYTEWISE, OPENS, READY, REPLY, TRIMMED, message, signal
+from tests.runtime.targets import BYTEWISE, MAILBOX, OPENS, READY, REPLY, TRIMMED, message, signal
 
 ANSWER = message(REPLY, 1, 3, b"abc")
 
 
-@pytest.fixture(params=[0, BYTEWISE, BOXED], ids=["at once", "bytewise", "mailbox"])
+@pytest.fixture(params=[0, BYTEWISE, MAILBOX], ids=["at once", "bytewise", "mailbox"])
 def osv_hears(request, parse):
     def hear(*messages, shape=TRIMMED):
         return parse("wire-osv", bytes([shape | request.param]) + b"".join(messages))[0].decode()

@@ -118,7 +118,7 @@ def _stat_names(folder: int, names: bytes) -> tuple[int, list[bytes]]:
 
 
 def map_bounce_buffer(fd: int, port: int) -> memoryview:
-    """Maps memory that the guest has too, and returns PORT's box for replies."""
+    """Maps memory that the guest has too, and returns PORT's mailbox for replies."""
     import mmap
 
     _bounce_buffers.append(memoryview(mmap.mmap(fd, 0)))
@@ -128,10 +128,10 @@ def map_bounce_buffer(fd: int, port: int) -> memoryview:
 
 def _through_bounce_buffer(call: Call) -> int:
     fd, start, size, offset = call.values[:4]
-    room, is_current = [_bounce_buffers[0][start : start + size]], offset >> 63
+    buffers, is_current = [_bounce_buffers[0][start : start + size]], offset >> 63
     if call.number == wire.CALL_READ_BOUNCE:
-        return os.readv(fd, room) if is_current else os.preadv(fd, room, offset)
-    return os.writev(fd, room) if is_current else os.pwritev(fd, room, offset)
+        return os.readv(fd, buffers) if is_current else os.preadv(fd, buffers, offset)
+    return os.writev(fd, buffers) if is_current else os.pwritev(fd, buffers, offset)
 
 
 def perform(call: Call) -> tuple[int, list[bytes]]:

@@ -1,4 +1,4 @@
-"""Where a rank stands in its job, as its launcher's variables tell."""
+"""A rank's position in its job, as its launcher's variables tell."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def _hydra_proxy(env: dict[str, str]) -> int:
     import socket
 
     try:
-        line = socket.socket(fileno=int(env["PMI_FD"]))
+        pmi = socket.socket(fileno=int(env["PMI_FD"]))
     except (KeyError, ValueError, OverflowError, OSError):
         return os.getppid()
     try:
-        return line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) or os.getppid()
+        return pmi.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) or os.getppid()
     finally:
-        line.detach()
+        pmi.detach()
 
 
 def _read(env: dict[str, str]) -> Position:
@@ -65,7 +65,7 @@ def _read(env: dict[str, str]) -> Position:
 
 def close_leaked_descriptors(found: Position, env: Mapping[str, str]) -> None:
     """Hydra leaves its own pipes and sockets open in a rank. A Linux guest reads ahead from all
-    that a rank inherits, and would take the proxy's orders away from it."""
+    that a rank inherits, and would consume messages that are meant for Hydra's own proxy."""
     if found.key.startswith("hydra ") and "PMI_FD" in env:
         for name in os.listdir("/proc/self/fd"):
             try:

@@ -91,7 +91,7 @@ def _describe(
     }
 
 
-def _say(text: object) -> None:
+def _print_error(text: object) -> None:
     try:  # noqa: SIM105 (contextlib is slow to import)
         os.write(2, os.fsencode(str(text)))
     except OSError:
@@ -105,7 +105,7 @@ class _Ended(Exception):
         self.status = status
 
 
-def _hear(agent: socket.socket, parent: list[int]) -> tuple[list[object], list[int]]:
+def _await_agent(agent: socket.socket, parent: list[int]) -> tuple[list[object], list[int]]:
     """Waits until the agent says to go on, and returns the values and descriptors that it sent."""
     while True:
         if agent.fileno() not in select.select([agent.fileno(), *parent], [], [])[0]:
@@ -113,11 +113,11 @@ def _hear(agent: socket.socket, parent: list[int]) -> tuple[list[object], list[i
         message, fds = rendezvous.receive(agent)
         match message:
             case ("notice", text):
-                _say(text)
+                _print_error(text)
             case ("go", *values):
                 return values, fds
             case ("fail", text, int(status)):
-                _say(text)
+                _print_error(text)
                 raise _Ended(status << 8)
             case _:
                 raise OsvhpcError(
@@ -127,7 +127,7 @@ def _hear(agent: socket.socket, parent: list[int]) -> tuple[list[object], list[i
 
 
 def _join(position: launcher.Position) -> tuple[socket.socket, str]:
-    """A line to the agent, and the job's id."""
+    """A connection to the agent, and the job's id."""
     if job := os.environ.get(rendezvous.JOB):
         if agent := rendezvous.connect(rendezvous.job_key(job), stay=False)[0]:
             return agent, job
@@ -168,17 +168,17 @@ def _act_as_rank(
     )
     from osvhpc.runtime.abi import wire
 
-    (port,), (connection, *window) = _hear(agent, parent)
+    (port,), (connection, *bounce_buffer) = _await_agent(agent, parent)
     assert isinstance(port, int)
-    mailbox = host_calls.map_bounce_buffer(window[0], port) if window else None
-    line = relay.Relay(socket.socket(fileno=connection), mailbox)
-    while not (last := line.run([agent.fileno(), *parent])) or last.number == wire.CALL_FORK:
+    mailbox = host_calls.map_bounce_buffer(bounce_buffer[0], port) if bounce_buffer else None
+    server = relay.Relay(socket.socket(fileno=connection), mailbox)
+    while not (last := server.run([agent.fileno(), *parent])) or last.number == wire.CALL_FORK:
         if not last:
-            _hear(agent, parent)
+            _await_agent(agent, parent)
             continue
         agent.sendall(rendezvous.pack("port"))
-        (port,), (fd,) = _hear(agent, parent)
-        if child := line.fork(last, port, socket.socket(fileno=fd)):
+        (port,), (fd,) = _await_agent(agent, parent)
+        if child := server.fork(last, port, socket.socket(fileno=fd)):
             agent.close()
             last = child.run([exit_descriptor(os.getppid())])
             return _status(argv, last) if last else signal.SIGKILL
@@ -187,8 +187,8 @@ def _act_as_rank(
     try:
         code = 128 + (status & 0x7F) if status & 0x7F else status >> 8
         agent.send(rendezvous.pack("ended", code, last.inputs[1]))
-        line.stop_forwarding_signals()
-        _hear(agent, parent)
+        server.stop_forwarding_signals()
+        _await_agent(agent, parent)
     except _Ended as ended:  # a failure in cleaning up must not hide the rank's own
         return status or ended.status
     return status
@@ -226,7 +226,7 @@ def run(
         except OSError as error:
             raise from_os_error(error) from None
     except OsvhpcError as error:
-        _say(error.render())
+        _print_error(error.render())
         status = error.status << 8
     except _Ended as ended:
         status = ended.status

@@ -1,4 +1,4 @@
-"""The proxy's main loop: a rank's calls come in; replies, readiness and signals go out."""
+"""The rank proxy's main loop: a rank's calls come in; replies, readiness and signals go out."""
 
 from __future__ import annotations
 
@@ -37,21 +37,21 @@ def _signal_descriptor() -> int:
 class Relay:
     def __init__(self, connection: socket.socket, mailbox: memoryview | None = None) -> None:
         self._connection, self._mailbox = connection, mailbox
-        self._in_mailbox = (0, b"")  # the tag and the messages that are in the box
+        self._in_mailbox = (0, b"")  # the tag and the messages that are in the mailbox
         self._changes = 0
         self._signals = _signal_descriptor()
         self._received = bytearray()
-        self._lock = _thread.RLock()  # sending, and all that follows
+        self._lock = _thread.RLock()  # guards sending, and the fields below
         self._watched: dict[int, int] = {}  # descriptor: the events asked for
         self._told: dict[int, int] = {}  # descriptor: the events that the rank knows of
         self._watcher = select.poll()
         self._waiting: dict[int, int] = {}  # tag: the thread that makes the call
         self._cancelled: set[int] = set()
-        self._nudge = os.eventfd(0, os.EFD_CLOEXEC)
+        self._wake_up = os.eventfd(0, os.EFD_CLOEXEC)
         scheduler_slice.shorten()
 
     def run(self, others: list[int]) -> Call | None:
-        """Returns the rank's last call or a FORK; None if the line or OTHERS need a look."""
+        """Returns the rank's last call or a FORK; None if the guest hung up or OTHERS are ready."""
         connection = self._connection.fileno()
         while True:
             while call := host_calls.take_call(self._received):
@@ -59,7 +59,7 @@ class Relay:
                     return call
                 self._dispatch(call)
             poller = select.poll()
-            for fd in (connection, self._signals, self._nudge, *others):
+            for fd in (connection, self._signals, self._wake_up, *others):
                 poller.register(fd, select.POLLIN)
             with self._lock:
                 for fd, events in self._watched.items():
@@ -74,8 +74,8 @@ class Relay:
                 self._send(
                     wire.MESSAGE_SIGNAL, 0, 0, [os.read(self._signals, wire.SIGNAL_INFO_SIZE)]
                 )
-            if self._nudge in ready:
-                os.eventfd_read(self._nudge)
+            if self._wake_up in ready:
+                os.eventfd_read(self._wake_up)
             if not ready.keys().isdisjoint(self._watched):
                 self._send(None, 0, 0, [])
             if connection in ready:
@@ -98,7 +98,7 @@ class Relay:
             return None
         self._connection.close()
         os.close(self._signals)
-        os.close(self._nudge)
+        os.close(self._wake_up)
         return Relay(connection)
 
     def stop_forwarding_signals(self) -> None:
@@ -135,13 +135,13 @@ class Relay:
             before = self._changes
             self._send(wire.MESSAGE_REPLY, call.tag, *result)
             if self._changes != before:
-                os.eventfd_write(self._nudge, 1)
+                os.eventfd_write(self._wake_up, 1)
 
     def _reply(self, call: Call, value: int, data: list[bytes]) -> None:
         with self._lock:
             messages = self._pack(wire.MESSAGE_REPLY if call.tag else None, call.tag, value, data)
             if self._mailbox and call.flags & wire.CALL_MAILBOX:
-                # A waiting call's reply could overtake the news that belongs with it, in the box.
+                # A waiting call's reply could overtake readiness reports left in the mailbox.
                 fits = (
                     len(messages) <= wire.MAILBOX_SIZE - wire.MAILBOX_HEAD.size
                     and not self._waiting
@@ -178,4 +178,4 @@ class Relay:
                 with self._lock:
                     self._connection.sendall(messages)
         except ConnectionError:
-            pass  # the main loop finds the line closed
+            pass  # the main loop finds the connection closed

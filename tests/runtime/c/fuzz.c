@@ -18,7 +18,7 @@ int main(void)
         CHECK(fread(data, 1, size, stdin) == size);
         parse(data, size, &description);
         buffer_free(&description);
-        /* The first run has made libc's lasting allocations, so the second must leave none. */
+        /* The first run has made libc's permanent allocations, so the second must leave none. */
         size_t allocated = __sanitizer_get_current_allocated_bytes();
         buffer_add(&description, "", 0);
         parse(data, size, &description);

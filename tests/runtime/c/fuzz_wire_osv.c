@@ -2,7 +2,7 @@
  * up. The first byte chooses the call's shape, and whether the rest comes through the mailbox. */
 #include "fuzz.h"
 
-enum { TRIMMED = 1, OPENS = 2, BOXED = 4, BYTEWISE = 8 };
+enum { TRIMMED = 1, OPENS = 2, MAILBOX = 4, BYTEWISE = 8 };
 #define OUTPUT_SIZE 16
 
 static port_receiver *receiver;
@@ -27,17 +27,17 @@ void port_close(unsigned number)
 struct mailbox *bounce_mailbox(struct rank *rank, unsigned port)
 {
     (void)rank, (void)port;
-    return shape & BOXED ? &mailbox : NULL;
+    return shape & MAILBOX ? &mailbox : NULL;
 }
 
 void port_write(unsigned number, const void *data, size_t size)
 {
     (void)number, (void)data, (void)size;
-    if (shape & BOXED) {
+    if (shape & MAILBOX) {
         mailbox = (struct mailbox){.head = {1, input_size}};
         memcpy(mailbox.messages, input, LESSER(input_size, sizeof mailbox.messages));
     }
-    for (size_t at = 0, part = shape & BYTEWISE ? 1 : input_size; !(shape & BOXED) && at < input_size; at += part)
+    for (size_t at = 0, part = shape & BYTEWISE ? 1 : input_size; !(shape & MAILBOX) && at < input_size; at += part)
         receiver(owner, input + at, part);
     receiver(owner, NULL, 0);
 }

@@ -8,17 +8,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "compat/kernel.h"
 #include "util.h"
 
 #define MSR_LSTAR 0xc0000082
 #define MSR_FMASK 0xc0000084
-#define MSR_GS_BASE 0xc0000101
 #define RFLAGS_TF_IF_DF 0x700
-#define GATE_KIND 0xff00
-#define INTERRUPT_GATE 0x8e00 /* present, and entered with interrupts off */
-#define GATE_STACK 7
-#define FIRST_INTERRUPT 32
-#define PAGE_FAULT 14
 
 #define SAME_OFFSET(field, offset) _Static_assert(offsetof(struct cpu, field) == offset, #field)
 SAME_OFFSET(regs.rsp, CPU_RSP);
@@ -29,23 +24,13 @@ SAME_OFFSET(address, CPU_ADDRESS);
 SAME_OFFSET(attention, CPU_ATTENTION);
 SAME_OFFSET(xstate, CPU_XSTATE);
 
-struct gate {
-    uint16_t low, selector, flags, middle;
-    uint64_t high;
-};
-
-struct __attribute__((packed)) table_register {
-    uint16_t limit;
-    struct gate *gates;
-};
-
 #pragma GCC visibility push(hidden)
-extern const char cpu_trap_stubs[], cpu_syscall_entry[], cpu_trap_handled[], cpu_trap_failed[];
+extern const char cpu_syscall_entry[], cpu_trap_handled[], cpu_trap_failed[];
 #pragma GCC visibility pop
-uint64_t cpu_osv_traps[256], cpu_osv_syscall;
+uint64_t cpu_osv_syscall;
 int cpu_count;
-/* If set, arch/entry.S enables a rank's further components only while its code runs. That costs two
- * exits from the guest each time, but no other program sees registers that nobody would save. */
+/* If set, arch/entry.S enables the registers beyond AVX's only while a rank's code runs. That costs
+ * two VM exits each time, but a native program cannot use registers that OSv would not save. */
 bool cpu_has_native_programs;
 
 static uint64_t read_msr(uint32_t number)
@@ -84,7 +69,7 @@ static void write_xcr0(uint64_t components)
     __asm__ volatile("xsetbv" : : "c"(0), "a"((uint32_t)components), "d"(0) : "memory");
 }
 
-static void set_resting_xcr0(void)
+static void set_kernel_xcr0(void)
 {
     write_xcr0(xstate_enabled & (cpu_has_native_programs ? XSTATE_OF_OSV : ~0UL));
 }
@@ -92,7 +77,7 @@ static void set_resting_xcr0(void)
 void cpu_enable_here(uint64_t components)
 {
     xstate_enabled = components;
-    set_resting_xcr0();
+    set_kernel_xcr0();
 }
 
 static void narrow_all_cpus(void)
@@ -100,7 +85,7 @@ static void narrow_all_cpus(void)
     cpu_has_native_programs = true;
     for (int cpu = 0; cpu < cpu_count; cpu++) {
         cpu_pin(cpu);
-        set_resting_xcr0();
+        set_kernel_xcr0();
     }
     if (cpu_count)
         cpu_pin(-1);
@@ -121,26 +106,6 @@ static void require_features(void)
         die("this CPU lacks XSAVEOPT or FSGSBASE; give QEMU -cpu max or -cpu host, or use --guest linux");
 }
 
-/* OSv's table of interrupt handlers, with arch/entry.S in front of each. */
-static struct table_register wrap_handlers(void)
-{
-    struct table_register theirs, ours = {256 * sizeof(struct gate) - 1, NULL};
-    __asm__ volatile("sidt %0" : "=m"(theirs));
-    require_of_osv(theirs.limit == ours.limit, "its interrupt table has another size");
-    ours.gates = allocate(ours.limit + 1);
-    for (int vector = 0; vector < 256; vector++) {
-        struct gate gate = theirs.gates[vector];
-        uint64_t stub = (uint64_t)cpu_trap_stubs + vector * TRAP_STUB_SIZE;
-        /* Without a stack of its own, a handler would run on the rank's. */
-        if (vector == PAGE_FAULT || vector >= FIRST_INTERRUPT)
-            require_of_osv((gate.flags & GATE_KIND) == INTERRUPT_GATE && gate.flags & GATE_STACK,
-                           "its interrupt gates have another form");
-        cpu_osv_traps[vector] = gate.high << 32 | (uint64_t)gate.middle << 16 | gate.low;
-        ours.gates[vector] = (struct gate){stub, gate.selector, gate.flags, stub >> 16, stub >> 32};
-    }
-    return ours;
-}
-
 void cpu_install(void)
 {
     require_features();
@@ -152,17 +117,15 @@ void cpu_install(void)
     if (sigaction(SIGSEGV, &action, NULL) || sigaction(SIGBUS, &action, NULL))
         die("cannot catch page faults");
 
-    struct table_register handlers = wrap_handlers();
     cpu_osv_syscall = read_msr(MSR_LSTAR);
     for (int cpu = 0; cpu < cpu_count; cpu++) {
         cpu_pin(cpu);
-        require_of_osv(!(read_msr(MSR_GS_BASE) & 1), "it has an odd address in GS");
-        __asm__ volatile("lidt %0" : : "m"(handlers) : "memory");
+        interrupt_table_install_here();
         write_msr(MSR_LSTAR, (uint64_t)cpu_syscall_entry);
         write_msr(MSR_FMASK, RFLAGS_TF_IF_DF);
         if (!cpu)
             selftest_run();
-        set_resting_xcr0();
+        set_kernel_xcr0();
     }
     cpu_pin(-1);
 }

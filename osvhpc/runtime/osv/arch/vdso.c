@@ -1,14 +1,15 @@
 /* Linux lets a program read the clock without a system call, and MPI does so each time it polls.
- * This is such a vDSO. For a moment after each true reading, it goes on from there by the TSC. */
+ * OSv has no vDSO that a rank can use, so this is one. For 2 ms after each reading of OSv's clock,
+ * it extrapolates from that reading with the TSC. */
 #include <elf.h>
 #include <sys/time.h>
 #include <x86intrin.h>
 
 #include "sys/rank.h"
 
-#define MOMENT 2000000L     /* nanoseconds */
+#define VALID_FOR 2000000L  /* nanoseconds */
 #define BASELINE 50000000L  /* over which the TSC's rate is first measured */
-#define CAUTION 0.999       /* so that it falls behind the true clock, and never runs back */
+#define SLOWDOWN 0.999      /* so that it falls behind the true clock, and never runs back */
 
 struct reading {
     uint64_t ticks;
@@ -18,7 +19,7 @@ struct reading {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_uint changes; /* odd while the next three change */
 static volatile struct reading last;
-static volatile uint64_t ticks_in_moment, rate; /* nanoseconds to a tick, times 2^32 */
+static volatile uint64_t valid_ticks, rate; /* nanoseconds to a tick, times 2^32 */
 static struct reading first;
 
 /* Negative if the last reading is too old. */
@@ -26,7 +27,7 @@ static int64_t estimate(void)
 {
     unsigned before = changes;
     uint64_t since = __rdtsc() - last.ticks;
-    int64_t time = since < ticks_in_moment ? last.time + (int64_t)(since * rate >> 32) : -1;
+    int64_t time = since < valid_ticks ? last.time + (int64_t)(since * rate >> 32) : -1;
     return before % 2 || before != changes ? -1 : time;
 }
 
@@ -38,13 +39,13 @@ int64_t vdso_read_clock(void)
     now.ticks = __rdtsc();
     if (!first.ticks || now.ticks < last.ticks) {
         first = now;
-        ticks_in_moment = 0;
+        valid_ticks = 0;
     } else if (now.time - first.time > BASELINE) {
-        if (now.ticks - last.ticks < ticks_in_moment)
+        if (now.ticks - last.ticks < valid_ticks)
             now.time = GREATER(now.time, last.time + (int64_t)((now.ticks - last.ticks) * rate >> 32));
-        double each = CAUTION * (now.time - first.time) / (now.ticks - first.ticks);
+        double each = SLOWDOWN * (now.time - first.time) / (now.ticks - first.ticks);
         rate = each * (1UL << 32);
-        ticks_in_moment = MOMENT / each;
+        valid_ticks = VALID_FOR / each;
     }
     last.ticks = now.ticks;
     last.time = now.time = GREATER(now.time, last.time);
@@ -56,7 +57,7 @@ int64_t vdso_read_clock(void)
 void vdso_forget_rate(void)
 {
     pthread_mutex_lock(&lock);
-    first.ticks = ticks_in_moment = 0;
+    first.ticks = valid_ticks = 0;
     pthread_mutex_unlock(&lock);
 }
 

@@ -9,7 +9,7 @@
 #include "mm/mm.h"
 #include "host/virtio_serial.h"
 
-#define PATIENT_TICKS 1000000 /* about as long as an interrupt would take */
+#define SPIN_TICKS 1000000 /* about as long as an interrupt would take */
 #define LARGEST_MESSAGE (8 << 20) /* six buffers of 1 MiB, and a struct stat */
 #define MOST_HOST_DESCRIPTORS (1 << 20)
 
@@ -38,9 +38,9 @@ struct connection {
     struct rank *rank;
     unsigned port;
     uint32_t last_tag; /* under the rank's lock, as all sending is */
-    bool mailbox_taken;    /* likewise */
+    bool mailbox_taken; /* likewise */
 
-    struct arriving arriving; /* the interrupt thread's alone */
+    struct arriving arriving; /* only the interrupt thread uses this */
 
     pthread_mutex_t lock; /* the interrupt thread takes this one, and never the rank's */
     bool broken;
@@ -57,17 +57,19 @@ static void wake_pollers(struct connection *connection)
         task_wake(task);
 }
 
-static void note_ready(struct connection *connection, size_t host, uint64_t news)
+static void note_ready(struct connection *connection, size_t host, uint64_t report)
 {
     if (host >= connection->ready_count) {
         size_t count = 2 * host + 16;
         connection->ready = resize(connection->ready, count * sizeof *connection->ready);
-        memset(connection->ready + connection->ready_count, 0, (count - connection->ready_count) * sizeof *connection->ready);
+        memset(connection->ready + connection->ready_count, 0,
+               (count - connection->ready_count) * sizeof *connection->ready);
         connection->ready_count = count;
     }
-    if (news < connection->ready[host].latest) /* the box has overtaken the line, or the line the box */
+    /* The mailbox and the serial port can overtake each other, so this report may be outdated. */
+    if (report < connection->ready[host].latest)
         return;
-    connection->ready[host] = (struct readiness){news, connection->ready[host].changes + 1, news};
+    connection->ready[host] = (struct readiness){report, connection->ready[host].changes + 1, report};
     wake_pollers(connection);
 }
 
@@ -95,7 +97,7 @@ static void handle_message(struct connection *connection, const struct wire_mess
     buffer_free(data);
 }
 
-static bool is_sound(const struct wire_message *message)
+static bool is_well_formed(const struct wire_message *message)
 {
     if (message->kind == MESSAGE_READY)
         return !message->size && (uint64_t)message->subject < MOST_HOST_DESCRIPTORS;
@@ -104,7 +106,7 @@ static bool is_sound(const struct wire_message *message)
     return message->kind == MESSAGE_REPLY && message->size <= LARGEST_MESSAGE;
 }
 
-static void break_off(struct connection *connection)
+static void mark_broken(struct connection *connection)
 {
     pthread_mutex_lock(&connection->lock);
     connection->broken = true;
@@ -115,7 +117,7 @@ static void break_off(struct connection *connection)
 }
 
 /* False once a malformed message has come, since the start of the next one is then unknown. */
-static bool take_in(struct connection *connection, struct arriving *next, const char *data, size_t size)
+static bool parse_messages(struct connection *connection, struct arriving *next, const char *data, size_t size)
 {
     for (size_t part; size; size -= part, data += part) {
         if (next->header_size < sizeof next->message) {
@@ -123,7 +125,7 @@ static bool take_in(struct connection *connection, struct arriving *next, const 
             memcpy((char *)&next->message + next->header_size, data, part);
             if ((next->header_size += part) < sizeof next->message)
                 continue;
-            if (!is_sound(&next->message)) {
+            if (!is_well_formed(&next->message)) {
                 next->header_size = 0;
                 return false;
             }
@@ -144,8 +146,8 @@ static bool take_in(struct connection *connection, struct arriving *next, const 
 static void receive(void *owner, const void *data, size_t size)
 {
     struct connection *connection = owner;
-    if (!data || connection_broken(connection) || !take_in(connection, &connection->arriving, data, size))
-        break_off(connection);
+    if (!data || connection_broken(connection) || !parse_messages(connection, &connection->arriving, data, size))
+        mark_broken(connection);
 }
 
 struct connection *connection_open(struct rank *rank, unsigned port)
@@ -206,27 +208,28 @@ void host_tell(struct connection *connection, const struct host_call *call)
     if (connection->port)
         send_call(connection, call, 0, 0);
     else
-        alone_hear(connection->rank, call);
+        no_proxy_report(connection->rank, call);
 }
 
 static void read_mailbox(struct connection *connection, const struct mailbox *mailbox)
 {
     struct arriving next = {0};
     uint32_t size = *(const volatile uint32_t *)&mailbox->head.size;
-    if (!take_in(connection, &next, mailbox->messages, LESSER(size, sizeof mailbox->messages)) || next.header_size)
-        break_off(connection);
+    if (!parse_messages(connection, &next, mailbox->messages, LESSER(size, sizeof mailbox->messages)) || next.header_size)
+        mark_broken(connection);
     buffer_free(&next.data);
 }
 
-/* Watches the box for a moment. If the reply is not there by then, it will come down the line. */
-static void call_by_mailbox(struct connection *connection, const struct host_call *call, uint32_t tag, struct mailbox *mailbox)
+/* Spins on the mailbox for a moment. A later reply comes through the serial port. */
+static void call_by_mailbox(struct connection *connection, const struct host_call *call, uint32_t tag,
+                            struct mailbox *mailbox)
 {
     volatile uint32_t *answered = &mailbox->head.tag;
     connection->mailbox_taken = true;
     *answered = 0; /* an earlier rank had this port, and the same tags */
     send_call(connection, call, tag, CALL_MAILBOX);
     pthread_mutex_unlock(&connection->rank->lock);
-    for (uint64_t start = __rdtsc(); *answered != tag && __rdtsc() - start < PATIENT_TICKS;)
+    for (uint64_t start = __rdtsc(); *answered != tag && __rdtsc() - start < SPIN_TICKS;)
         continue;
     pthread_mutex_lock(&connection->rank->lock);
     if (*answered == tag && bounce_mailbox(connection->rank, connection->port))
@@ -278,7 +281,8 @@ long connection_call(struct task *task, const struct host_call *call)
     pending.next = connection->pending;
     connection->pending = &pending;
     pthread_mutex_unlock(&connection->lock);
-    struct mailbox *mailbox = connection->mailbox_taken || call->flags & CALL_BLOCKS ? NULL : bounce_mailbox(task->rank, connection->port);
+    bool may_spin = !connection->mailbox_taken && !(call->flags & CALL_BLOCKS);
+    struct mailbox *mailbox = may_spin ? bounce_mailbox(task->rank, connection->port) : NULL;
     if (mailbox)
         call_by_mailbox(connection, call, pending.tag, mailbox);
     else

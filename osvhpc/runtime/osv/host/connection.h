@@ -1,4 +1,4 @@
-/* A rank's line to its proxy, which makes file and socket calls for it on the host. */
+/* A rank's connection to its rank proxy, which makes file and socket calls for it on the host. */
 #pragma once
 
 #include "sys/rank.h"
@@ -31,16 +31,21 @@ struct host_call {
 #define OUTPUT(to, size) {.output = (to), .output_size = (size)}
 #define HOST(task, call, ...) host_call(task, &(struct host_call){.number = call, .arg = {__VA_ARGS__}})
 
-/* Port 0 gives a line with no proxy at its end. */
+/* Port 0 is for a rank that has no proxy. */
 struct connection *connection_open(struct rank *rank, unsigned port);
 bool connection_await_host(struct connection *connection);
 void connection_close(struct connection *connection);
 bool connection_broken(struct connection *connection);
 
-long host_call(struct task *task, const struct host_call *call); /* or the guest's: see fs/local/dispatch.c */
+/* Goes to the proxy, unless fs/local/dispatch.c finds that the call is about the guest's own files. */
+long host_call(struct task *task, const struct host_call *call);
 long connection_call(struct task *task, const struct host_call *call);
 /* Sends a call that has no reply. */
 void host_tell(struct connection *connection, const struct host_call *call);
+
+/* For a rank with no proxy, in host/no_proxy.c. The wait gives the status as a shell would. */
+void no_proxy_report(struct rank *rank, const struct host_call *call);
+int no_proxy_wait(struct rank *rank);
 
 bool connection_take_signal(struct connection *connection, siginfo_t *info);
 short connection_events(struct connection *connection, int host, unsigned *changes);

@@ -1,4 +1,5 @@
-/* The calls that the proxy makes just as the rank asked. abi/syscall.tbl gives their arguments. */
+/* OSv cannot reach the host's files, so the rank proxy makes many calls just as the rank asked.
+ * abi/syscall.tbl describes their arguments. */
 #include <sys/socket.h>
 
 #include "fs/file.h"
@@ -21,38 +22,38 @@ enum traits {
     ALWAYS_WAITS = 16,
 };
 
-struct shape {
+struct signature {
     uint8_t traits;
     struct argument arg[6];
     uint8_t open_flags; /* 1 + the argument that may hold O_CLOEXEC and O_NONBLOCK */
 };
 
-#define SHAPE(number, traits, open_flags, ...) [number] = {traits, {__VA_ARGS__}, open_flags},
-static const struct shape shapes[] = {EACH_FORWARDED_CALL(SHAPE)};
+#define SIGNATURE(number, traits, open_flags, ...) [number] = {traits, {__VA_ARGS__}, open_flags},
+static const struct signature signatures[] = {EACH_FORWARDED_CALL(SIGNATURE)};
 
-/* What a call's arguments point to while it is away. */
-struct room {
+/* Copies of a call's strings, which must last until the proxy has answered. */
+struct scratch {
     char strings[2][PATH_MAX];
     int string_count;
 };
 
 static bool forwards(uint64_t number)
 {
-    return number < COUNT(shapes) && shapes[number].traits;
+    return number < COUNT(signatures) && signatures[number].traits;
 }
 
 void forward_subjects(int number, unsigned *descriptors, unsigned *paths)
 {
     for (int i = 0; forwards(number) && i < 6; i++) {
-        *descriptors |= (shapes[number].arg[i].kind == DESCRIPTOR) << i;
-        *paths |= (shapes[number].arg[i].kind == PATH) << i;
+        *descriptors |= (signatures[number].arg[i].kind == DESCRIPTOR) << i;
+        *paths |= (signatures[number].arg[i].kind == PATH) << i;
     }
 }
 
-static long describe(struct task *task, const struct shape *shape, const uint64_t *arg, int index,
-                     struct host_call *call, struct room *room)
+static long describe(struct task *task, const struct signature *signature, const uint64_t *arg, int index,
+                     struct host_call *call, struct scratch *scratch)
 {
-    struct argument argument = shape->arg[index];
+    struct argument argument = signature->arg[index];
     struct host_argument *to = &call->arg[index];
     uint64_t value = arg[index];
     uint32_t size = argument.size;
@@ -61,7 +62,7 @@ static long describe(struct task *task, const struct shape *shape, const uint64_
         value = file && !file_reach_host(task, file) ? file->host : -1;
         if (file && call->number == SYS_flock)
             file->locked = true;
-        if (file && shape->traits & WAITS && file_blocks(file))
+        if (file && signature->traits & WAITS && file_blocks(file))
             call->flags |= CALL_BLOCKS;
     }
     if (argument.kind <= DESCRIPTOR || !value) {
@@ -69,7 +70,7 @@ static long describe(struct task *task, const struct shape *shape, const uint64_
         return 0;
     }
     if (argument.kind == PATH || argument.kind == STRING) {
-        char *text = room->strings[room->string_count++];
+        char *text = scratch->strings[scratch->string_count++];
         long error = copy_string(task, text, value, PATH_MAX)
                          ?: argument.kind == PATH ? path_for_host(task, text) : 0;
         *to = (struct host_argument)TEXT(error ? "" : text);
@@ -106,23 +107,23 @@ static long adopt_two(struct task *task, uint64_t address, int flags, bool is_pi
 
 long forward(struct task *task, int number, const uint64_t *arg)
 {
-    const struct shape *shape = &shapes[number];
+    const struct signature *signature = &signatures[number];
     struct stat status;
-    struct room room;
-    struct host_call call = {.number = number, .flags = shape->traits & ALWAYS_WAITS ? CALL_BLOCKS : 0,
-                             .opened = shape->traits & OPENS ? &status : NULL};
-    long result = room.string_count = 0;
+    struct scratch scratch;
+    struct host_call call = {.number = number, .flags = signature->traits & ALWAYS_WAITS ? CALL_BLOCKS : 0,
+                             .opened = signature->traits & OPENS ? &status : NULL};
+    long result = scratch.string_count = 0;
     for (int i = 0; i < 6 && !result; i++)
-        result = describe(task, shape, arg, i, &call, &room);
+        result = describe(task, signature, arg, i, &call, &scratch);
     if (call.trimmed)
-        call.arg[shape->arg[call.trimmed - 1].size].value = call.arg[call.trimmed - 1].output_size;
+        call.arg[signature->arg[call.trimmed - 1].size].value = call.arg[call.trimmed - 1].output_size;
     if (result || (result = host_call(task, &call)) < 0)
         return result;
 
-    int flags = shape->open_flags ? arg[shape->open_flags - 1] & (O_CLOEXEC | O_NONBLOCK) : 0;
-    if (shape->traits & OPENS)
+    int flags = signature->open_flags ? arg[signature->open_flags - 1] & (O_CLOEXEC | O_NONBLOCK) : 0;
+    if (signature->traits & OPENS)
         return descriptor_add(task, file_from_host(result, flags | O_RDWR, &status), 0, flags & O_CLOEXEC);
-    if (shape->traits & OPENS_TWO)
+    if (signature->traits & OPENS_TWO)
         return adopt_two(task, arg[number == SYS_socketpair ? 3 : 0], flags, number != SYS_socketpair);
     return result;
 }

@@ -1,4 +1,5 @@
-/* What a proxy would answer about the process, for a rank that has none. */
+/* A program in an image that runs without a launcher has no rank proxy, and OSv knows no processes.
+ * This answers the calls about the process that the proxy would have made. */
 #include <stdio.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -21,7 +22,7 @@ struct alarm {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t ended = PTHREAD_COND_INITIALIZER;
 
-void alone_hear(struct rank *rank, const struct host_call *call)
+void no_proxy_report(struct rank *rank, const struct host_call *call)
 {
     if (call->number == CALL_UNSERVED)
         dprintf(2, "osvhpc: %s called %s, which OSv cannot serve\n", rank->program, rank->unserved);
@@ -30,7 +31,7 @@ void alone_hear(struct rank *rank, const struct host_call *call)
     pthread_mutex_unlock(&lock);
 }
 
-int alone_wait(struct rank *rank)
+int no_proxy_wait(struct rank *rank)
 {
     pthread_mutex_lock(&lock);
     while (rank->record->status == RUNNING)

@@ -8,11 +8,11 @@
 #include <unistd.h>
 
 #include "init/boot_script.h"
-#include "compat/osv_symbols.h"
+#include "compat/kernel.h"
 #include "host/virtio_serial.h"
 #include "wire.h"
 
-static unsigned line;
+static unsigned stream_port; /* 0 if the console has the streams */
 static int pipes[3], status_pipe[2];
 static pthread_mutex_t send_lock = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t arrived = PTHREAD_COND_INITIALIZER;
@@ -24,7 +24,7 @@ static void send_frame(uint32_t kind, const void *data, uint32_t size)
     buffer_add(&message, &(struct stream_frame){kind, size}, sizeof(struct stream_frame));
     buffer_add(&message, data, size);
     pthread_mutex_lock(&send_lock);
-    port_write(line, message.data, message.size);
+    port_write(stream_port, message.data, message.size);
     pthread_mutex_unlock(&send_lock);
     buffer_free(&message);
 }
@@ -107,9 +107,9 @@ static void *drain_output(void *unused)
 
 bool streams_start(unsigned port)
 {
-    if (line || !port_open(port, on_data, NULL) || !port_await_host(port) || pipe(status_pipe))
+    if (stream_port || !port_open(port, on_data, NULL) || !port_await_host(port) || pipe(status_pipe))
         return false;
-    line = port;
+    stream_port = port;
     for (int fd = 0, ends[2]; fd < 3; fd++) {
         if (pipe(ends))
             die("cannot make a pipe");
@@ -126,11 +126,11 @@ bool streams_start(unsigned port)
 void guest_end(int status)
 {
     fflush(stdout);
-    if (!line && status)
+    if (!stream_port && status)
         dprintf(2, "osvhpc: exit status %d\n", status & 0xff);
-    if (!line || write(status_pipe[1], &(uint8_t){status}, 1) != 1) {
-        usleep(20000); /* the console's last lines */
-        osv_power_off();
+    if (!stream_port || write(status_pipe[1], &(uint8_t){status}, 1) != 1) {
+        usleep(20000); /* lets the console print its last lines */
+        kernel_power_off();
     }
     for (;;)
         sleep(3600);

@@ -8,7 +8,7 @@
 #include <sys/io.h>
 #include <unistd.h>
 
-#include "compat/osv_symbols.h"
+#include "compat/kernel.h"
 #include "arch/pci.h"
 #include "util.h"
 
@@ -17,7 +17,7 @@
 #define NO_INTERRUPT 1
 #define DEVICE_WRITES 2
 #define RECEIVE_BUFFERS 72 /* enough for the largest reply */
-#define PATIENT_TURNS 20000
+#define SPIN_TURNS 20000
 #define RECEIVE_SIZE 4096 /* QEMU reads no more at a time */
 #define SEND_SIZE (128 * 1024)
 #define CONTROL_SIZE 128
@@ -50,7 +50,7 @@ struct control {
 static uint16_t device;
 static struct port *ports, control;
 static unsigned port_count;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* all but the ports' out queues */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards all but the ports' out queues */
 
 static void offer(struct queue *queue, uint16_t id)
 {
@@ -72,23 +72,23 @@ static void set_up_queue(struct queue *queue, unsigned number, unsigned buffers,
     outw(number, device + QUEUE_SELECT);
     uint16_t size = inw(device + QUEUE_SIZE);
     size_t used_offset = (18 * size + 6 + 4095) & ~4095, total = used_offset + 8 * size + 6;
-    char *ring = memset(osv_alloc_contiguous(GREATER(total, 8192), 4096, true), 0, total);
+    char *ring = memset(kernel_allocate_for_device(total), 0, total);
     buffers = buffers ? buffers : size;
     *queue = (struct queue){
         .number = number, .size = size, .buffer_size = buffer_size,
         .descriptors = (void *)ring, .available = (void *)(ring + 16 * size),
         .used = (void *)(ring + used_offset),
-        .memory = osv_alloc_contiguous(GREATER(buffers * buffer_size, 8192), 4096, true),
+        .memory = kernel_allocate_for_device(buffers * buffer_size),
     };
     queue->available->flags = receives ? 0 : NO_INTERRUPT;
     for (unsigned id = 0; id < buffers; id++) {
-        queue->descriptors[id].address = osv_physical_address(queue->memory) + id * buffer_size;
+        queue->descriptors[id].address = kernel_physical_address(queue->memory) + id * buffer_size;
         queue->descriptors[id].size = buffer_size;
         queue->descriptors[id].flags = receives ? DEVICE_WRITES : 0;
         if (receives)
             offer(queue, id);
     }
-    outl(osv_physical_address(ring) >> 12, device + QUEUE_PAGE);
+    outl(kernel_physical_address(ring) >> 12, device + QUEUE_PAGE);
 }
 
 /* QEMU takes the bytes during the notification, unless the host's socket is full. */
@@ -108,10 +108,10 @@ static void send_control(uint32_t port, uint16_t event, uint16_t value)
     send(&control, &(struct control){port, event, value}, sizeof(struct control));
 }
 
-/* A full buffer mostly has another close behind it, and waiting costs less than an interrupt. */
+/* A full buffer is usually followed by another, and spinning costs less than an interrupt. */
 static bool has_more(struct queue *queue, bool likely)
 {
-    for (int turn = likely ? PATIENT_TURNS : 0; turn && queue->seen == queue->used->index;)
+    for (int turn = likely ? SPIN_TURNS : 0; turn && queue->seen == queue->used->index;)
         turn--;
     return queue->seen != queue->used->index;
 }
@@ -151,7 +151,7 @@ static void on_control(void *unused, const void *data, size_t size)
 static uint32_t on_interrupt(void *unused)
 {
     (void)unused;
-    inb(device + INTERRUPT_STATUS); /* lowers the line, so that later data raises it anew */
+    inb(device + INTERRUPT_STATUS); /* acknowledges it, so that later data interrupts again */
     pthread_mutex_lock(&lock);
     drain(&control);
     for (unsigned number = 1; number < port_count; number++)
@@ -184,7 +184,7 @@ void ports_start(void)
         send_control(number, PORT_READY, 1);
         drain(&control);
     }
-    if (osv_take_interrupt(pci_read(slot, 0x3c) & 0xff, on_interrupt, NULL))
+    if (!kernel_handle_interrupt(pci_read(slot, 0x3c) & 0xff, on_interrupt))
         die("cannot take the virtio-serial interrupt");
     on_interrupt(NULL);
 }

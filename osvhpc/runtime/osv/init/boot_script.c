@@ -1,5 +1,5 @@
 /* An image's boot script: pairs of a step and its text. It lies in the image for a guest that
- * boots alone, and comes over REST from osvhpc. docs/images.md lists the steps. */
+ * boots without osvhpc; otherwise it comes over REST. docs/images.md lists the steps. */
 #include "init/boot_script.h"
 
 #include <stdio.h>
@@ -164,7 +164,7 @@ static void add_step(struct script *script, const char *step, const char *text)
     script->steps[script->count++] = (struct parameter){duplicate(step), duplicate(text)};
 }
 
-void boot_alone(void)
+void boot_standalone(void)
 {
     struct buffer file = {0};
     struct script script = {0};

@@ -12,7 +12,7 @@ char *text_print(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* init/boot_script.c */
 extern const struct route image_routes[];
 extern bool boot_user_is_fixed; /* osvhpc named the user, and no mount may name another */
-_Noreturn void boot_alone(void);
+_Noreturn void boot_standalone(void);
 /* Sets a variable that the image's own values yield to. */
 void boot_override(const char *name, const char *value);
 /* ENV with those variables, for a rank. */

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "init/boot_script.h"
-#include "compat/osv_symbols.h"
+#include "compat/kernel.h"
 #include "fs/local/local.h"
 #include "routes.h"
 
@@ -116,7 +116,7 @@ static void *run_on_osv(void *argument)
     void *library = command->only_main ? dlopen(command->path, RTLD_LAZY) : NULL;
     if (library)
         start = dlsym(library, "main");
-    int status = start ? start(count, command->words) : osv_run_app(command->path, command->words, count);
+    int status = start ? start(count, command->words) : native_program_run(command->path, command->words, count);
     fflush(NULL);
     command->status = status & 0xff;
     return NULL;
@@ -172,7 +172,7 @@ int command_wait(struct command *command)
     if (command->thread)
         pthread_join(command->thread, NULL);
     command->thread = 0;
-    return command->rank ? alone_wait(command->rank) : command->status;
+    return command->rank ? no_proxy_wait(command->rank) : command->status;
 }
 
 bool command_finished(struct command *command)

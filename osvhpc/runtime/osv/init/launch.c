@@ -1,4 +1,5 @@
-/* Turns POST /ranks into a rank. */
+/* OSv cannot start a program with its own environment, ids and descriptors. POST /ranks can, and
+ * this turns that request into a rank. */
 #include "init/boot_script.h"
 #include "fs/local/local.h"
 #include "mm/mm.h"

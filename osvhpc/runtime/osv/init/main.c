@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "init/boot_script.h"
-#include "compat/osv_symbols.h"
+#include "compat/kernel.h"
 #include "fs/local/local.h"
 #include "mm/mm.h"
 #include "host/virtio_serial.h"
@@ -19,19 +19,17 @@ static bool hung_up;
 
 const char *system_version(void)
 {
-    static const char *version;
-    return version = version ?: osv_version();
+    return kernel_version();
 }
 
 const char *system_command_line(void)
 {
-    static const char *line;
-    return line = line ?: osv_cmdline();
+    return kernel_command_line();
 }
 
 void system_power_off(void)
 {
-    osv_power_off();
+    kernel_power_off();
 }
 
 static void on_rest_data(void *unused, const void *data, size_t size)
@@ -88,14 +86,14 @@ __attribute__((visibility("default"))) int main(int count, char **arguments)
         image_start();
     }
     if (composed && !firmware_secret_if_any())
-        boot_alone();
+        boot_standalone();
     uint64_t mtu;
     if (count == 5 && parse_number(arguments[4], &mtu))
         mtu_set(arguments[1], arguments[2], arguments[3], mtu);
     cpu_install();
     ports_start();
     port_open(REST_PORT, on_rest_data, NULL);
-    await_input(); /* a guest that is saved here gets a new secret each time that it is loaded */
+    await_input(); /* a snapshot is taken before this returns, so it holds no job's secret */
     const char *secret = firmware_secret();
     for (;;)
         http_serve(&(struct stream){read_rest, write_rest}, routes, secret);

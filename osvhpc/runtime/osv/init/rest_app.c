@@ -1,14 +1,12 @@
 /* /app: starts a program from the guest's disk as OSv's REST server does: under OSv's own loader and
  * libc, unless the image has the program's own. Its output goes to the console. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "init/boot_script.h"
 #include "arch/cpu.h"
-#include "compat/osv_symbols.h"
+#include "compat/kernel.h"
 #include "routes.h"
 
 #define NAMESPACES 31 /* OSv aborts at the next */
@@ -24,7 +22,7 @@ static unsigned app_count;
 static bool start_native(char **words, long *thread)
 {
     cpu_admit_native_programs();
-    return !osv_execve(words[0], words, environ, thread, -1) || !errno;
+    return native_program_start(words, thread);
 }
 
 static void start_app(const struct request *request, struct response *response)
@@ -64,7 +62,7 @@ static void app_finished(const struct request *request, struct response *respons
     for (unsigned i = 0; i < app_count; i++)
         if (apps[i].thread == (long)thread)
             finished = apps[i].finished = apps[i].finished ||
-                (apps[i].command ? command_finished(apps[i].command) : osv_waittid(thread, NULL, WNOHANG));
+                (apps[i].command ? command_finished(apps[i].command) : native_program_finished(thread));
     buffer_print(&response->body, "\"%d\"", finished);
 }
 

@@ -1,4 +1,5 @@
-/* What a guest needs when it lasts: the disks of later programs, and the date after a pause. */
+/* Routes that OSv's REST server lacks and a persistent guest needs: disks with the libraries of
+ * later programs, and the date after a pause. */
 #include <stdio.h>
 #include <sys/mount.h>
 

@@ -93,8 +93,8 @@ static long wait(struct task *task, uint64_t address, uint32_t value, uint32_t b
 static long wait_or_poll(struct task *task, uint64_t address, uint32_t value, uint32_t bits, int64_t deadline)
 {
     struct region *region = region_at(task->rank, address);
-    bool across = region && region->attachment && region->attachment->segment;
-    int64_t soon = across ? clock_now() + NODE_SHM_NANOSECONDS : NEVER;
+    bool between_guests = region && region->attachment && region->attachment->segment;
+    int64_t soon = between_guests ? clock_now() + NODE_SHM_NANOSECONDS : NEVER;
     long result = wait(task, address, value, bits, LESSER(deadline, soon));
     return soon < deadline && result != -EAGAIN && result != -EFAULT ? 0 : result;
 }

@@ -1,4 +1,4 @@
-/* On OSv, one program's exit powers the guest off. Here a rank has a life of its own:
+/* On OSv, one program's exit powers the guest off. Here each rank ends by itself:
  * a supervisor thread loads it, waits for its end, reports the status and frees what it held. */
 #include "sys/rank.h"
 

@@ -1,7 +1,22 @@
 /* A rank is what Linux calls a process, and a task is one of its threads.
  *
  * A task holds its rank's lock whenever it is in the runtime, except while it sleeps. Functions
- * that take a task expect that lock, and return a negative errno on failure as Linux does. */
+ * that take a task expect that lock, and return a negative errno on failure as Linux does.
+ *
+ * Lock order. A thread that holds a lock may take only those that are listed below it.
+ *
+ *   1. request_lock in init/rest_server.c
+ *   2. the lock of init/command.c
+ *   3. the lock of mapped files (mm/filemap.c), or foreign_memory_lock. A task gives up its rank's
+ *      lock to wait for either
+ *   4. rank->lock. Only spawn_give_back holds two: a child's, and then its parent's
+ *   5. the lock of the serial ports (host/virtio_serial.c), or of the table of the guest's own
+ *      files (fs/local/table.c)
+ *   6. connection->lock, or the lock of a futex bucket
+ *   7. task->sleep_lock
+ *
+ * local_path_lock comes after rank->lock and before the locks of OSv's VFS. The thread that
+ * handles the serial ports' interrupt starts at 5, and never takes a rank's lock. */
 #pragma once
 
 #include <errno.h>
@@ -42,7 +57,7 @@ struct task {
     uint64_t tid_to_clear;
     atomic_bool in_rank_code;
     bool exiting;
-    bool lending; /* a child runs in its memory, and it waits */
+    bool in_vfork; /* it waits while a child runs in its memory */
 
     pthread_mutex_t sleep_lock;
     pthread_cond_t wake_up;
@@ -54,9 +69,9 @@ struct task {
     struct queued_signal *signals;
     stack_t signal_stack;
 
-    struct file *just_opened; /* by its last call, so the status is fresh */
+    struct file *just_opened; /* by its previous call, so an fstat need not ask the host */
 
-    /* Given back when the call returns, since that may sleep. */
+    /* Released only when the system call returns, since releasing them may sleep. */
     struct file *held_files[6];
     int held_count;
     struct attachment *detached;
@@ -69,18 +84,18 @@ struct rank {
     int pid, uid, gid;
     char *program, **argv, **envp;
     char **redirects; /* pairs: a path in the guest, and the host path that stands for it */
-    char *node_shm;     /* the size of what guests share, and the folder whose files are mapped there */
+    char *node_shm;   /* the size of the memory that a node's guests share, and its files' prefix */
     uint64_t affinity, stack_size;
     int home_cpu, last_cpu;
     struct connection *connection;
     struct view *view;
     const struct stat_cache *stat_cache;
-    unsigned bounce; /* the generation that its proxy has, or 0 */
+    unsigned bounce; /* the generation of the bounce buffer that its proxy has mapped, or 0 */
 
     struct task *tasks;
     struct task *supervisor; /* starts the rank, takes signals from the host, and cleans up */
-    struct task *lender;     /* in a child before its execve: the task that made it */
-    struct task *first_task; /* and its own, which goes on from the same place */
+    struct task *vfork_parent; /* in a child before its execve: the task that called vfork */
+    struct task *first_task;   /* in a child: its copy of that task */
     bool may_spawn, has_spawned;
     bool asked_for_tiles;
     int64_t ended_cpu_time;
@@ -97,7 +112,7 @@ struct rank {
 
     struct region *regions; /* sorted */
     size_t region_count;
-    unsigned part; /* of the address space */
+    unsigned part; /* of the address space, in which it starts to map */
     uint64_t heap_start, heap_end;
 };
 

@@ -19,7 +19,7 @@ struct rank_usage rank_usage(struct rank_record *record)
     return usage;
 }
 
-/* The agent knows nothing of the ranks that a daemon in the guest starts. */
+/* Lists a rank under /ranks that Open MPI's daemon in the guest started, and not the agent. */
 void usage_list_child(struct rank *child)
 {
     const char *slash = strrchr(child->program, '/'), *number = NULL;

@@ -69,7 +69,7 @@ static bool accepts(struct task *task, uint64_t set)
     return set & (~task->blocked | task->awaited);
 }
 
-static void alert_one(struct rank *rank, uint64_t set)
+static void interrupt_one_taker(struct rank *rank, uint64_t set)
 {
     struct task *task = rank->tasks;
     while (task && !accepts(task, set))
@@ -82,12 +82,12 @@ void signal_send(struct rank *rank, struct task *task, const siginfo_t *info)
 {
     int number = info->si_signo;
     struct queued_signal **queue = task ? &task->signals : &rank->signals;
-    struct task *judge = task ? task : rank->tasks;
+    struct task *receiver = task ? task : rank->tasks;
     if (number < 1 || number > 64) /* it may have come from outside the guest */
         return;
     if (number == SIGKILL)
         rank_end(rank, SIGKILL);
-    if (!judge || (ignored(rank, number) && !(judge->blocked & SIGNAL_BIT(number))))
+    if (!receiver || (ignored(rank, number) && !(receiver->blocked & SIGNAL_BIT(number))))
         return;
     if (number < FIRST_REALTIME && queued(*queue) & SIGNAL_BIT(number))
         return;
@@ -96,7 +96,7 @@ void signal_send(struct rank *rank, struct task *task, const siginfo_t *info)
     *queue = allocate(sizeof **queue);
     (*queue)->info = *info;
     if (!task)
-        alert_one(rank, SIGNAL_BIT(number));
+        interrupt_one_taker(rank, SIGNAL_BIT(number));
     else if (accepts(task, SIGNAL_BIT(number)))
         task_interrupt(task);
 }
@@ -136,7 +136,7 @@ void signal_set_mask(struct task *task, uint64_t mask)
     if ((for_any | queued(task->signals)) & ~task->blocked)
         task->cpu.attention = 1;
     if (for_any & newly_blocked)
-        alert_one(task->rank, for_any & newly_blocked);
+        interrupt_one_taker(task->rank, for_any & newly_blocked);
 }
 
 long signal_mask_for_call(struct task *task, uint64_t address)
@@ -152,7 +152,7 @@ long signal_mask_for_call(struct task *task, uint64_t address)
     return 0;
 }
 
-static void settle_call(struct task *task, long call, const struct signal_action *action)
+static void restart_or_fail_call(struct task *task, long call, const struct signal_action *action)
 {
     struct registers *regs = &task->cpu.regs;
     long error = -regs->rax;
@@ -193,7 +193,7 @@ void signal_deliver(struct task *task, long call)
         } else if (!action->handler) {
             rank_end(rank, number);
         } else {
-            settle_call(task, call, action);
+            restart_or_fail_call(task, call, action);
             call = -1;
             if (!signal_enter_handler(task, action, &info))
                 rank_end(rank, SIGSEGV);
@@ -204,7 +204,7 @@ void signal_deliver(struct task *task, long call)
                 action->handler = 0;
         }
     }
-    settle_call(task, call, NULL);
+    restart_or_fail_call(task, call, NULL);
     restore_mask(task);
 }
 

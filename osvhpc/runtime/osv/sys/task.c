@@ -3,7 +3,7 @@
 #include <sched.h>
 
 #include "fs/file.h"
-#include "compat/osv_symbols.h"
+#include "compat/kernel.h"
 #include "mm/mm.h"
 
 #define THREAD_FLAGS (CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD)
@@ -64,7 +64,7 @@ void task_interrupt(struct task *task)
     task->cpu.attention = 1;
     task_wake(task);
     if (task->in_rank_code) /* OSv has no timer tick, so a busy CPU needs an interrupt */
-        osv_flush_all_cpus();
+        kernel_interrupt_other_cpus();
 }
 
 void task_release(struct task *task)
@@ -111,7 +111,7 @@ static void run_once(struct task *task)
     if (reason == LEFT_FOR_CALL) {
         const uint64_t arg[6] = {regs->rdi, regs->rsi, regs->rdx, regs->r10, regs->r8, regs->r9};
         struct file *opened = task->just_opened;
-        regs->rax = (task->rank->lender ? spawn_serve : syscall_serve)(task, call, arg);
+        regs->rax = (task->rank->vfork_parent ? spawn_serve : syscall_serve)(task, call, arg);
         if (task->just_opened == opened)
             task->just_opened = NULL;
         task_release(task);

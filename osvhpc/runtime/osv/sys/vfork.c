@@ -8,7 +8,7 @@
 
 #define LONGEST_WORD (128 * 1024) /* Linux's own limit */
 
-/* The guest's own descriptors are not inherited. Those that were one file stay one. */
+/* Only the host's descriptors are inherited. Duplicates still share one file in the child. */
 static void copy_descriptors(struct rank *child, struct rank *parent)
 {
     for (unsigned fd = 0, first; fd < parent->descriptor_count; fd++) {
@@ -36,7 +36,7 @@ static struct rank *copy_rank(struct task *task, int pid)
         .redirects = parent->redirects, .node_shm = parent->node_shm, .stat_cache = parent->stat_cache,
         .affinity = task->affinity,
         .stack_size = parent->stack_size, .home_cpu = task_next_cpu(parent, task->affinity),
-        .lender = task, .region_count = parent->region_count,
+        .vfork_parent = task, .region_count = parent->region_count,
     };
     *child->record = (struct rank_record){.pid = pid, .status = RUNNING, .rank = child};
     memcpy(child->actions, parent->actions, sizeof child->actions);
@@ -65,16 +65,16 @@ long spawn_vfork(struct task *task, uint64_t stack)
     first->regs.rsp = stack;
     first->fs = task->cpu.fs;
     xstate_copy(first->xstate, task->cpu.xstate);
-    task->lending = task->rank->has_spawned = true;
+    task->in_vfork = task->rank->has_spawned = true;
     if (!rank_start(child, port, task->blocked))
         die("port %u is in use", port);
-    while (task->lending)
+    while (task->in_vfork)
         task_sleep(task, NEVER);
     return pid;
 }
 
 /* A child's calls before its execve. Open MPI's pspawn closes the rank's pipes, and then gives dup2
- * its arguments backwards. Taken at its word, it would leave ranks with the daemon's streams. */
+ * its arguments backwards. Served literally, that would leave ranks with the daemon's streams. */
 long spawn_serve(struct task *task, uint64_t number, const uint64_t *arg)
 {
     if (number == SYS_close)
@@ -86,14 +86,14 @@ long spawn_serve(struct task *task, uint64_t number, const uint64_t *arg)
 
 void spawn_give_back(struct rank *child)
 {
-    struct task *lender = child->lender;
-    if (!lender)
+    struct task *vfork_parent = child->vfork_parent;
+    if (!vfork_parent)
         return;
-    child->lender = NULL;
-    pthread_mutex_lock(&lender->rank->lock);
-    lender->lending = false;
-    task_wake(lender);
-    pthread_mutex_unlock(&lender->rank->lock);
+    child->vfork_parent = NULL;
+    pthread_mutex_lock(&vfork_parent->rank->lock);
+    vfork_parent->in_vfork = false;
+    task_wake(vfork_parent);
+    pthread_mutex_unlock(&vfork_parent->rank->lock);
 }
 
 static long copy_list(struct task *task, uint64_t address, char ***list)
@@ -116,7 +116,7 @@ long syscall_execve(struct task *task, const uint64_t *arg)
 {
     struct rank *rank = task->rank;
     char path[PATH_MAX], **argv = NULL, **envp = NULL;
-    if (!rank->lender)
+    if (!rank->vfork_parent)
         return rank_refuse(rank, "execve");
     long error = copy_string(task, path, arg[0], sizeof path)
                  ?: HOST(task, SYS_access, TEXT(path), VALUE(X_OK))
