@@ -99,5 +99,5 @@ linux-kernel-with-fuse: linux-kernel
 	$(BIN)/python -c 'from osvhpc.packages.kernels.linux_kernels import *; exit(not choose(None).has(BY_FUSE))' || \
 	$(FETCH) $(BIN)/osvhpc linux pull
 
-$(IMAGE): composer/debian/cloud_image.py | $(VENV)/installed
+$(IMAGE): composer/debian/cloud_disk.py | $(VENV)/installed
 	$(FETCH) $(BIN)/osvhpc linux build-image $@ --include openmpi-bin

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from osvhpc.composer.check import reachability, rules
 from osvhpc.composer.elf.closure import Closure, Member, resolve
@@ -16,8 +17,7 @@ _ALWAYS = {
 }
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(msgspec.Struct, frozen=True):
     kind: str
     file: str
     message: str
@@ -27,8 +27,7 @@ class Finding:
         return f"{os.path.basename(self.file)} {self.message}"
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(msgspec.Struct, frozen=True):
     program: str
     problems: tuple[Finding, ...]
     notes: tuple[Finding, ...] = ()
@@ -60,7 +59,7 @@ def _form(closure: Closure) -> Iterator[Finding]:
     for name, parent in closure.missing:
         yield Finding("missing-library", parent.path, f"needs {name}, which was not found")
     for member in closure.members:
-        if _drives(closure.program, member):
+        if _is_used_interpreter(closure.program, member):
             yield Finding(
                 "interpreter", member.path, "is an interpreter, whose needs cannot be told"
             )
@@ -68,9 +67,9 @@ def _form(closure: Closure) -> Iterator[Finding]:
             yield Finding("sanitizer", member.path, "needs an address space of its own")
 
 
-def _drives(program: Member, member: Member) -> bool:
-    """Whether MEMBER is an interpreter that the program is, or calls itself. One that only a
-    library calls waits for input that asks for it, like that library's own call of system."""
+def _is_used_interpreter(program: Member, member: Member) -> bool:
+    """Whether MEMBER is an interpreter, and is the program or is called by it directly. One that
+    only a library calls does not count: like that library's call of system, it is rarely used."""
     return bool(rules.INTERPRETERS.match(member.name)) and (
         member is program or bool(reachability.exports(member.real_path, program.facts.imports))
     )

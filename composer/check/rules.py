@@ -27,8 +27,8 @@ UNSERVED_CALLS = _MPI_SPAWNS | {
 }
 """Why each of these functions keeps a program off OSv."""
 
-# These hold such calls for uses that a rank does not have: starting daemons, printing a stack
-# trace, compiling code at run time. So does most of what a distribution installs.
+# These libraries make unserved calls only for things that a rank does not do: starting daemons,
+# printing a stack trace, compiling code at run time. So does most of what a distribution installs.
 WELL_KNOWN = re.compile(
     r"^(ld-linux|lib(c|m|dl|rt|util|pthread|stdc\+\+|gcc_s|gfortran|gomp|quadmath)\.so"
     r"|lib(mpi|mpich|mpi(ch)?(cxx|fort)|open-(pal|rte)|pmix|prrte|hwloc|uc[mpst]|fabric)\.so"
@@ -37,7 +37,7 @@ WELL_KNOWN = re.compile(
 )
 SYSTEM_FOLDERS = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
 
-# What these run is data, so no reading of their code can tell what it needs.
+# What an interpreter calls depends on its script, so reading its code tells nothing.
 INTERPRETERS = re.compile(
     r"^lib(python|perl|ruby|tcl|R|julia|jli|jvm)([-.0-9]|$)"
     r"|^(python|pypy|perl|ruby|tclsh|lua|bash|dash|zsh|ksh|tcsh)[.0-9]*$"

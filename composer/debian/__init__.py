@@ -1,1 +1,1 @@
-"""Builds the small Debian cloud image."""
+"""Builds the small Debian cloud disk."""

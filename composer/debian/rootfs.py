@@ -1,4 +1,4 @@
-"""What the small Debian image holds, and how it is set up to boot quickly."""
+"""What the small Debian cloud disk holds, and how it is set up to boot quickly."""
 
 from __future__ import annotations
 

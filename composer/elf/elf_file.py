@@ -8,8 +8,9 @@ import json
 import os
 import struct
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
 
 from osvhpc.core import cache, places
 from osvhpc.core.errors import NotExecutableError, OsvhpcError
@@ -31,8 +32,7 @@ class BadElfError(NotExecutableError):
     """The file is not ELF, or is damaged."""
 
 
-@dataclass(frozen=True)
-class ElfFacts:
+class ElfFacts(msgspec.Struct, frozen=True):
     native: bool
     """64-bit x86. Nothing else is read from a file that is not."""
     position_independent: bool = False
@@ -212,7 +212,7 @@ def _facts(path: str, identity: Identity, _cache: str) -> ElfFacts:
     identity.settle()
     result = _read(path)
     with contextlib.suppress(OSError):  # a full or read-only cache only costs time
-        write_text(entry, json.dumps([identity, asdict(result)]))
+        write_text(entry, json.dumps([identity, msgspec.structs.asdict(result)]))
         if entry.name.startswith("00"):  # now and then: a job writes hundreds
             cache.prune(entry.parent, _FACTS_KEPT)
     return result

@@ -1,4 +1,4 @@
-"""From an image's boot line to the steps that its runtime takes; see the runtime's boot.c."""
+"""From an image's boot line to the steps that the runtime's init/boot_script.c takes."""
 
 from __future__ import annotations
 

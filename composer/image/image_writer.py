@@ -39,7 +39,9 @@ _USUAL_FILES = {
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Options:
+    """What the user gave to `osvhpc compose`."""
+
     run: str | None = None
     boot: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
@@ -71,10 +73,12 @@ def _file_part(name: str, version: str, path: Path, sha256: str = "") -> Part:
     return Part(name, version, sha256, path.stat().st_size, 1)
 
 
-def _boot_line(found: Contents, wishes: Wishes) -> str:
-    for name in wishes.boot:
+def _boot_line(found: Contents, options: Options) -> str:
+    for name in options.boot:
         config_sets.commands(found.resolution, name)  # refuses an unknown set
-    return wishes.run if wishes.run is not None else contents.boot_line(wishes.boot) or found.boot
+    return (
+        options.run if options.run is not None else contents.boot_line(options.boot) or found.boot
+    )
 
 
 def _libnfs(found: Contents) -> str:
@@ -147,7 +151,7 @@ def _command_line(listed: Sequence[Command]) -> str:
 
 def _record(
     found: Contents,
-    wishes: Wishes,
+    options: Options,
     entries: Mapping[str, rofs.Entry],
     kernel: Kernel,
     runtime: Path,
@@ -163,15 +167,15 @@ def _record(
         runtime=_file_part("osvhpc", __version__, runtime),
         packages=tuple(_parts(found, entries)),
         features=tuple(sorted(found.resolution.features)),
-        boot=_boot_line(found, wishes),
-        env=dict(wishes.env),
+        boot=_boot_line(found, options),
+        env=dict(options.env),
         environment=environment,
-        defaults={"PATH": ":".join(path), "HOME": "/", **wishes.defaults},
+        defaults={"PATH": ":".join(path), "HOME": "/", **options.defaults},
         provides=found.provides,
     )
 
 
-def plan(found: Contents, wishes: Wishes, kernel: Kernel, runtime: Path, notify: Notify) -> Plan:
+def plan(found: Contents, options: Options, kernel: Kernel, runtime: Path, notify: Notify) -> Plan:
     loader = kernel.folder / osv_kernels.DISK_HEAD
     if not loader.is_file():
         raise OsvhpcError(
@@ -186,7 +190,7 @@ def plan(found: Contents, wishes: Wishes, kernel: Kernel, runtime: Path, notify:
     for path, source in sorted(kernel.bootstrap_files().items()):
         found.add(path, source, BOOTSTRAP)
     entries = contents.entries(found.tree)
-    made = _record(found, wishes, entries, kernel, runtime)
+    made = _record(found, options, entries, kernel, runtime)
     run_files = config_sets.run_files(found.resolution)
 
     def read(path: str) -> bytes | None:
@@ -195,7 +199,7 @@ def plan(found: Contents, wishes: Wishes, kernel: Kernel, runtime: Path, notify:
 
     listed = boot_script.init_commands(found.tree, made.env, read)
     listed += boot_script.commands(made.boot, made.env, read)
-    _check(found, _programs(found, made, listed), kernel, wishes.allow_missing, notify)
+    _check(found, _programs(found, made, listed), kernel, options.allow_missing, notify)
     serves = [("rest", "")] if "rest" in made.features else []
     script = (*boot_script.opening(made), *serves, *boot_script.steps(made, listed))
     own: dict[str, rofs.Entry] = {

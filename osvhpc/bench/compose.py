@@ -87,7 +87,7 @@ def measure(runs: int, kernel: str | None, notify: Notify) -> Result:
         sizes, peaks = [], []
 
         def compose(subject: Path) -> None:
-            plan = composing.plan(str(subject), image, image_writer.Wishes(), kernel, silent)
+            plan = composing.plan(str(subject), image, image_writer.Options(), kernel, silent)
             image_writer.write(plan, image, "raw")
             sizes.append(image.stat().st_size)
 

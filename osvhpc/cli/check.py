@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import os
 import sys
-from dataclasses import asdict
 
 import click
+from msgspec.structs import asdict
 
 from osvhpc.composer.check.compatibility import Report, check
 from osvhpc.core.programs import find_program

@@ -53,9 +53,11 @@ def command(
     allow_missing: bool,
 ) -> None:
     """Make a bootable OSv image of a package's folder, or of a program of this host."""
-    wishes = image_writer.Wishes(run, set_names(boot), variables(env), allow_missing=allow_missing)
+    options = image_writer.Options(
+        run, set_names(boot), variables(env), allow_missing=allow_missing
+    )
     kernel = kernel or settings.load(None, []).kernel
-    plan = composing.plan(subject, Path(output), wishes, kernel, notify)
+    plan = composing.plan(subject, Path(output), options, kernel, notify)
     form = form or ("qcow2" if output.lower().endswith(_QCOW2_ENDINGS) else "raw")
     try:
         image_writer.write(plan, Path(output), form)

@@ -18,14 +18,14 @@ from osvhpc.telemetry import presence, text
 _MOVE_SECONDS = 30
 
 
-def _choose(book: Ledger, word: str | None) -> GuestLocation:
-    job = book.folder.name
-    if all(agent.sign is presence.Sign.DEAD for agent in presence.survey([book])[0]):
+def _choose(job_ledger: Ledger, word: str | None) -> GuestLocation:
+    job = job_ledger.folder.name
+    if all(agent.sign is presence.Sign.DEAD for agent in presence.survey([job_ledger])[0]):
         raise OsvhpcError(
             f"job {job} is not running, and a console ends with its guest",
             f"those of guests that failed are kept in {places.logs()}",
         )
-    if not (guests := book.guests()):
+    if not (guests := job_ledger.guests()):
         raise OsvhpcError(f"job {job} has no guest yet", "try again in a moment")
     for guest in guests:
         if word in (None, guest.name):
@@ -36,11 +36,11 @@ def _choose(book: Ledger, word: str | None) -> GuestLocation:
 
 async def _show(guest: GuestLocation, follow: bool) -> bool:
     """Says whether the guest has moved to another node."""
-    with await messages.call(guest.agent, ReadConsole(guest.name, follow)) as line:
-        line.break_on_silence()
+    with await messages.call(guest.agent, ReadConsole(guest.name, follow)) as connection:
+        connection.break_on_silence()
         try:
             while True:
-                match await messages.receive(line, ConsoleOutput, ConsoleEnd):
+                match await messages.receive(connection, ConsoleOutput, ConsoleEnd):
                     case ConsoleOutput(output):
                         click.echo(text.console(output), nl=False)
                     case ConsoleEnd(moved):
@@ -51,10 +51,10 @@ async def _show(guest: GuestLocation, follow: bool) -> bool:
             raise
 
 
-async def _follow(book: Ledger, guest: GuestLocation, follow: bool) -> None:
+async def _follow(job_ledger: Ledger, guest: GuestLocation, follow: bool) -> None:
     while await _show(guest, follow):
         for _ in range(_MOVE_SECONDS):
-            if (now := book.locate(guest.number)) and now.node != guest.node:
+            if (now := job_ledger.locate(guest.number)) and now.node != guest.node:
                 guest = now
                 break
             await asyncio.sleep(1)
@@ -66,6 +66,6 @@ async def _follow(book: Ledger, guest: GuestLocation, follow: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 def command(job: str, guest: str | None, follow: bool) -> None:
     """Print the console of a guest of JOB, by default the first."""
-    book = ledger.find(job)
+    job_ledger = ledger.find(job)
     with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(_follow(book, _choose(book, guest), follow))
+        asyncio.run(_follow(job_ledger, _choose(job_ledger, guest), follow))

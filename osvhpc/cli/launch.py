@@ -1,4 +1,4 @@
-"""`osvhpc mpirun` and `osvhpc exec`: our options come first, and the rest is not ours to read."""
+"""`osvhpc mpirun` and `osvhpc exec`: our options come first, and the rest is passed on unread."""
 
 from __future__ import annotations
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import click
 
-from osvhpc.composer.debian import cloud_image
+from osvhpc.composer.debian import cloud_disk
 from osvhpc.core.config import settings
 from osvhpc.packages.kernels import linux_import, linux_kernels, linux_pull
 
 
 @click.group("linux")
 def command() -> None:
-    """Get kernels and build images for Linux guests."""
+    """Get kernels and build cloud disks for Linux guests."""
 
 
 @command.command()
@@ -62,5 +62,5 @@ def build_image(
 ) -> None:
     """Build a small Debian image with cloud-init. OUTPUT is qcow2 if its name ends so, else raw."""
     extra = [name for names in include for name in names.split(",") if name]
-    cloud_image.build(output, extra, suite, mirror, lambda step: click.echo(step, err=True))
+    cloud_disk.build(output, extra, suite, mirror, lambda step: click.echo(step, err=True))
     click.echo(f"wrote {output}")

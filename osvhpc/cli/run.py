@@ -15,7 +15,7 @@ from osvhpc.core.config import limits, settings
 from osvhpc.core.config.options import Settings
 from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import UsageError
-from osvhpc.guests import disk_images, layout
+from osvhpc.guests import boot_disks, layout
 from osvhpc.guests.osv import image_run
 from osvhpc.guests.plan import GuestRequest, Place
 from osvhpc.job.state.run_folders import RunFolder
@@ -76,12 +76,12 @@ def command(
         )
     pool = chosen.cloud.image_pool
     path = (
-        disk_images.find(image, pool)
+        boot_disks.find(image, pool)
         if pool and "/" not in image and not os.path.exists(image)
         else Path(image)
     )
-    order = image_run.Order(words, set_names(boot), variables(env))
+    invocation = image_run.Invocation(words, set_names(boot), variables(env))
     logging.disable()
     with contextlib.closing(RunFolder()) as run_folder:
-        status = image_run.run(_request(chosen, run_folder.folder), path, order)
+        status = image_run.run(_request(chosen, run_folder.folder), path, invocation)
     sys.exit(status)

@@ -12,8 +12,8 @@ _MODULES = (
     *("bench", "check", "compose", "doctor", "hook", "inspect"),
     *("job", "kernel", "linux", "package", "run", "shims"),
 )
-_WATCHING = ("ps", "console", "gc", "metrics", "report")
-_STEERING = ("suspend", "resume", "checkpoint", "migrate")
+_MONITORING = ("ps", "console", "gc", "metrics", "report")
+_SNAPSHOT = ("suspend", "resume", "checkpoint", "migrate")
 _LAUNCH_HELP = {
     "mpirun": (
         "[OPTIONS] MPIRUN_ARGS...",
@@ -38,14 +38,14 @@ def _launch_help(name: str) -> click.Command:
 
 class _Verbs(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_LAUNCH_HELP, *_MODULES, *_WATCHING, *_STEERING]
+        return [*_LAUNCH_HELP, *_MODULES, *_MONITORING, *_SNAPSHOT]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _LAUNCH_HELP:
             return _launch_help(cmd_name)
-        if cmd_name not in (*_MODULES, *_WATCHING, *_STEERING):
+        if cmd_name not in (*_MODULES, *_MONITORING, *_SNAPSHOT):
             return None
-        module, name = ("steer", cmd_name) if cmd_name in _STEERING else (cmd_name, "command")
+        module, name = ("snapshot", cmd_name) if cmd_name in _SNAPSHOT else (cmd_name, "command")
         command: click.Command = getattr(importlib.import_module(f"osvhpc.cli.{module}"), name)
         return command
 

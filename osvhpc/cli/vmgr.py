@@ -19,7 +19,7 @@ from osvhpc.core import places
 from osvhpc.core.config import limits, settings
 from osvhpc.core.config.options import SECTIONS, NfsMount
 from osvhpc.core.errors import UsageError
-from osvhpc.guests import disk_images
+from osvhpc.guests import boot_disks
 from osvhpc.job.state import saves
 
 
@@ -114,7 +114,7 @@ def show_image(name: str) -> None:
     image = pool.find(_pool(), name)
     status = image.stat()
     click.echo(
-        f"path: {image}\nformat: {disk_images.format_of(image)}\nsize: {_size(status.st_size)}"
+        f"path: {image}\nformat: {boot_disks.format_of(image)}\nsize: {_size(status.st_size)}"
     )
     click.echo(f"added: {_date(status.st_mtime)}\ndescription: {pool.description(image)}")
 
@@ -139,8 +139,8 @@ def _writable_pool() -> Path:
 
 def _store(source: Path) -> Path:
     folder = _writable_pool()
-    disk_images.require_bootable(source.absolute())
-    return pool.store(folder, source, disk_images.format_of(source))
+    boot_disks.require_bootable(source.absolute())
+    return pool.store(folder, source, boot_disks.format_of(source))
 
 
 @vmgr.command()

@@ -66,9 +66,9 @@ def _checked(request: Request, flags: list[str]) -> Settings:
     chosen = submission.load(flags)
     submission.check(request, chosen)
     if (name := chosen.vm.img or chosen.vm.distro) and name != "osv":
-        from osvhpc.guests import disk_images
+        from osvhpc.guests import boot_disks
 
-        disk_images.find(name, chosen.cloud.image_pool)
+        boot_disks.find(name, chosen.cloud.image_pool)
     _notify(*chosen.notices, *submission.cores_notice(request, chosen))
     return chosen
 

@@ -1,4 +1,4 @@
-"""Where osvhpc keeps things. Paths are strings, since the proxy cannot afford pathlib."""
+"""Where osvhpc keeps things. Paths are strings: pathlib would slow each rank proxy's start."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _folder(variable: str, default: str, name: str) -> str:
 
 
 def store() -> str:
-    """What the user would miss: kernels."""
+    """What cannot be made again: kernels, packages and saves."""
     return _folder("XDG_DATA_HOME", "~/.local/share", "store")
 
 

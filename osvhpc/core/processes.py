@@ -26,7 +26,7 @@ def die_with_parent() -> Callable[[], None]:
 
 
 def adopt_orphans() -> None:
-    """From now on a descendant stays one, even if its parent ends."""
+    """Makes this process a subreaper: its orphaned descendants become its children."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 

@@ -1,4 +1,4 @@
-"""What a rank's proxy tells the agent about the process that it stands for."""
+"""What a rank proxy tells the agent about the process that is to run in the guest."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ class RankRequest(NamedTuple):
     pid: int
     local_rank: int
     launched: bool
-    """By mpirun or srun, and not from a shell."""
+    """It was started by mpirun or srun, and not from a shell."""
     program: str
     """Its real path on the host. Empty if there is none, and then NOT_FOUND says why."""
     not_found: tuple[str, str, int] | None

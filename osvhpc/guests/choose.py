@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from osvhpc.composer.check.compatibility import Report, check
 from osvhpc.core.config.options import Settings

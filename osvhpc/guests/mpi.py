@@ -31,25 +31,25 @@ _NOT_FOR_RANKS = {
     "OMPI_MCA_errmgr": "^default_hnp,default_orted,default_tool",
     "OMPI_MCA_reachable": "^netlink",
 }
-# Nor, in Open MPI 4, these, unless the user asks for one of their kind.
+# In Open MPI 4 no rank chooses these either, unless the user sets one of their parameters.
 _UNLESS_ASKED = {
     "OMPI_MCA_coll": "^adapt,han,monitoring,sm,sync",
     "OMPI_MCA_osc": "^monitoring,ucx",
     "OMPI_MCA_schizo": "^flux,jsm",
     "OMPI_MCA_pmix": "^flux",
 }
-# OSv gives out shared memory 2 MiB at a time, and the usual 4 MiB get a header.
+# OSv gives out shared memory 2 MiB at a time. The usual 4 MiB plus its header would take 6 MiB.
 _WHOLE_CHUNKS = {"OMPI_MCA_btl_vader_segment_size": str((4 << 20) - 4096)}
 _ASKING = ("OMPI_MCA_coll_", "OMPI_MCA_pml_monitoring")
 # PMIx's other stores are memory shared with the launcher, which is outside the guest.
 _REQUIRED = {"PMIX_MCA_gds": "hash"}
 JOB_NETWORK = f"{addresses.SUBNET}/{addresses.PREFIX}"
-# Ranks that their launcher takes for one node's, and that share no memory.
-_APART = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_osc": "pt2pt", "OMPI_MCA_coll": "^sm,han"}
-_APART_IN_5 = _APART | {"OMPI_MCA_osc": "rdma"}  # which has no pt2pt
-_NO_PEEKING = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none", "OMPI_MCA_smsc": "^cma"}
+# Open MPI thinks these guests share one node, so it would try shared memory between them.
+_TCP_ONLY = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_osc": "pt2pt", "OMPI_MCA_coll": "^sm,han"}
+_TCP_ONLY_IN_5 = _TCP_ONLY | {"OMPI_MCA_osc": "rdma"}  # which has no pt2pt
+_NO_SINGLE_COPY = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none", "OMPI_MCA_smsc": "^cma"}
 # MPICH would read other ranks' memory, and ask for one address in all ranks for each window.
-_MPICH_ACROSS = {
+_MPICH_BETWEEN_GUESTS = {
     "MPIR_CVAR_CH4_CMA_ENABLE": "0",
     "MPIR_CVAR_CH4_XPMEM_ENABLE": "0",
     "MPIR_CVAR_SHM_SYMHEAP_RETRY": "0",
@@ -99,11 +99,11 @@ def _for_mpich(request: GuestRequest, *, shares_memory: bool) -> dict[str, str]:
             "MPICH needs shared memory between a node's ranks, and their guests share none",
             "use one guest to a node, or OSv guests with unclot=true",
         )
-    across = _MPICH_ACROSS if request.split else {}
+    between_guests = _MPICH_BETWEEN_GUESTS if request.split else {}
     if not request.place.number:
-        return across
+        return between_guests
     interface = f"eth{int(bool(request.machine.network))}"
-    return across | {
+    return between_guests | {
         "UCX_TLS": "self,tcp",
         "UCX_NET_DEVICES": interface,
         "FI_PROVIDER": "tcp",
@@ -131,8 +131,8 @@ def environment(
     if segments:
         required |= dict.fromkeys(_SEGMENT_FOLDERS, segments)
     if request.split:
-        apart = _APART_IN_5 if "PRTE_LAUNCHED" in env else _APART
-        required |= _NO_PEEKING if shares_memory else apart
+        tcp_only = _TCP_ONLY_IN_5 if "PRTE_LAUNCHED" in env else _TCP_ONLY
+        required |= _NO_SINGLE_COPY if shares_memory else tcp_only
         required |= _LOCKED_POINTER
     if place.number:
         result.pop("OMPI_MCA_btl_tcp_if_exclude", None)

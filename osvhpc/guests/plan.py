@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError
@@ -22,8 +23,7 @@ if TYPE_CHECKING:
 Field = tuple[str, str | int]
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(msgspec.Struct, frozen=True):
     """A guest's place in its job."""
 
     name: str
@@ -39,23 +39,22 @@ class Place:
     common: Path | None = None
     """A folder that all the job's nodes see."""
     disks: Path | None = None
-    """Where its disks are, if they need names."""
+    """The folder for its disks, if those must be files so that it can be saved or moved."""
 
 
-@dataclass(frozen=True)
-class GuestRequest:
+class GuestRequest(msgspec.Struct, frozen=True):
     ranks: tuple[RankRequest, ...]
     settings: Settings
     layout: Layout
     machine: MachineSpec
-    """What all kinds have in common."""
+    """The hardware that a guest of any kind gets. Each kind's planner adds to it."""
     place: Place
     folder: Path
     """Private to the guest, and removed with its job."""
     notify: Callable[[str], None]
     """Shows a line on the job's stderr."""
     split: bool = False
-    """The launcher takes ranks in other guests for neighbours of these."""
+    """The launcher thinks that these ranks share one node with ranks that are in other guests."""
     idle: bool = False
     """No rank has come yet. RANKS describes the job's script."""
 
@@ -70,6 +69,9 @@ async def set_date(client: RestClient) -> None:
 
 class GuestLifecycle:
     """What a kind of guest does around its ranks. By default, nothing."""
+
+    has_file_proxy = False
+    """A process on this node holds the guest's open files and locks, so the guest cannot move."""
 
     async def hopeless(self, console: Path) -> str:
         """Returns, with the reason, if the console shows that the runtime will never answer."""
@@ -90,7 +92,7 @@ class GuestLifecycle:
         """Runs before the guest's state is taken out of its QEMU."""
 
     async def hold(self, client: RestClient) -> bool:
-        """Brings ranks to a point where new proxies could take over, if it can, until resumed."""
+        """Brings ranks to a point where new rank proxies could take over. Says if it did."""
         return False
 
     async def resumed(self, client: RestClient) -> None:
@@ -104,20 +106,19 @@ class GuestLifecycle:
         """Runs, for a few seconds at most, when the job is cut short."""
 
 
-@dataclass(frozen=True)
-class GuestPlan:
+class GuestPlan(msgspec.Struct, frozen=True):
     title: str
     """For messages: "OSv v0.57.0"."""
     machine: MachineSpec
     ranks: tuple[tuple[Field, ...], ...]
     """For each rank, the body of its POST /ranks."""
-    lifecycle: GuestLifecycle = field(default_factory=GuestLifecycle)
+    lifecycle: GuestLifecycle = msgspec.field(default_factory=GuestLifecycle)
     timeout: str = "boot_timeout"
     """The setting that limits its boot."""
     serves_all: bool = False
-    """Any program of the host's can run in it."""
+    """It is a general guest: any program of the host's can run in it."""
     boots_alike: bool = False
-    """Until its first request, nothing in it depends on the job or the date."""
+    """A fresh boot can be saved and reused, since nothing in it depends on the job or date."""
     boots_harmlessly: bool = False
     """Its boot runs nobody's scripts, so it can be done again if the emulator crashes."""
     relies_on: tuple[Path, ...] = ()
@@ -133,8 +134,8 @@ def process_fields(rank: RankRequest, argv: list[str], env: Mapping[str, str]) -
     yield from (("env", f"{name}={value}") for name, value in env.items())
 
 
-def rank_fields(rank: RankRequest, seat: Binding) -> Iterator[Field]:
-    """With the process's, the fields that every guest's runtime takes for a rank."""
-    yield from (("pid", rank.pid), ("cpus", sum(1 << vcpu for vcpu in seat.vcpus)))
+def rank_fields(rank: RankRequest, binding: Binding) -> Iterator[Field]:
+    """The fields of POST /ranks that every runtime takes, besides `process_fields`."""
+    yield from (("pid", rank.pid), ("cpus", sum(1 << vcpu for vcpu in binding.vcpus)))
     yield from zip(("rank", "name"), rank.labels, strict=True)
     yield from (("fd", " ".join(map(str, descriptor))) for descriptor in rank.descriptors)

@@ -34,7 +34,7 @@ class RunningGuest:
         self.request, self.plan, self._wiring = request, plan, wiring
         self.limit: float = getattr(request.settings, plan.timeout)
         self.machine = Machine(process)
-        """The latest, which has ended while the guest is suspended."""
+        """The guest's latest QEMU. While the guest is suspended, that one has ended."""
         self.has_machine = True
         self.ports = Ports(process.ends)
         self.client = RestClient(process.rest_connection, process.secret)
@@ -60,7 +60,7 @@ class RunningGuest:
         return task
 
     def watch(self) -> None:
-        """From now on, an end of this QEMU is the guest's."""
+        """From now on, the guest counts as lost if this QEMU ends or halts."""
         self._watch(self.machine.ended())
         self._watch(self.machine.stopped_by_error())
         self._watch(halting.noticed(self.machine, self.awake.is_set))
@@ -76,7 +76,7 @@ class RunningGuest:
             await asyncio.wait(watched, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
             if task.done() and isinstance(task.exception(), ReplanError | None):
                 return task.result()
-            if task.done():  # a lost connection is mostly news of QEMU's end, which says more
+            if task.done():  # the request probably failed because QEMU ended; report that
                 await asyncio.wait([self.lost], timeout=1)
             if self.lost.done():
                 raise self.failure(stage, self.lost.result())
@@ -116,7 +116,7 @@ class RunningGuest:
         )
 
     async def open_connection(self) -> tuple[int, socket.socket]:
-        """A port for a rank, and the line that its proxy must have before the rank starts."""
+        """A port for a rank, and the connection that its rank proxy needs before it starts."""
         await self.during("start", self.awake.wait())
         return await self.during("start", self.ports.open(self.machine))
 
@@ -126,7 +126,7 @@ class RunningGuest:
         await self.during("start", self.client.start_rank(fields), self.limit)
 
     async def end_machine(self) -> None:
-        """Ends QEMU. The guest's lines stay, for a QEMU that takes its state."""
+        """Ends QEMU. The guest's connections stay, for a QEMU that takes its state."""
         self.awake.clear()
         await _stop(self._tasks)
         self._tasks.clear()

@@ -36,8 +36,8 @@ def files_of(kind: str) -> list[Path]:
 
 
 def include_flags(folder: Path) -> list[str]:
-    """Writes the generated headers in FOLDER. A guest's files name its other headers by their
-    paths below its own folder, and those differ between guests."""
+    """Writes the generated headers in FOLDER, and gives the -iquote flags. Both runtimes' folders
+    can be on the path at once, since no header has the same relative path in both."""
     from osvhpc.runtime.abi import header
 
     for name, text in header.headers().items():

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests.linux.linux_guest import LinuxLifecycle
 from osvhpc.guests.running import RunningGuest
 from osvhpc.vm import spec, state
 from osvhpc.vm.machine import Machine
@@ -18,14 +16,14 @@ from osvhpc.vm.process import Process
 from osvhpc.vm.state import StateError
 
 Description = dict[str, Any]
-"""All but the state that another QEMU needs to go on with a guest."""
+"""What another QEMU needs to resume a guest, apart from the guest's state itself."""
 
 
 async def require_portable(guest: RunningGuest, name: str, *, stays: bool = False) -> None:
     """Raises what would keep the guest from being saved or moved. Asking disturbs nothing.
-    STAYS says that it will go on under this very agent."""
+    STAYS says that the guest will resume under this same agent."""
     machine, lifecycle = guest.machine, guest.plan.lifecycle
-    if isinstance(lifecycle, LinuxLifecycle) and lifecycle.has_file_proxy and not stays:
+    if lifecycle.has_file_proxy and not stays:
         raise StateError(
             f"{name} cannot be moved: its open files and locks are held on this node",
             "use OSv, or an image with share_by=none",
@@ -71,30 +69,30 @@ def waiting_process(
     described: Description, folder: Path, ends: dict[int, socket.socket], **changes: Any
 ) -> Process:
     """A QEMU with the described guest's hardware, but for the CHANGES that this node needs."""
-    machine = replace(spec.from_json(described["machine"]), **changes)
+    machine = spec.from_json(described["machine"])._replace(**changes)
     return Process(machine, folder, described["secret"], ends)
 
 
 @contextlib.contextmanager
-def _with_last_words(machine: Machine) -> Iterator[None]:
+def _with_exit_reason(machine: Machine) -> Iterator[None]:
     """A QEMU that cannot take a state says why in its log, and ends."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, StateError) and (words := machine.process.last_words()):
+        if not isinstance(error, StateError) and (words := machine.process.exit_reason()):
             raise StateError(f"QEMU cannot take the guest's state: {words}") from None
         raise
 
 
 async def make_ready(guest: RunningGuest, described: Description) -> None:
-    with _with_last_words(guest.machine):
+    with _with_exit_reason(guest.machine):
         await guest.machine.attach()
         await state.require_alike(guest.machine, described["identity"])
 
 
 async def take_state(guest: RunningGuest, fd: int) -> None:
     """Leaves the guest stopped."""
-    with _with_last_words(guest.machine):
+    with _with_exit_reason(guest.machine):
         await state.start_taking(guest.machine, fd)
         await state.reach(guest.machine, "completed")
 

@@ -15,7 +15,7 @@ from osvhpc.core.files import locked, write_text
 from osvhpc.core.processes import die_with_parent
 from osvhpc.vm.qemu import bare_arguments
 
-_TURNS = 2_000_000  # about 1 ms on real hardware and 10 ms emulated
+_ITERATIONS = 2_000_000  # about 1 ms on real hardware and 10 ms emulated
 _LOOP_SECONDS = 0.25
 _START_SECONDS = 20.0
 
@@ -24,7 +24,7 @@ def probe_rom() -> bytes:
     """Firmware that writes a byte to the debug port, counts down, and writes another."""
     code = (
         b"\xe6\xe9"  # out 0xe9, al
-        + (b"\x66\xb9" + struct.pack("<I", _TURNS))  # mov ecx, TURNS
+        + (b"\x66\xb9" + struct.pack("<I", _ITERATIONS))  # mov ecx, ITERATIONS
         + b"\x66\x49\x75\xfc"  # again: dec ecx; jnz again
         + b"\xe6\xe9\xf4"  # out 0xe9, al; hlt
     )

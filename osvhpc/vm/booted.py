@@ -31,7 +31,7 @@ def place(spec: MachineSpec) -> Path | None:
 
 async def keep(spec: MachineSpec, folder: Path, path: Path) -> None:
     """Boots a guest until its runtime listens, and saves it at PATH."""
-    import asyncio  # a guest is loaded before these are
+    import asyncio  # late, so that a pre-boot does not wait for these imports
 
     from osvhpc.vm import state
     from osvhpc.vm.machine import Machine

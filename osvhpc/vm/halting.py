@@ -10,7 +10,7 @@ from osvhpc.vm import qemu
 from osvhpc.vm.machine import Machine
 
 _BOOT_SECONDS, _RUN_SECONDS = 0.2, 1.0
-_LOOKS = 5  # Linux also halts like this for a moment, while it waits for a spin lock
+_POLLS = 5  # Linux also halts like this for a moment, while it waits for a spin lock
 _INTERRUPTS_ON = 0x200
 _STATE = re.compile(r"[ER]FL=([0-9a-f]+) .* HLT=1")
 
@@ -27,10 +27,10 @@ async def _is_halted(machine: Machine) -> bool:
 async def noticed(machine: Machine, has_booted: Callable[[], bool]) -> str:
     """Returns once the guest has halted. Looking interrupts a vCPU, so a guest that has booted is
     only looked at after it has written to its console."""
-    console, size, looks = machine.folder / qemu.CONSOLE_LOG, 0, 0
-    while looks < _LOOKS:
-        await asyncio.sleep(_RUN_SECONDS if has_booted() and not looks else _BOOT_SECONDS)
+    console, size, polls = machine.folder / qemu.CONSOLE_LOG, 0, 0
+    while polls < _POLLS:
+        await asyncio.sleep(_RUN_SECONDS if has_booted() and not polls else _BOOT_SECONDS)
         before, size = size, console.stat().st_size
-        if looks or size != before or not has_booted():
-            looks = looks + 1 if await _is_halted(machine) else 0
+        if polls or size != before or not has_booted():
+            polls = polls + 1 if await _is_halted(machine) else 0
     return "its kernel halted"

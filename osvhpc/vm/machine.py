@@ -1,4 +1,4 @@
-"""Steers a running QEMU through QMP."""
+"""Controls a running QEMU through QMP."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import contextlib
 import os
 import socket
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from osvhpc.core import scheduler_slice
@@ -44,9 +43,10 @@ class Machine:
         if self.process.booted:
             while (await self.execute("query-status"))["status"] == "inmigrate":
                 await asyncio.sleep(_POLL_SECONDS)
-            if window := self.process.window:  # loading its zeros took memory for them all
-                window.truncate(0)
-                window.truncate(self.spec.window)
+            # Loading the state wrote zeros to the whole bounce buffer. This frees those pages.
+            if bounce_buffer := self.process.bounce_buffer:
+                bounce_buffer.truncate(0)
+                bounce_buffer.truncate(self.spec.bounce_buffer)
             await self.execute("cont")
 
     async def execute(self, command: str, arguments: dict[str, Any] | None = None) -> Any:
@@ -59,7 +59,7 @@ class Machine:
             raise MonitorError(f"QEMU did not do {command}: {error}") from None
 
     async def execute_with(self, fd: int, command: str, arguments: dict[str, Any]) -> None:
-        """ARGUMENTS know the descriptor by the name "passed"."""
+        """Passes FD to QEMU and runs COMMAND, whose ARGUMENTS refer to it as "passed"."""
         async with self._passing:
             # QEMU keeps a descriptor that comes with white space for the next command.
             with contextlib.suppress(OSError):
@@ -68,25 +68,25 @@ class Machine:
             await self.execute(command, arguments)
 
     async def shared_addresses(self) -> dict[str, int]:
-        """Where the "window" and the "shared" block are in the guest's physical memory."""
+        """The guest-physical address of the bounce buffer and the shared memory, by DIMM id."""
         if self._shared_addresses is None:
             devices = (each["data"] for each in await self.execute("query-memory-devices"))
             self._shared_addresses = {device["id"]: device["addr"] for device in devices}
         return self._shared_addresses
 
-    async def plug(self, port: int, line: socket.socket) -> None:
-        """The guest must be running."""
+    async def plug(self, port: int, connection: socket.socket) -> None:
+        """Puts CONNECTION behind a serial port. The guest must be running."""
         while port > self.spec.ports_at_boot:
-            self.spec = replace(self.spec, ports_at_boot=(added := self.spec.ports_at_boot + 1))
+            self.spec = self.spec._replace(ports_at_boot=(added := self.spec.ports_at_boot + 1))
             device = {"driver": "virtserialport", "nr": added, "chardev": qemu.port_name(added)}
             await self.execute("device_add", device)
         address = {"type": "fd", "data": {"str": "passed"}}
         backend = {"type": "socket", "data": {"addr": address, "server": False}}
         change = {"id": qemu.port_name(port), "backend": backend}
-        await self.execute_with(line.fileno(), "chardev-change", change)
+        await self.execute_with(connection.fileno(), "chardev-change", change)
 
     async def idle_ports(self) -> set[int]:
-        """Those that neither the guest nor the host has open."""
+        """The serial ports that neither the guest nor the host has open."""
         idle = {
             each["label"]
             for each in await self.execute("query-chardev")
@@ -100,7 +100,7 @@ class Machine:
         if "" not in late:
             return None
         late[index := late.index("")] = path
-        self.spec = replace(self.spec, late_disks=tuple(late))
+        self.spec = self.spec._replace(late_disks=tuple(late))
         file = {"driver": "file", "filename": path, "locking": "off", "read-only": True}
         await self.execute("blockdev-add", {**file, "node-name": f"file{index}"})
         raw = {"driver": "raw", "node-name": f"late{index}", "read-only": True}
@@ -111,7 +111,7 @@ class Machine:
     async def open_gate(self) -> None:
         assert self.spec.network
         await self.execute("object-del", {"id": qemu.GATE})
-        self.spec = replace(self.spec, network=replace(self.spec.network, gated=False))
+        self.spec = self.spec._replace(network=self.spec.network._replace(gated=False))
 
     async def ssh_port(self) -> int:
         table = await self.execute("human-monitor-command", {"command-line": "info usernet"})

@@ -1,4 +1,4 @@
-"""The lines behind a guest's serial ports. They outlast its QEMU, so no byte is lost in a save."""
+"""The connections behind a guest's serial ports. They outlast its QEMU, so a save loses no byte."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from osvhpc.vm.machine import Machine
 
 _PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.01
-_CALM_TURNS = 4
+_QUIET_POLLS = 4
 
 
 class Ports:
     def __init__(self, ends: dict[int, socket.socket]) -> None:
         self.ends = ends
-        """QEMU's end of each line."""
+        """QEMU's end of each connection."""
         self.changing = asyncio.Lock()
 
     async def open(self, machine: Machine) -> tuple[int, socket.socket]:
-        """A port that is not in use, and our end of a new line to it."""
+        """A port that is not in use, and our end of a new connection to it."""
         async with self.changing:
             for _ in range(int(_PATIENCE_SECONDS / _POLL_SECONDS)):
                 if idle := await machine.idle_ports():
@@ -38,16 +38,16 @@ class Ports:
 
     async def settle(self, machine: Machine) -> None:
         """A stopped QEMU reads no more, but may have bytes left to write. They must not be both
-        written and saved, so this waits until every line has had room for a while."""
-        writable, calm = select.poll(), 0
+        written and saved, so this waits until every connection has had room for a while."""
+        writable, quiet = select.poll(), 0
         for end in self.ends.values():
             writable.register(end, select.POLLOUT)
         for _ in range(int(_PATIENCE_SECONDS / _POLL_SECONDS)):
-            await machine.execute("query-status")  # a turn of QEMU's main loop
-            calm = calm + 1 if len(writable.poll(0)) == len(self.ends) else 0
-            if calm == _CALM_TURNS:
+            await machine.execute("query-status")  # makes QEMU's main loop run once
+            quiet = quiet + 1 if len(writable.poll(0)) == len(self.ends) else 0
+            if quiet == _QUIET_POLLS:
                 return
-            await asyncio.sleep(0 if calm else _POLL_SECONDS)
+            await asyncio.sleep(0 if quiet else _POLL_SECONDS)
         raise OsvhpcError("a rank is in the middle of a large write", "the job runs on; try again")
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 from pathlib import Path
+from typing import BinaryIO
 
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.processes import die_with_parent
@@ -20,9 +21,10 @@ QEMU_LOG = "qemu.log"
 class Process:
     """Its logs are in FOLDER, which must be private. It never outlives its parent.
 
-    It boots, unless it is given the SECRET and the port ENDS of a guest whose state it is to take.
-    A QEMU that is not running reads nothing from those. APART keeps a terminal's signals away.
-    BOOTED is a state to load instead of booting, which Machine.attach sets going."""
+    Normally it boots the guest. Given the SECRET and the serial ports' ENDS of an existing guest,
+    it waits for that guest's state instead, and reads nothing from the ports until it runs. Given
+    BOOTED, it loads that saved state, and Machine.attach resumes it. With OWN_SESSION, the
+    terminal's signals do not reach it."""
 
     def __init__(
         self,
@@ -31,7 +33,7 @@ class Process:
         secret: str | None = None,
         ends: dict[int, socket.socket] | None = None,
         *,
-        apart: bool = False,
+        own_session: bool = False,
         booted: Path | None = None,
     ) -> None:
         self.spec, self.folder, self.secret = spec, folder, secret or os.urandom(24).hex()
@@ -40,10 +42,12 @@ class Process:
         self.monitor, its_monitor = socket.socketpair()
         self.lan, its_lan = socket.socketpair()
         self.ends = dict(ends or {})
-        """QEMU's end of the line behind each serial port."""
+        """QEMU's end of the connection behind each serial port."""
         if REST_PORT not in self.ends:
             self.rest_connection, self.ends[REST_PORT] = socket.socketpair()
-        self.window = open(memory_file("window"), "wb", buffering=0) if spec.window else None  # noqa: SIM115
+        self.bounce_buffer: BinaryIO | None = None
+        if spec.bounce_buffer:
+            self.bounce_buffer = open(memory_file("bounce-buffer"), "wb", buffering=0)  # noqa: SIM115
         self.children: list[subprocess.Popen[bytes]] = []
         with (
             its_monitor,
@@ -62,10 +66,10 @@ class Process:
             ports = {port: end.fileno() for port, end in self.ends.items()}
             given = qemu.Given(hidden.fileno(), its_monitor.fileno(), ports, its_lan.fileno())
             passed = [given.secret, given.monitor, given.lan, *ports.values()]
-            if self.window:
-                self.window.truncate(spec.window)
-                given = given._replace(window=self.window.fileno())
-                passed.append(given.window)
+            if self.bounce_buffer:
+                self.bounce_buffer.truncate(spec.bounce_buffer)
+                given = given._replace(bounce_buffer=self.bounce_buffer.fileno())
+                passed.append(given.bounce_buffer)
             incoming = ["-S", "-incoming", "defer"] if secret else []
             if state:
                 by_name = capabilities.of(spec.qemu).migrates_to_files
@@ -79,7 +83,7 @@ class Process:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 pass_fds=passed,
-                start_new_session=apart,
+                start_new_session=own_session,
                 preexec_fn=die_with_parent(),
             )
         self.children.append(self.qemu)
@@ -92,7 +96,7 @@ class Process:
                     return int(line.split()[1]) * 1024
         return 0
 
-    def last_words(self) -> str:
+    def exit_reason(self) -> str:
         """If QEMU is ending, what it gave as the reason."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.qemu.wait(1)

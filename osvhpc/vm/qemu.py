@@ -14,6 +14,9 @@ from osvhpc.vm.spec import DirectBoot, Lan, MachineSpec, UserNetwork
 CONSOLE_LOG = "console.log"
 MONITOR = "qmp"
 GATE = "gate"
+"""The filter that holds back a gated network's packets."""
+BOUNCE_BUFFER, SHARED_MEMORY = "window", "shared"
+"""The ids of those two DIMMs. Saved states hold them, so they cannot change."""
 LATE_OFFSET = MIB
 """A guest reads partition tables only at boot, so a late disk starts with its file system."""
 # QEMU's user-mode network, which is private to each guest.
@@ -38,7 +41,7 @@ class Given(NamedTuple):
     monitor: int
     ports: dict[int, int]
     lan: int
-    window: int = -1
+    bounce_buffer: int = -1
 
 
 def find_qemu(name: str) -> str:
@@ -159,8 +162,9 @@ def _shared_blocks(spec: MachineSpec, given: Given) -> dict[str, tuple[str, int]
     Each becomes a DIMM, which is not in the firmware's memory map, so OSv leaves it to the runtime.
     ivshmem would not do: RHEL's QEMU lacks it, and under KVM QEMU aborts when OSv v0.57.0 sizes
     its BAR."""
-    window = (f"/proc/self/fd/{given.window}", spec.window) if spec.window else None
-    blocks = {"window": window, "shared": spec.shared_memory}
+    size = spec.bounce_buffer
+    bounce_buffer = (f"/proc/self/fd/{given.bounce_buffer}", size) if size else None
+    blocks = {BOUNCE_BUFFER: bounce_buffer, SHARED_MEMORY: spec.shared_memory}
     return {name: block for name, block in blocks.items() if block}
 
 

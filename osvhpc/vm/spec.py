@@ -1,16 +1,19 @@
-"""A guest's hardware, as records that can be compared, stored and sent to another node."""
+"""A guest's hardware, as records that can be compared, stored and sent to another node.
+
+They are named tuples because a pre-boot starts QEMU before the agent's other imports, and
+importing dataclasses or msgspec would delay every such boot by 10 ms or more.
+"""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MOST_PORTS = 510
+_STORED_BOUNCE_BUFFER = "window"  # that field's key in saves
 
 
-@dataclass(frozen=True)
-class Disk:
+class Disk(NamedTuple):
     path: Path
     format: str = "raw"
     writes: str = "refused"
@@ -20,15 +23,13 @@ class Disk:
     """For a qcow2 overlay: the path and format of the disk under it."""
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     tag: str
     folder: str
     by: str = "9p"
 
 
-@dataclass(frozen=True)
-class UserNetwork:
+class UserNetwork(NamedTuple):
     """QEMU's user-mode network, which is private to each guest."""
 
     outbound: bool
@@ -39,8 +40,7 @@ class UserNetwork:
     """No packet passes until Machine.open_gate."""
 
 
-@dataclass(frozen=True)
-class Lan:
+class Lan(NamedTuple):
     """The adapter for the job's network."""
 
     mac: str
@@ -50,15 +50,13 @@ class Lan:
     mtu: int = 1500
 
 
-@dataclass(frozen=True)
-class DirectBoot:
+class DirectBoot(NamedTuple):
     kernel: Path
     command_line: str
     initramfs: Path | None = None
 
 
-@dataclass(frozen=True)
-class MachineSpec:
+class MachineSpec(NamedTuple):
     qemu: str
     accel: str
     vcpus: int
@@ -78,8 +76,8 @@ class MachineSpec:
     """Read-only drives after DISKS. Each is a raw file, or empty until Machine.insert."""
     shared_memory: tuple[str, int] | None = None
     """A file that a node's guests all map, and its size."""
-    window: int = 0
-    """The size of the memory that the guest shares with its proxies."""
+    bounce_buffer: int = 0
+    """The size of the memory that the guest shares with its rank proxies."""
     passed_through: str = ""
     """The PCI address of a device of the host's."""
     io_threads: int = 0
@@ -90,11 +88,18 @@ class MachineSpec:
     """CPU features, by QEMU's names, that CPUID is not to offer."""
 
 
-def to_json(spec: MachineSpec) -> dict[str, Any]:
-    def plain(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: str(value) if isinstance(value, Path) else value for name, value in pairs}
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {name: _plain(field) for name, field in value._asdict().items()}
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return str(value) if isinstance(value, Path) else value
 
-    return asdict(spec, dict_factory=plain)
+
+def to_json(spec: MachineSpec) -> dict[str, Any]:
+    data: dict[str, Any] = _plain(spec)
+    data[_STORED_BOUNCE_BUFFER] = data.pop("bounce_buffer")
+    return data
 
 
 def _disk(data: dict[str, Any]) -> Disk:
@@ -104,8 +109,10 @@ def _disk(data: dict[str, Any]) -> Disk:
 
 
 def from_json(data: dict[str, Any]) -> MachineSpec:
+    data = dict(data)
     boot, shared = data["boot"], data["shared_memory"]
     parts: dict[str, Any] = {
+        "bounce_buffer": data.pop(_STORED_BOUNCE_BUFFER, 0),
         "boot": boot
         and DirectBoot(
             Path(boot["kernel"]),

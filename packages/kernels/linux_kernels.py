@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError
@@ -37,8 +38,7 @@ def module_name(path: str) -> str | None:
     return match[1].replace("-", "_") if match else None
 
 
-@dataclass(frozen=True)
-class LinuxKernel:
+class LinuxKernel(msgspec.Struct, frozen=True):
     version: str
     image: Path
     modules: Path

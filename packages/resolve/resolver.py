@@ -17,7 +17,7 @@ from osvhpc.packages.store.package import Package
 from osvhpc.packages.store.package_store import Stored
 
 Maker = Callable[[str], object]
-"""Builds the recipe of that name into the store, or raises cookbook.NotInstalledError."""
+"""Builds the recipe of that name into the store, or raises recipe_catalog.NotInstalledError."""
 
 
 @dataclass(frozen=True)

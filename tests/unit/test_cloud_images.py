@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests import disk_images
+from osvhpc.guests import boot_disks
 
 SIZE = 1 << 20
 ARM64 = "b921b045-1df0-41c3-af44-4c6f280d3fae"
@@ -37,11 +37,11 @@ def saved(folder, data, form):
 @pytest.mark.parametrize("root", [None, X86_64])
 def test_a_whole_image_passes_until_it_is_cut_off(tmp_path, form, root):
     image = saved(tmp_path, disk(root=root), form)
-    disk_images.require_bootable(image)
-    assert disk_images.format_of(image) == form
+    boot_disks.require_bootable(image)
+    assert boot_disks.format_of(image) == form
     image.write_bytes(image.read_bytes()[: SIZE // 2])
     with pytest.raises(OsvhpcError, match="is cut off"):
-        disk_images.require_bootable(image)
+        boot_disks.require_bootable(image)
 
 
 @pytest.mark.parametrize("form", ["raw", "qcow2"])
@@ -57,22 +57,22 @@ def test_a_whole_image_passes_until_it_is_cut_off(tmp_path, form, root):
 )
 def test_an_unfit_image(tmp_path, form, data, words):
     with pytest.raises(OsvhpcError, match=words):
-        disk_images.require_bootable(saved(tmp_path, data, form))
+        boot_disks.require_bootable(saved(tmp_path, data, form))
 
 
 @given(st.integers(0, 2000), st.binary(max_size=64), st.integers(0, 2000))
 def test_a_damaged_head_gets_a_verdict(place, noise, size):
     whole = disk(root=X86_64)[:2000]
     head = (whole[:place] + noise + whole[place + len(noise) :])[:size]
-    problem = disk_images.head_problem(head, SIZE)
+    problem = boot_disks.head_problem(head, SIZE)
     assert problem or head[510:512] == b"\x55\xaa"
 
 
 def test_names_in_the_pool(tmp_path):
     (tmp_path / "debian.qcow2").touch()
-    assert disk_images.find("debian", str(tmp_path)) == tmp_path / "debian.qcow2"
+    assert boot_disks.find("debian", str(tmp_path)) == tmp_path / "debian.qcow2"
     with pytest.raises(OsvhpcError, match="no image named debain") as caught:
-        disk_images.find("debain", str(tmp_path))
+        boot_disks.find("debain", str(tmp_path))
     assert "debian" in caught.value.hint
     with pytest.raises(OsvhpcError, match="does not exist"):
-        disk_images.find(str(tmp_path / "absent"), None)
+        boot_disks.find(str(tmp_path / "absent"), None)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from osvhpc.composer.formats import qcow2
 from osvhpc.composer.image import contents, image_reader, image_writer, record
-from osvhpc.composer.image.image_writer import Wishes
+from osvhpc.composer.image.image_writer import Options
 from osvhpc.core.errors import NotFoundError, OsvhpcError, UsageError
 from osvhpc.packages.kernels.osv_kernels import Kernel
 from tests.unit import native, releases
@@ -34,9 +34,9 @@ def compose(tmp_path, notices):
     (runtime := place / "runtime").write_bytes(b"runtime")
     kernel = Kernel("test", "v0.57.0", "0" * 64, place)
 
-    def write(source, output=tmp_path / "image", form="raw", **wishes):
+    def write(source, output=tmp_path / "image", form="raw", **options):
         found = contents.of_folder(source, output, notices.append)
-        plan = image_writer.plan(found, Wishes(**wishes), kernel, runtime, notices.append)
+        plan = image_writer.plan(found, Options(**options), kernel, runtime, notices.append)
         image_writer.write(plan, output, form)
         return output
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from osvhpc.composer.boot import library_disk
+from osvhpc.composer.boot import library_cache
 from osvhpc.composer.elf import closure
 from osvhpc.composer.formats import osv_disk, rofs
 from osvhpc.core.files import PARTIAL, Identity
@@ -15,12 +15,12 @@ from tests.unit.rofs_reader import read_disk
 
 COMPOSER = """
 import hashlib, sys
-from osvhpc.composer.boot import library_disk as image
+from osvhpc.composer.boot import library_cache
 from osvhpc.composer.elf import closure
-plan = image.plan([closure.resolve(sys.argv[1], {}, "/")], {})
+plan = library_cache.plan([closure.resolve(sys.argv[1], {}, "/")], {})
 print(flush=True)
 sys.stdin.read()
-path = image.compose(plan, 1 << 30)
+path = library_cache.compose(plan, 1 << 30)
 print(path, path.stat().st_ino, hashlib.sha256(path.read_bytes()).hexdigest())
 """
 
@@ -39,19 +39,19 @@ def app(built, tmp_path):
 
 
 def plan(app, own_files=None):
-    return library_disk.plan([closure.resolve(str(app), {}, "/")], own_files or {})
+    return library_cache.plan([closure.resolve(str(app), {}, "/")], own_files or {})
 
 
 def compose(app, own_files=None, cache_size=1 << 30):
-    return library_disk.compose(plan(app, own_files), cache_size)
+    return library_cache.compose(plan(app, own_files), cache_size)
 
 
 def test_it_holds_each_member_and_an_index_of_them(app):
     tree = read_disk(compose(app, {"/own": b"ours"}).read_bytes())
     paths = {member.real_path for member in closure.resolve(str(app), {}, "/").members}
     assert {str(app), str(app.with_name("libword.so"))} < paths
-    assert all(tree[library_disk.COPIES + path] == Path(path).read_bytes() for path in paths)
-    rows = [os.fsdecode(row).split(" ", 4) for row in tree[library_disk.INDEX].split(b"\0")[:-1]]
+    assert all(tree[library_cache.COPIES + path] == Path(path).read_bytes() for path in paths)
+    rows = [os.fsdecode(row).split(" ", 4) for row in tree[library_cache.INDEX].split(b"\0")[:-1]]
     assert {row[4]: tuple(map(int, row[:4])) for row in rows} == {p: Identity.of(p) for p in paths}
     assert tree["/own"] == b"ours"
 
@@ -80,7 +80,7 @@ def test_it_is_never_stale(app, how):
         library.symlink_to(other)
     assert (
         b"word-two"
-        in read_disk(compose(app).read_bytes())[f"{library_disk.COPIES}{library.resolve()}"]
+        in read_disk(compose(app).read_bytes())[f"{library_cache.COPIES}{library.resolve()}"]
     )
 
 
@@ -88,7 +88,7 @@ def test_a_change_after_planning_leaves_no_image(app, home):
     planned = plan(app)
     native.rewrite_unnoticed(app.with_name("libword.so"), b"word-one", b"word-two")
     with pytest.raises(rofs.FileChangedError):
-        library_disk.compose(planned, 1 << 30)
+        library_cache.compose(planned, 1 << 30)
     assert [path.name for path in (home / "osvhpc/cache/images").iterdir()] == [".locks"]
 
 
@@ -107,7 +107,7 @@ def test_jobs_that_compose_at_once_share_one_whole_image(app):
     (answer,) = answers
     path = compose(app)
     assert answer.startswith(f"{path} ")
-    assert read_disk(path.read_bytes())[f"{library_disk.COPIES}{app}"] == app.read_bytes()
+    assert read_disk(path.read_bytes())[f"{library_cache.COPIES}{app}"] == app.read_bytes()
     assert not list(path.parent.glob(f"{PARTIAL}*"))
 
 

@@ -91,9 +91,9 @@ def test_a_mapping_file(tmp_path):
 
 
 def test_ranks_keep_their_binding_or_spread():
-    assert [seat.vcpus for seat in layout.plan([[6], [4]], 2, [4, 6]).seats] == [(1,), (0,)]
+    assert [seat.vcpus for seat in layout.plan([[6], [4]], 2, [4, 6]).bindings] == [(1,), (0,)]
     spread = layout.plan([range(8)] * 3, 2, [4, 6])
-    assert ([seat.home for seat in spread.seats], spread.crowded) == ([0, 1, 0], True)
+    assert ([seat.home for seat in spread.bindings], spread.crowded) == ([0, 1, 0], True)
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def apply(settings: Settings, sites_own: VmOptions, given: Collection[str]) -> S
                 f"{places.site_settings()}",
                 f"give {limit.text}",
             )
-        # Our own default gives way.
+        # Nobody set the key, so our default is brought within the limit.
         changes[limit.key] = limit.allowed[0] if limit.allowed else _nearest(limit, value)
     vm = settings.vm._replace(**changes)
     if vm.iocm_min_cores > vm.iocm_max_cores:

@@ -89,9 +89,8 @@ class _Layers:
             return
         from pathlib import Path
 
-        from osvhpc.core.config import (
-            yamlfile,
-        )  # PyYAML is slow to import, and most users have no file
+        # PyYAML is slow to import, and most users have no file.
+        from osvhpc.core.config import yamlfile
 
         base = os.path.dirname(os.path.abspath(path))
         for key, node in yamlfile.read(Path(path)).mapping("the file").items():
@@ -121,7 +120,7 @@ class _Layers:
 
 
 def of_site() -> Settings:
-    """The site's file alone, which is all that root may believe."""
+    """The site's file alone, since root must not trust a user's settings."""
     layers = _Layers()
     layers.add_file(places.site_settings(), is_site=True)
     return layers.settings()

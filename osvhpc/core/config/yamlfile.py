@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import codecs
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
@@ -24,8 +24,7 @@ _STRAYS = (
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # escapes can spell these
 
 
-@dataclass(frozen=True)
-class YamlNode:
+class YamlNode(NamedTuple):
     """A value and its place. An empty value, `null` or `~` is None."""
 
     value: str | list[YamlNode] | dict[str, YamlNode] | None

@@ -6,13 +6,14 @@ import contextlib
 import grp
 import os
 import pwd
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from osvhpc.core import tools
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import is_within
-from osvhpc.guests import disk_images, mpi
+from osvhpc.guests import boot_disks, mpi
 from osvhpc.guests.cloud import metadata, seed, ssh
 from osvhpc.guests.cloud.cloud_lifecycle import DATA, CloudLifecycle
 from osvhpc.guests.cloud.seed import Account, Mount, Seed
@@ -89,7 +90,7 @@ def _data_disk(path: str | None) -> tuple[Disk, ...]:
         raise UsageError(
             f"disk={path} is not a file that you can write", "`mkfs.ext4 FILE 10G` makes one"
         )
-    return (Disk(Path(path), disk_images.format_of(Path(path)), "kept", "data"),)
+    return (Disk(Path(path), boot_disks.format_of(Path(path)), "kept", "data"),)
 
 
 def describe(request: GuestRequest, shares: tuple[Share, ...]) -> Seed:
@@ -134,9 +135,9 @@ def _has_network(request: GuestRequest) -> bool:
 def _system_disk(image: Path, folder: Path | None) -> Disk:
     """An overlay on the image. With no FOLDER it has no name, and so cannot be left behind."""
     if not folder:
-        return Disk(image, disk_images.format_of(image), "dropped")
+        return Disk(image, boot_disks.format_of(image), "dropped")
     if not (overlay := folder / OVERLAY).exists():
-        backing = ("-b", image.resolve(), "-F", disk_images.format_of(image))
+        backing = ("-b", image.resolve(), "-F", boot_disks.format_of(image))
         tools.run(["qemu-img", "create", "-f", "qcow2", *backing, overlay], "qemu-utils")
     return Disk(overlay, "qcow2", "kept")
 
@@ -161,8 +162,8 @@ def _for_script(request: GuestRequest) -> GuestRequest:
 
 def prepare(request: GuestRequest) -> GuestPlan:
     vm = request.settings.vm
-    image = disk_images.find(vm.img or vm.distro or "", request.settings.cloud.image_pool)
-    disk_images.require_bootable(image)
+    image = boot_disks.find(vm.img or vm.distro or "", request.settings.cloud.image_pool)
+    boot_disks.require_bootable(image)
     by = host_files.for_image(request.settings, request.machine.qemu)
     folders = [] if by == "none" else shared_folders(request)
     shares = tuple(Share(f"host{n}", folder, by) for n, folder in enumerate(folders))
@@ -172,8 +173,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
     (folder := disks or request.folder).mkdir(0o700, parents=True, exist_ok=True)
     if not (folder / SEED).exists():  # or the guest is up, and these ranks come later
         seed.write(described, linux_guest.runtime_files(), folder / SEED)
-    machine = replace(
-        linux_guest.machine(request),
+    machine = linux_guest.machine(request)._replace(
         disks=(
             _system_disk(image, disks),
             Disk(folder / SEED),

@@ -9,7 +9,6 @@ import os
 import pwd
 import socket
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -112,8 +111,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
     network = linux_guest.has_network(request)
     adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
     drivers = (*linux_kernels.VIRTIO, *host_files.DRIVERS[way], *adapters)
-    machine = replace(
-        linux_guest.machine(request),
+    machine = linux_guest.machine(request)._replace(
         boot=DirectBoot(
             linux_boot.kernel_file(kernel, pvh=capabilities.of(request.machine.qemu).pvh),
             " ".join(_command_line(request.machine.accel)),

@@ -7,7 +7,6 @@ import ipaddress
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from osvhpc.composer.elf import elf_file
@@ -54,7 +53,7 @@ def runtime_files() -> dict[str, str]:
 
 def machine(request: GuestRequest) -> MachineSpec:
     """QEMU announces all ports to Linux at once, and drops what does not fit a queue of 32."""
-    return replace(request.machine, ports_at_boot=_PORTS_AT_BOOT, shared_memory=None)
+    return request.machine._replace(ports_at_boot=_PORTS_AT_BOOT, shared_memory=None)
 
 
 def has_network(request: GuestRequest) -> bool:
@@ -83,7 +82,7 @@ def _tunnel_pmix(env: dict[str, str], pid: int) -> list[Field]:
 
 def ranks(request: GuestRequest, *, host_rights: bool) -> tuple[tuple[Field, ...], ...]:
     result = []
-    for rank, seat in zip(request.ranks, request.layout.seats, strict=True):
+    for rank, seat in zip(request.ranks, request.layout.bindings, strict=True):
         env = mpi.environment(rank.env, request, linked=False)
         tunnels = _tunnel_pmix(env, rank.pid)
         process = (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from osvhpc.composer.image import contents, image_writer
 from osvhpc.composer.image.contents import Contents
-from osvhpc.composer.image.image_writer import Plan, Wishes
+from osvhpc.composer.image.image_writer import Options, Plan
 from osvhpc.core import cache
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError, UsageError
@@ -26,17 +26,17 @@ def _kernel(name: str | None) -> Kernel:
     return kernel
 
 
-def _plan(found: Contents, wishes: Wishes, kernel: Kernel, notify: Notify) -> Plan:
+def _plan(found: Contents, options: Options, kernel: Kernel, notify: Notify) -> Plan:
     for package in found.resolution.packages:
         if package.release and not kernel.version.startswith(package.release):
             notify(f"{package.name} is of release {package.release}, the kernel {kernel.version}")
     linked = any("/libopen-pal" in path for path in found.tree)
     defaults = mpi.ALONE if linked else {}
     runtime = osv_guest.build_runtime(kernel)
-    return image_writer.plan(found, replace(wishes, defaults=defaults), kernel, runtime, notify)
+    return image_writer.plan(found, replace(options, defaults=defaults), kernel, runtime, notify)
 
 
-def plan(subject: str, output: Path, wishes: Wishes, kernel: str | None, notify: Notify) -> Plan:
+def plan(subject: str, output: Path, options: Options, kernel: str | None, notify: Notify) -> Plan:
     """SUBJECT is a folder or a program."""
     if os.path.exists(output) and not os.path.isfile(output):
         raise UsageError(f"{output} is not a file", "give the image's own name to -o")
@@ -49,13 +49,13 @@ def plan(subject: str, output: Path, wishes: Wishes, kernel: str | None, notify:
         if program == os.path.realpath(output):
             raise UsageError(f"the image would replace {subject}", "give another name to -o")
         found = contents.of_program(program, os.path.basename(subject), notify)
-    return _plan(found, wishes, chosen, notify)
+    return _plan(found, options, chosen, notify)
 
 
 def cached(requirements: list[str], settings: Settings, notify: Notify) -> Path:
     """An image of stored packages, for a job."""
     found = contents.of_packages(requirements, notify)
-    planned = _plan(found, Wishes(), _kernel(settings.kernel), notify)
+    planned = _plan(found, Options(), _kernel(settings.kernel), notify)
     return cache.cached(
         "images",
         planned,

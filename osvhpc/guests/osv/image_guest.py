@@ -6,9 +6,10 @@ import hashlib
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from osvhpc.composer.image import boot_script, image_reader, record, runtime_overlay
 from osvhpc.composer.image.boot_script import Step
@@ -18,7 +19,7 @@ from osvhpc.core.config import settings
 from osvhpc.core.config.options import NfsMount, Settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import Identity
-from osvhpc.guests import disk_images
+from osvhpc.guests import boot_disks
 from osvhpc.guests.osv import nocloud, osv_guest
 from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages.kernels.osv_kernels import Kernel
@@ -40,7 +41,7 @@ _FOR_LINUX = ("disk", "share_by", "vm_prologue", "vm_epilogue")
 def named(chosen: Settings) -> Path | None:
     """The file that img= names, if it is an image of ours."""
     try:
-        path = disk_images.find(chosen.vm.img, chosen.cloud.image_pool) if chosen.vm.img else None
+        path = boot_disks.find(chosen.vm.img, chosen.cloud.image_pool) if chosen.vm.img else None
     except OsvhpcError:
         return None
     return path if path and image_reader.is_image(path) else None
@@ -98,9 +99,9 @@ def opening(made: record.Record, chosen: Settings) -> list[Step]:
     return [first, user, *(step for mount in mounts for step in _site_mount(mount)), *rest]
 
 
-@dataclass(frozen=True)
 class SetUp(osv_guest.OsvLifecycle):
-    steps: tuple[Step, ...]
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self.steps = steps
 
     async def begin(self, client: RestClient) -> None:
         if problem := (await client.json("POST", "/image/setup", body=self.steps))["problem"]:
@@ -131,16 +132,16 @@ def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPl
             )
         disks.append(Disk(nocloud.disk(request.settings, request.place.name, request.folder)))
     network = _network(made, request.settings) if networked else None
-    request = replace(request, machine=replace(request.machine, network=network))
+    request = replace(request, machine=request.machine._replace(network=network))
     options = f"--noinit {_USER_NETWORK if network else ''}"
     machine = osv_guest.bare_machine(request, kernel, options)
     assert machine.boot
     # An image's programs read OSv's /dev/random, not the host's.
     line = machine.boot.command_line.replace(" --norandom", "")
-    boot = replace(machine.boot, command_line=line)
+    boot = machine.boot._replace(command_line=line)
     # A job reuses a guest whose title matches, so the title must tell images apart.
     mark = hashlib.sha256(repr((Identity.of(image.path)[:2], made)).encode()).hexdigest()[:8]
     title = f"OSv {made.kernel.version} (image {mark})"
     return GuestPlan(
-        title, replace(machine, boot=boot, disks=tuple(disks)), (), osv_guest.OsvLifecycle()
+        title, machine._replace(boot=boot, disks=tuple(disks)), (), osv_guest.OsvLifecycle()
     )

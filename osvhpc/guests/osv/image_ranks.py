@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from osvhpc.composer.formats import osv_disk
 from osvhpc.composer.image import boot_script, image_reader
@@ -69,7 +70,7 @@ def prepare(request: GuestRequest, path: Path) -> GuestPlan:
     if chosen.guest == "linux" or chosen.vm.distro not in (None, "osv"):
         raise UsageError("a composed image, or a stored package, runs only on OSv", "ask for OSv")
     if chosen.vm.fabric == "host":
-        unwired = replace(request.machine, lan=None)
+        unwired = request.machine._replace(lan=None)
         request = replace(request, machine=unwired, place=replace(request.place, number=0))
     with image_reader.opened(path) as image:
         made = image.record

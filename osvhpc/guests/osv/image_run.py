@@ -33,29 +33,30 @@ _FORWARDED = (
 
 
 @dataclass(frozen=True)
-class Order:
+class Invocation:
     words: Sequence[str]
     sets: Sequence[str]
     env: Mapping[str, str]
 
 
-def _steps(image: ImageFile, order: Order, chosen: Settings) -> list[Step]:
-    made = replace(image.record, env=image.record.env | dict(order.env))
-    for name in order.sets:
+def _steps(image: ImageFile, invocation: Invocation, chosen: Settings) -> list[Step]:
+    made = replace(image.record, env=image.record.env | dict(invocation.env))
+    for name in invocation.sets:
         if f"/run/{name}" not in image.tree:
             known = sorted(path[5:] for path in image.tree if path.startswith("/run/"))
             hint = suggestion(name, known) if known else "it has none; give a command"
             raise UsageError(f"{image.path} has no set {name!r}", hint)
-    line = contents.boot_line(order.sets) or made.boot
-    if not order.words and not line:
+    line = contents.boot_line(invocation.sets) or made.boot
+    if not invocation.words and not line:
         raise UsageError(f"{image.path} has no boot line", "give a command, or --boot SET")
     steps = image_guest.opening(made, chosen)
-    if not order.words:
+    if not invocation.words:
         return [*steps, *boot_script.steps(made, image_guest.boot_commands(image, line, made.env))]
     before = image_guest.boot_commands(image, "", made.env)
     before += image_guest.mounting(boot_script.commands(line, made.env, image.read))
     command = Command(
-        (made.provides.get(order.words[0], order.words[0]), *order.words[1:]), made.env
+        (made.provides.get(invocation.words[0], invocation.words[0]), *invocation.words[1:]),
+        made.env,
     )
     return [
         *steps,
@@ -64,8 +65,8 @@ def _steps(image: ImageFile, order: Order, chosen: Settings) -> list[Step]:
     ]
 
 
-async def _relay(line: socket.socket) -> int:
-    reader, writer = await asyncio.open_unix_connection(sock=line)
+async def _relay(connection: socket.socket) -> int:
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
     loop = asyncio.get_running_loop()
 
     def send(kind: int, data: bytes) -> None:
@@ -96,32 +97,32 @@ async def _relay(line: socket.socket) -> int:
                 return 128 + signal.SIGPIPE
 
 
-async def _unwired(_: Machine) -> None:
+async def _no_network(_: Machine) -> None:
     """This guest is on no job's network."""
 
 
 async def _run(request: GuestRequest, plan: GuestPlan, steps: list[Step]) -> int:
-    process = Process(plan.machine, request.folder, apart=True)
-    guest = RunningGuest(request, plan, process, _unwired)
+    process = Process(plan.machine, request.folder, own_session=True)
+    guest = RunningGuest(request, plan, process, _no_network)
     try:
         await guest.boot()
-        port, line = await guest.open_connection()
+        port, connection = await guest.open_connection()
         start = guest.client.json("POST", "/image/run", body=[("port", port), *steps])
         await guest.during("start", start, guest.limit)
-        return await guest.during("run", _relay(line))
+        return await guest.during("run", _relay(connection))
     finally:
         await guest.close()
 
 
-def _plan_and_run(request: GuestRequest, path: Path, order: Order) -> int:
+def _plan_and_run(request: GuestRequest, path: Path, invocation: Invocation) -> int:
     with image_reader.opened(path) as image:
-        steps = _steps(image, order, request.settings)
+        steps = _steps(image, invocation, request.settings)
         plan = image_guest.plan(request, image, networked=True)
     return asyncio.run(_run(request, plan, steps))
 
 
-def run(request: GuestRequest, path: Path, order: Order) -> int:
+def run(request: GuestRequest, path: Path, invocation: Invocation) -> int:
     try:
-        return _plan_and_run(request, path, order)
+        return _plan_and_run(request, path, invocation)
     except ReplanError:  # raised while the guest boots, so no program has run yet
-        return _plan_and_run(request, path, order)
+        return _plan_and_run(request, path, invocation)

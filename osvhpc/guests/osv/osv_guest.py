@@ -1,4 +1,4 @@
-"""An OSv guest: the user's stock kernel, our runtime, and a disk of the programs' libraries."""
+"""An OSv guest: the user's stock kernel, our runtime, and the programs' library cache."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import json
 import os
 import resource
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from osvhpc.composer.boot import library_disk
+from msgspec.structs import replace
+
+from osvhpc.composer.boot import library_cache
 from osvhpc.composer.elf import elf_file, ldcache
 from osvhpc.composer.elf.closure import Closure
 from osvhpc.composer.formats import rofs
@@ -67,13 +68,13 @@ def build_runtime(kernel: Kernel) -> Path:
     return runtime
 
 
-def disk(kernel: Kernel, closures: Sequence[Closure], cache_size: int) -> Path:
+def _library_cache(kernel: Kernel, closures: Sequence[Closure], cache_size: int) -> Path:
     files = {RUNTIME: build_runtime(kernel), **kernel.bootstrap_files()}
     own: dict[str, rofs.Entry] = {
         name: path.read_bytes() for name, path in files.items() if name.endswith(".so")
     }
-    return library_disk.compose(
-        library_disk.plan(closures, own, filter(os.path.isfile, [ldcache.PATH])), cache_size
+    return library_cache.compose(
+        library_cache.plan(closures, own, filter(os.path.isfile, [ldcache.PATH])), cache_size
     )
 
 
@@ -90,8 +91,8 @@ class OsvLifecycle(GuestLifecycle):
 
 
 class _HostSoftwareLifecycle(OsvLifecycle):
-    def __init__(self, answers: bytes) -> None:
-        self.answers = answers
+    def __init__(self, stat_table: bytes) -> None:
+        self.stat_table = stat_table
 
     async def pausing(self, client: RestClient) -> None:
         await client.json("DELETE", "/window")
@@ -103,22 +104,19 @@ class _HostSoftwareLifecycle(OsvLifecycle):
             number := await machine.insert(path)
         ):
             await client.json("POST", "/disks", [("number", number)])
-        await client.request("POST", "/known", body=self.answers)
+        await client.request("POST", "/known", body=self.stat_table)
 
 
-def bare_machine(
-    request: GuestRequest, kernel: Kernel, options: str = "", elf: Path | None = None
-) -> MachineSpec:
-    """OPTIONS are for the kernel, and ELF is its file if that is not in the store. The job's
-    network comes after any other."""
+def bare_machine(request: GuestRequest, kernel: Kernel, options: str = "") -> MachineSpec:
+    """A machine that boots KERNEL with OPTIONS, and has no disks yet. The adapter for the job's
+    network is eth0, or eth1 if there is a user-mode network too."""
     machine, number, line = request.machine, request.place.number, COMMAND_LINE
     if number and machine.lan:
         words = f"eth{int(bool(machine.network))}", addresses.address(number), addresses.MASK
         options += f" --ip={','.join(words)}"
         line += f" {' '.join(words)} {machine.lan.mtu}"
-    file = pvh_loader.boot_file(kernel, elf or kernel.elf, machine.qemu)
-    return replace(
-        machine,
+    file = pvh_loader.boot_file(kernel, machine.qemu)
+    return machine._replace(
         boot=DirectBoot(file, f"{options} {line}".lstrip()),
         most_address_bits=_MOST_ADDRESS_BITS,
         hidden_features=vector_support.flags_of(machine, vector_support.unusable(machine)),
@@ -134,19 +132,19 @@ def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, .
         common.append(("subnet", f"{addresses.BASE + place.number} {addresses.MASK_BITS}"))
     if place.hostname:
         common.append(("hostname", place.hostname))
-    # Ranks that their launcher puts on one node must name one folder.
+    # Ranks that the launcher puts on one node must use the same folder, even in different guests.
     segments = request.folder.parent if request.split else request.folder
     result = []
-    for rank, seat, uses_mpi in zip(request.ranks, layout.seats, linked, strict=True):
+    for rank, binding, uses_mpi in zip(request.ranks, layout.bindings, linked, strict=True):
         env = mpi.environment(rank.env, request, linked=uses_mpi, segments=str(segments))
         stack = min(rank.limits[resource.RLIMIT_STACK][0] % 2**64, _LARGEST_STACK)
-        own: list[Field] = [("program", rank.program), ("cpu", seat.home), ("stack", stack)]
+        own: list[Field] = [("program", rank.program), ("cpu", binding.home), ("stack", stack)]
         own += [("spawns", 1)] if rank.role == "daemon" else []
         if shared and request.split:
             prefix = mpi.segment_prefix(rank.env, str(segments.resolve()), linked=uses_mpi)
             own.append(("across", f"{shared[1]} {prefix}"))
         result.append(
-            (*rank_fields(rank, seat), *process_fields(rank, rank.argv, env), *own, *common)
+            (*rank_fields(rank, binding), *process_fields(rank, rank.argv, env), *own, *common)
         )
     return tuple(result)
 
@@ -154,12 +152,11 @@ def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, .
 def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) -> GuestPlan:
     """CLOSURES has one for each rank, unless the request is idle."""
     if request.settings.vm.fabric == "host":
-        unwired = replace(request.machine, lan=None)
+        unwired = request.machine._replace(lan=None)
         request = replace(request, machine=unwired, place=replace(request.place, number=0))
-    machine = replace(
-        bare_machine(request, kernel),
-        disks=(Disk(disk(kernel, closures, request.settings.cache_size)),),
-        window=wire.BOUNCE_BUFFER_SIZE,
+    machine = bare_machine(request, kernel)._replace(
+        disks=(Disk(_library_cache(kernel, closures, request.settings.cache_size)),),
+        bounce_buffer=wire.BOUNCE_BUFFER_SIZE,
         late_disks=("",) * _LATE_DISKS if request.place.persistent else (),
     )
     request = replace(request, machine=machine)

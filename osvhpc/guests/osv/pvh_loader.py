@@ -43,13 +43,12 @@ def _wrap(source: Path) -> bytes:
     return _real_mode_part(entry) + memory[_LOAD_ADDRESS:]
 
 
-def boot_file(kernel: Kernel, source: Path, qemu: str) -> Path:
-    """SOURCE is KERNEL's ELF file."""
+def boot_file(kernel: Kernel, qemu: str) -> Path:
     if capabilities.of(qemu).pvh:
-        return source
+        return kernel.elf
 
     def make(path: Path) -> None:
-        path.write_bytes(_wrap(source))
+        path.write_bytes(_wrap(kernel.elf))
 
     loader = [path.read_bytes() for path in toolchain.files_of("boot")]
     return cache.cached("wrapped-kernels", (kernel.sha256, loader), make, _KEPT)

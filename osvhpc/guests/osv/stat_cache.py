@@ -1,4 +1,4 @@
-"""The answers that loaders are about to ask for. runtime/osv/fs/stat_cache.c takes them."""
+"""The stat results that ranks' dynamic loaders will ask for, for runtime/osv/fs/stat_cache.c."""
 
 from __future__ import annotations
 

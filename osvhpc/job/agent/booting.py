@@ -1,5 +1,5 @@
 """Gives ranks running guests that suit them. All the guests of a launch are ready before its first
-rank starts, so that until then one kind can give way to another."""
+rank starts, so that until then the launch can fall back to another kind of guest."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ async def assign(
     idle: bool,
     split: bool = False,
 ) -> Assignment:
-    """Plans a guest for RANKS. SETTING stands in for the job's `guest` setting."""
+    """Plans a guest for RANKS. SETTING, if given, replaces the job's `guest` setting."""
     shape = provision.shape
     neighbours = () if provision is node.whole else (each for each in node.slots if each != slot)
     crowded = any(not set(shape.cpus).isdisjoint(each.provision.shape.cpus) for each in neighbours)
@@ -61,45 +61,50 @@ async def assign(
 
 
 class Booter:
-    """For the ranks in SEATING, or if IDLE for the job's script.
+    """For the ranks in RANKS_BY_SLOT, or if IDLE for the job's script.
 
     NOTIFY takes notices that every node of the job would give alike, and WARN this node's own."""
 
     def __init__(
         self,
         node: Node,
-        seating: Mapping[GuestSlot, Sequence[RankRequest]],
+        ranks_by_slot: Mapping[GuestSlot, Sequence[RankRequest]],
         setting: str | None,
         notify: Notify,
         warn: Notify,
         *,
         idle: bool = False,
     ) -> None:
-        self._node, self._seating, self._setting, self._idle = node, seating, setting, idle
+        self._node, self._ranks_by_slot, self._setting, self._idle = (
+            node,
+            ranks_by_slot,
+            setting,
+            idle,
+        )
         self._show, self._warn = notify, warn
         self._shown: set[str] = set()
-        self._slots = node.slots if node.whole else tuple(seating)
+        self._slots = node.slots if node.whole else tuple(ranks_by_slot)
         self._booted: list[GuestSlot] = []
 
     def _notify(self, text: str) -> None:
-        """Each guest's planner has the same reasons to give."""
-        if len(self._seating) == 1 or text not in self._shown:
+        """Every guest's planner gives the same notices, so each is shown once."""
+        if len(self._ranks_by_slot) == 1 or text not in self._shown:
             self._shown.add(text)
             self._show(text)
 
     async def _plan_each(self, setting: str | None) -> list[Assignment]:
-        split = len(self._seating) > 1 and not self._idle
+        split = len(self._ranks_by_slot) > 1 and not self._idle
         plan = partial(assign, self._node, idle=self._idle, split=split)
         return await together(
             plan(slot, slot.provision, ranks, setting, self._notify)
-            for slot, ranks in self._seating.items()
+            for slot, ranks in self._ranks_by_slot.items()
         )
 
     async def _plan_general(self) -> list[Assignment]:
         node = self._node
         if not (whole := node.whole):
             return await self._plan_each(abilities.GENERAL)
-        ranks = [rank for block in self._seating.values() for rank in block]
+        ranks = [rank for block in self._ranks_by_slot.values() for rank in block]
         ranks, vcpus = ranks[:1] if self._idle else ranks, whole.shape.vcpus
         if min(len(ranks), len(whole.shape.cpus)) > vcpus and not node.settings.vm.vcpus:
             self._notify(
@@ -109,7 +114,7 @@ class Booter:
         first, general = node.slots[0], abilities.GENERAL
         return [await assign(node, first, whole, ranks, general, self._notify, idle=self._idle)]
 
-    async def _give_way(self, plan: GuestPlan, reason: str) -> list[Assignment]:
+    async def _fall_back(self, plan: GuestPlan, reason: str) -> list[Assignment]:
         assert plan.fallback
         await in_thread(partial(plan.fallback, reason))  # tells the user
         return await self._plan_general()
@@ -123,7 +128,7 @@ class Booter:
         # Ranks that expect shared memory would wait for ever for those that have none.
         mixed = len(special) < len(found) and found[0].provision.machine.shared_memory
         tried = self._node.boot_failed and all(each.plan.fallback for each in special)
-        # Joining a general guest that is busy means that only one kind of launch ever waits.
+        # A busy general guest can take these ranks too, so there is no need to wait for its end.
         busy = any(s.has_ranks and s.guest and s.guest.plan.serves_all for s in self._slots)
         return bool(mixed or tried or busy)
 
@@ -133,7 +138,7 @@ class Booter:
             return await self._plan_general()
         if self._node.whole and not found[0].provision.machine.shared_memory:
             if found[0].plan.fallback:
-                return await self._give_way(found[0].plan, _NO_SHARING)
+                return await self._fall_back(found[0].plan, _NO_SHARING)
             if len(found) > 1:
                 self._notify(f"ranks talk by TCP: {_NO_SHARING}")
         return found
@@ -183,13 +188,13 @@ class Booter:
             self._show = self._warn
             if fallible and not replans:
                 self._node.note_boot_failure(reason)
-                found = await self._give_way(fallible, reason)
+                found = await self._fall_back(fallible, reason)
             else:
                 found, may_replan = await self._plan(), False
 
     @contextlib.asynccontextmanager
     async def ready(self) -> AsyncIterator[list[Assignment]]:
-        """The guests, with the ranks in the order of the seating. Their slots stay STARTING."""
+        """The guests, in the order of RANKS_BY_SLOT. Their slots stay STARTING in the block."""
         async with contextlib.AsyncExitStack() as stack:
             for slot in self._slots:  # in the node's order, as every request takes them
                 await stack.enter_async_context(slot.working(State.STARTING))

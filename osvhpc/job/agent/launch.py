@@ -42,7 +42,7 @@ def _facts(block: list[RankProxy]) -> dict[str, object]:
 async def _start(assignment: Assignment, block: list[RankProxy]) -> RunningGuest:
     slot, guest = assignment.slot, assignment.slot.guest
     assert guest
-    window = [each.fileno() for each in [guest.machine.process.window] if each]
+    window = [each.fileno() for each in [guest.machine.process.bounce_buffer] if each]
     with slot.phase("start", **_facts(block)):
         for proxy, fields in zip(block, assignment.plan.ranks, strict=True):
             restored = slot.take_restored()

@@ -1,4 +1,4 @@
-"""A job's part of one node: its guest slots, its switch, and the port on which other nodes call."""
+"""A job's part of one node: its guest slots, its switch, and the port that other nodes use."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import replace
 from typing import Any, Final
 
 from osvhpc.batch.sizing import Shape
@@ -44,7 +43,7 @@ class Node:
         self.name: Final = context.name
         self.settings: Final = context.settings
         self.script: Final = script
-        self.switch: Final = Switch(self._locate, self._dial)
+        self.switch: Final = Switch(self._locate, self._connect_to_node)
         self.sampler: Final = Sampler(context, self.switch, lambda: self.slots)
         self._service, self._preboot = serve, preboot
         self._slots: list[GuestSlot] = []
@@ -74,7 +73,7 @@ class Node:
 
     @property
     def boot_failed(self) -> bool:
-        """Whether a guest has given way here because it did not boot."""
+        """Whether a guest failed to boot here, so that another kind was used."""
         return self._boot_failed
 
     def note_boot_failure(self, reason: str) -> None:
@@ -88,9 +87,9 @@ class Node:
         self._background.add(task := asyncio.create_task(work))
         task.add_done_callback(self._background.discard)
 
-    async def _serve(self, line: connections.Connection, request: connections.Fields) -> None:
+    async def _serve(self, connection: connections.Connection, request: connections.Fields) -> None:
         try:
-            await self._service(self, line, request)
+            await self._service(self, connection, request)
         except Exception as error:
             raise explain(error) from None
 
@@ -98,7 +97,7 @@ class Node:
         found = self.context.ledger.locate(number)
         return found.node if found and found.node != self.name else None
 
-    async def _dial(self, node: str) -> socket.socket:
+    async def _connect_to_node(self, node: str) -> socket.socket:
         from osvhpc.job.protocol.node import CarryFrames  # a job on one node never needs these
         from osvhpc.net import messages
 
@@ -127,7 +126,7 @@ class Node:
     def take_preboot(self, wanted: MachineSpec) -> Process | None:
         guess, self._preboot = self._preboot, None
         if guess and not self.settings.vm.ram and guess.spec.ram * 0.9 < wanted.ram:
-            wanted = replace(wanted, ram=guess.spec.ram)  # the free memory is never quite the same
+            wanted = wanted._replace(ram=guess.spec.ram)  # the free memory is never quite the same
         if guess and guess.spec != wanted:
             guess.kill()
             return None

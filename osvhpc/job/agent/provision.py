@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from osvhpc.batch import sizing
 from osvhpc.batch.sizing import Shape
@@ -64,7 +65,7 @@ def bare_machine(context: Context, notify: Callable[[str], None]) -> MachineSpec
 
 
 def size(settings: Settings, bare: MachineSpec, plan: Callable[[int], tuple[Shape, ...]]) -> Sizing:
-    """PLAN is shapes.plan for this node, and takes its UNDIVIDED."""
+    """PLAN is sizing.plan for this node, and takes its UNDIVIDED."""
     guests = plan(0)
     if len(guests) == 1 or not sizing.keeps_node_whole(settings):
         return Sizing(guests)
@@ -85,16 +86,16 @@ def wired(context: Context, machine: MachineSpec, number: int, index: int) -> Ma
                 "lower vms_per_node, or leave vrdma out",
             )
         if devices[index].startswith("/"):
-            return replace(machine, lan=Lan(mac, "vhost-user", devices[index]))
-        machine = replace(machine, passed_through=devices[index])
+            return machine._replace(lan=Lan(mac, "vhost-user", devices[index]))
+        machine = machine._replace(passed_through=devices[index])
     if vm.fabric == "tap" or (prepared.taps and not vm.fabric):
         if index >= len(prepared.taps):
             raise OsvhpcError(
                 f"no tap device was prepared for guest {index + 1} on {context.name}",
                 "the site's prologue makes them; fabric=switch needs none",
             )
-        return replace(machine, lan=Lan(mac, "tap", prepared.taps[index], prepared.mtu))
-    return replace(machine, lan=Lan(mac, mtu=switch.MTU))
+        return machine._replace(lan=Lan(mac, "tap", prepared.taps[index], prepared.mtu))
+    return machine._replace(lan=Lan(mac, mtu=switch.MTU))
 
 
 def _shared_memory(settings: Settings, guests: Sequence[Shape]) -> tuple[str, int] | None:
@@ -120,8 +121,7 @@ def plan(
     def provide(index: int, shape: Shape, base: MachineSpec, *, networked: bool) -> Provision:
         place = places[index]
         most = min(max(4 * shape.slots, _PERSISTENT_PORTS), MOST_PORTS)
-        machine = replace(
-            base,
+        machine = base._replace(
             vcpus=shape.vcpus,
             ram=shape.ram,
             ports=most if place.persistent else REST_PORT + shape.slots,
@@ -134,12 +134,12 @@ def plan(
             )
         return Provision(place.number, shape, replace(place, number=0), machine)
 
-    sharing = replace(bare, shared_memory=_shared_memory(context.settings, sizing.guests))
+    sharing = bare._replace(shared_memory=_shared_memory(context.settings, sizing.guests))
     networked = spans_nodes or len(sizing.guests) > 1
     slots = tuple(
         provide(index, shape, sharing, networked=networked)
         for index, shape in enumerate(sizing.guests)
     )
-    if not sizing.whole or places[0].hostname:  # then the launcher counts on each guest
+    if not sizing.whole or places[0].hostname:  # then the launcher has each guest as a node
         return NodePlan(slots)
     return NodePlan(slots, provide(0, sizing.whole, bare, networked=spans_nodes))

@@ -11,7 +11,6 @@ import contextlib
 import os
 import socket
 import time
-from dataclasses import replace
 
 from osvhpc.batch.sizing import Shape
 from osvhpc.core.errors import OsvhpcError
@@ -161,7 +160,7 @@ def _slot_for(node: Node, request: ReceiveGuest) -> GuestSlot:
         raise OsvhpcError(f"{node.name} is no longer spare", "choose another node")
     context, saved = node.context, spec.from_json(request.description["machine"])
     bare = provision.bare_machine(context, lambda _: None)
-    machine = replace(bare, vcpus=saved.vcpus, ram=saved.ram, ports=saved.ports)
+    machine = bare._replace(vcpus=saved.vcpus, ram=saved.ram, ports=saved.ports)
     if saved.lan:
         machine = provision.wired(context, machine, request.number, len(node.slots))
     cpus = tuple(sorted(os.sched_getaffinity(0)))

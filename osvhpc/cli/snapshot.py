@@ -36,8 +36,8 @@ def checkpoint(job: str) -> None:
 @click.argument("job")
 def resume(job: str) -> None:
     """Carry on with a suspended JOB."""
-    asyncio.run(coordinator.resume(book := ledger.find(job)))
-    click.echo(f"resumed job {book.job().id}")
+    asyncio.run(coordinator.resume(job_ledger := ledger.find(job)))
+    click.echo(f"resumed job {job_ledger.job().id}")
 
 
 @click.command()

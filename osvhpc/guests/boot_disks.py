@@ -1,4 +1,4 @@
-"""Finds a disk image, and tells before boot what would keep it from booting."""
+"""Finds the cloud disk or image that img= names, and tells what would keep it from booting."""
 
 from __future__ import annotations
 
