@@ -1,4 +1,4 @@
-"""The words for a guest's failure. They name the node, the stage and the console log."""
+"""The error for a guest's failure. It names the node, the stage and the console log."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from osvhpc.vm import qemu
 from osvhpc.vm.process import QEMU_LOG
 
 _LOGS_KEPT = 32 << 20
-_TELLING = re.compile(
+_CAUSE = re.compile(
     r"^(osvhpc runtime: .*|qemu-(system|kvm)\S*: (?!.*warning:).*|No bootable device"
     r"|.*Out of memory.*|.*Kernel panic.*|Assertion failed: .*|.*System halted"
     r"|.*(?=\s+(Halting\.|\[backtrace\])))",
     re.MULTILINE,
 )
 # OSv's page pool can fault on a failed refill before anything says that memory ran out.
-_STARVED = re.compile(r"(?i)out of memory|deadlocked on memory|RIP: .*page_pool::l2::refill")
+_OUT_OF_MEMORY = re.compile(r"(?i)out of memory|deadlocked on memory|RIP: .*page_pool::l2::refill")
 
 
 class GuestError(OsvhpcError):
@@ -43,9 +43,9 @@ def explain(plan: GuestPlan, folder: Path, stage: str, reason: str, cure: str = 
         hint = f"the console log is {kept}"
     except OSError as error:
         hint = f"the console log could not be kept ({error}); it ends: {text[-500:]}"
-    if telling := _TELLING.search(text):
-        reason += f" ({telling[1].strip()})"
-    if _STARVED.search(text):
+    if cause := _CAUSE.search(text):
+        reason += f" ({cause[1].strip()})"
+    if _OUT_OF_MEMORY.search(text):
         cure = f"give it more than {plan.machine.ram >> 20} MiB with --vm ram=SIZE"
     message = f"the {plan.title} guest on {node} failed at {stage}: {reason}"
     return GuestError(message, f"{cure}; {hint}" if cure else hint)

@@ -28,7 +28,8 @@ _OPTIONS = {
     "virtiofs": "",
 }
 _JOB_VARIABLES = ("PBS_", "SLURM_")
-# The image's own. A folder in one of the first can be shared; nothing in the second can.
+# Sharing these would hide the image's system. Folders inside _NOT_COVERED can still be shared,
+# and folders inside _NOT_ENTERED cannot.
 _NOT_COVERED = ("/", "/usr", "/usr/local", "/var", "/var/lib", "/etc", "/run")
 _NOT_ENTERED = (
     *("/proc", "/sys", "/dev", "/boot", "/usr/libexec"),
@@ -143,7 +144,7 @@ def _system_disk(image: Path, folder: Path | None) -> Disk:
 
 
 def _for_script(request: GuestRequest) -> GuestRequest:
-    """A job's script finds the guests where it would look for the batch system's nodes."""
+    """Points a job script's node file and mpirun at the job's guests, in place of its nodes."""
     ranks = []
     for rank in request.ranks:
         env = {n: v for n, v in rank.env.items() if not n.startswith(("OSVHPC_", "TMPDIR"))}
@@ -180,7 +181,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
             *(data if request.place.first else ()),
         ),
         shares=shares,
-        # The gate stays shut until the seed has been read, so no image can ask a metadata address.
+        # The network is down until the seed has been read, so no image can ask a metadata address.
         network=UserNetwork(_has_network(request), ssh=True, gated=True),
         smbios_serial="ds=nocloud",
     )

@@ -21,16 +21,16 @@ if TYPE_CHECKING:
 DATA = Mount("/dev/vdc", "/data", "auto", "")  # after the system and the seed
 _RESULT = "/run/cloud-init/result.json"
 _POLL_SECONDS = 0.25
-# cloud-init starts the runtime long before any of these.
+# cloud-init starts the runtime long before the console shows any of these.
 _BOOTED = re.compile(rb"\S login: |Cloud-init v\. \S+ (finished|running .modules:)")
 _GRACE_SECONDS = 10
 # mkfs leaves a file system to root, which would keep the user from writing to their own disk.
-_HAND_OVER = '[ "$(stat -c %u "$1")" != 0 ] || chown "$2" "$1"'
+_CHOWN = '[ "$(stat -c %u "$1")" != 0 ] || chown "$2" "$1"'
 _UNMOUNT = (
     '! mountpoint -q "$1" || umount "$1" || { kill -9 $(find /proc/[0-9]*/cwd /proc/[0-9]*/fd '
     '\\( -lname "$1" -o -lname "$1/*" \\) 2>/dev/null | cut -d/ -f3); sleep 0.2; umount "$1"; }'
 )
-_CURES = {
+_HINTS = {
     "9p": "if the image's kernel has no 9p, give share_by=virtiofs",
     "virtiofs": "if the image's kernel has no virtiofs, give share_by=9p",
     "nfs": "the export must allow this node and unprivileged ports (`insecure`)",
@@ -64,9 +64,9 @@ class CloudLifecycle(linux_guest.LinuxLifecycle):
             status, output = await linux_guest.run_as_root(client, *mount.command())
             if status:
                 reason = output.partition("\n")[0]
-                raise OsvhpcError(f"cannot mount {mount.target}: {reason}", _CURES[mount.kind])
+                raise OsvhpcError(f"cannot mount {mount.target}: {reason}", _HINTS[mount.kind])
 
-    async def _run_sites(self, client: RestClient, name: str) -> None:
+    async def _run_site_script(self, client: RestClient, name: str) -> None:
         if name in self.seed.scripts:
             status, output = await linux_guest.run_as_root(client, f"{SCRIPTS}/{name}")
             if status:
@@ -84,14 +84,14 @@ class CloudLifecycle(linux_guest.LinuxLifecycle):
         errors = await self._await_cloud_init(client)
         await self._require_mounts(client)
         if DATA in seed.mounts:
-            await linux_guest.run_as_root(client, "sh", "-c", _HAND_OVER, "sh", DATA.target, owner)
+            await linux_guest.run_as_root(client, "sh", "-c", _CHOWN, "sh", DATA.target, owner)
         if errors:
             raise OsvhpcError(f"cloud-init failed: {errors[0]}", "check the metadata file")
-        await self._run_sites(client, "guest_prologue")
+        await self._run_site_script(client, "guest_prologue")
 
     async def wind_up(self, client: RestClient) -> None:
         try:
-            await self._run_sites(client, "guest_epilogue")
+            await self._run_site_script(client, "guest_epilogue")
         finally:
             await self.rescue(client)
 

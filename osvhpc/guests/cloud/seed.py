@@ -35,8 +35,8 @@ _START_RUNTIME = (
 )
 # sshd takes the first value that it finds, and that of RHEL 8 has no sshd_config.d.
 _TRUST_KEYS = f'[ ! -e "$1" ] || sed -i "1i AuthorizedKeysFile {_AUTHORIZED_KEYS}/%u" "$1"'
-# The image may have the name or the number for someone else. Its own users must make way.
-_MAKE_WAY = (
+# The image may already have an account with the user's name or uid, which is then removed.
+_REMOVE_CLASHING_USERS = (
     'for old in $(getent passwd "$1" "$2" | cut -d: -f1 | sort -u); do userdel -f "$old"; done; '
     'getent group "$4" >/dev/null || groupadd -g "$4" "$3" || groupadd -g "$4" "group$4"'
 )
@@ -90,7 +90,7 @@ def _file(path: str, content: bytes, mode: str = "0644") -> dict[str, str]:
     return {"path": path, "encoding": "b64", "content": text, "permissions": mode}
 
 
-def _neighbours(seed: Seed) -> list[dict[str, Any]]:
+def _peer_files(seed: Seed) -> list[dict[str, Any]]:
     """What lets a job's script in one guest start ranks in the others."""
     names = [name for name, _, _ in seed.guests]
     hosts = "".join(f"{addresses.address(number)} {name}\n" for name, number, _ in seed.guests)
@@ -167,9 +167,9 @@ def user_data(seed: Seed) -> dict[str, Any]:
         "bootcmd": [
             _script(_START_RUNTIME),
             _script(_TRUST_KEYS, "/etc/ssh/sshd_config"),
-            *([_script(_MAKE_WAY, *seed.account[:4])] if seed.account.uid else []),
+            *([_script(_REMOVE_CLASHING_USERS, *seed.account[:4])] if seed.account.uid else []),
         ],
-        "write_files": _files(seed) + _neighbours(seed),
+        "write_files": _files(seed) + _peer_files(seed),
         "runcmd": [["chown", str(seed.account.uid), _USER_KEY], [_MOUNT_ALL]],
     }
     merged: dict[str, Any] = metadata.merge(ours, dict(seed.users_own))

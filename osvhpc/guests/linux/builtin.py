@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from plm_osvrest.client import RestClient
 
 SMALLEST_RAM = 128 * MIB
-_ROOT, _SOFTWARE = "/host", "/software"  # where the runtime's boot.c mounts the host's root
+_ROOT, _SOFTWARE = "/host", "/software"  # where the runtime's init/root.c mounts the host's root
 _CACHED = ("/usr", "/opt", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 _GUESTS_OWN = ("/dev", "/proc", "/sys")
 
@@ -48,7 +48,7 @@ def _hostname(request: GuestRequest) -> str:
 
 
 def _etc_files(hostname: str, *, network: bool) -> Iterator[tuple[str, str]]:
-    """Files that get a line in front. The guest cannot reach the host's directory services."""
+    """Lines to put at the top of the guest's files in /etc, since it cannot reach LDAP or NIS."""
     yield "/etc/hosts", f"127.0.0.1 localhost\n127.0.0.1 {hostname}"
     with contextlib.suppress(KeyError):
         yield "/etc/passwd", ":".join(map(str, pwd.getpwuid(os.getuid())))
@@ -63,7 +63,7 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
     wanted = {path for rank in request.ranks for path in (rank.cwd, rank.env.get("HOME", "/"))}
     working = sorted({os.path.realpath(path) for path in (*wanted, *request.settings.vm.share)})
     working = [p for p in working if os.path.isdir(p) and is_within(p, cached) and p not in cached]
-    # A working folder among the software is reached through the first mount all the same.
+    # A working folder among the software still uses the mount that does not cache.
     yield from ((_ROOT + folder, _SOFTWARE + folder) for folder in working)
     yield from ((_SOFTWARE + folder, _ROOT + folder) for folder in cached)
     yield from ((folder, _ROOT + folder) for folder in _GUESTS_OWN)
@@ -79,7 +79,7 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
 class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
     def __init__(self, request: GuestRequest, way: str) -> None:
         super().__init__(request)
-        # FUSE leaves every check of access to the host by itself.
+        # Only 9p makes the guest's kernel check access too, which host_rights turns off.
         self.host_rights, self.has_file_proxy = way == "9p", way == "fuse"
 
     async def set_up(self, client: RestClient, machine: Machine) -> None:

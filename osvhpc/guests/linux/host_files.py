@@ -29,7 +29,7 @@ _DEVICES = {"9p": "virtio-9p-pci", "virtiofs": "vhost-user-fs-pci"}
 _WITHOUT_9P = ("redhat", "centos")
 _START_PROXY = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from osvhpc.job import file_proxy; file_proxy.main(int(sys.argv[2]))"
+    "from osvhpc.job.proxy import file_proxy; file_proxy.main(int(sys.argv[2]))"
 )
 
 
@@ -46,7 +46,7 @@ def _unlistable(paths: Iterable[str]) -> str | None:
 
 
 def _ways(request: GuestRequest) -> tuple[list[str], str]:
-    """Those that will do, best first, and why there are no others."""
+    """The values of share_by that can work here, best first, and why there are no others."""
     vm, qemu, ranks = request.settings.vm, request.machine.qemu, request.ranks
     needed = [*vm.share, *(path for rank in ranks for path in (rank.cwd, rank.program) if path)]
     if not _qemu_has(qemu, "9p"):

@@ -69,7 +69,7 @@ def _user_fields(rank: RankRequest, *, host_rights: bool) -> Iterator[Field]:
 
 
 def _tunnel_pmix(env: dict[str, str], pid: int) -> list[Field]:
-    """Points ENV at an address of the rank's own, from which the runtime leads to the server."""
+    """Gives the rank a loopback address that the runtime forwards to the host's PMIx server."""
     here, tunnels = _FIRST_TUNNEL + pid, set()
 
     def redirect(server: re.Match[str]) -> str:

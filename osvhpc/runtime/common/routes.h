@@ -7,14 +7,14 @@
 #include "wire.h"
 
 extern const struct route env_routes[], file_routes[], os_routes[], rank_routes[], own_routes[];
-extern const struct route persistent_routes[]; /* OSv's alone */
+extern const struct route persistent_routes[]; /* only OSv has these */
 
 #define RUNNING (-1)
 
 /* What /ranks knows of a rank. It is never freed. */
 struct rank_record {
     struct rank_record *next;
-    int pid;           /* the proxy's */
+    int pid;           /* the rank proxy's */
     atomic_int status; /* as wait gives it, or RUNNING */
     void *rank;
     char *label, *program; /* what the agent calls it */
@@ -25,7 +25,7 @@ struct rank_record {
 /* Shows a rank under /ranks, once it has started. */
 void rank_list(struct rank_record *record, const char *label, const char *program);
 
-/* One "fd" field of POST /ranks: a descriptor as the proxy inherited it. */
+/* One "fd" field of POST /ranks: a descriptor as the rank proxy inherited it. */
 struct inherited {
     uint64_t number, flags, mode, device, inode;
 };

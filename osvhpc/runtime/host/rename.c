@@ -1,5 +1,5 @@
-/* Preloaded into an MPI launcher's daemon on the host, so that it goes by its guest's name.
- * Open MPI would otherwise take all the daemons of a host for one node. */
+/* Preloaded into an MPI launcher's daemon on the host, so that it reports its guest's host name.
+ * Open MPI would otherwise think that all the daemons on a host belong to one node. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* The runtime of a Linux guest. A rank is a real process here, and the runtime carries its
- * streams, signals and status to its proxy. */
+ * streams, signals and status to its rank proxy on the host. */
 #pragma once
 
 #include <errno.h>
@@ -75,25 +75,25 @@ bool connections_hold(void); /* until released, no call is under way; false if o
 void connections_release(void);
 
 /* host/relay.c */
-struct pumps {
+struct relays {
     struct connection *connection;
     int ending; /* an eventfd, readable once the rank is over */
     pthread_rwlock_t writers;
     atomic_int error; /* the first that lost output */
 };
-/* Each takes over GUEST, and copies in a thread of its own until either side ends. */
-void pump_to_host(struct pumps *pumps, int guest, int host);
-void pump_to_guest(struct pumps *pumps, int guest, int host);
+/* Each becomes the owner of the descriptor GUEST, and copies in a thread of its own until either side ends. */
+void relay_to_host(struct relays *relays, int guest, int host);
+void relay_to_guest(struct relays *relays, int guest, int host);
 /* Returns once the host has all that the rank wrote. */
-void pumps_drain(struct pumps *pumps);
+void relays_drain(struct relays *relays);
 
 /* host/stdio.c */
 struct stream_end {
     struct inherited host;
     int fd;        /* what the rank gets */
-    bool reopened; /* the host's very file, and no pipe */
+    bool reopened; /* FD is the host's file itself, opened again in the guest, and not a pipe to it */
 };
-void streams_open(struct pumps *pumps, struct stream_end *ends, size_t count, uid_t owner);
+void streams_open(struct relays *relays, struct stream_end *ends, size_t count, uid_t owner);
 void streams_release(struct stream_end *ends, size_t count);
 void streams_finish(struct connection *connection, struct stream_end *ends, size_t count);
 
@@ -101,7 +101,7 @@ void streams_finish(struct connection *connection, struct stream_end *ends, size
 struct meter {
     pthread_mutex_t lock;
     struct rank_usage usage;
-    struct connection *connections;
+    struct tcp_socket *sockets;
     bool ended;
 };
 void meter_init(struct meter *meter);
@@ -109,7 +109,7 @@ struct rank_usage meter_read(struct meter *meter, pid_t process);
 int meter_wait(struct meter *meter, pid_t process); /* the status, once it stops or ends */
 
 /* host/pmix_tunnel.c */
-bool tunnel_open(struct pumps *pumps, const char *description);
+bool tunnel_open(struct relays *relays, const char *description);
 
 /* fs/silly_rename.c */
 extern const struct route unlinked_routes[];

@@ -1,4 +1,4 @@
-/* /os: facts about the guest, and its power switch. */
+/* /os: facts about the guest, and powering it off. */
 #include <string.h>
 #include <sys/sysinfo.h>
 #include <time.h>

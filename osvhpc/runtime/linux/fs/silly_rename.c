@@ -27,11 +27,11 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int hidden[MOST_HIDDEN]; /* descriptors, which follow a file when its folder is renamed */
 static atomic_size_t hidden_count;
-static const char *_Atomic attic;
+static const char *_Atomic private_folder;
 
 void unlinked_keep_in(const char *folder)
 {
-    attic = duplicate(folder);
+    private_folder = duplicate(folder);
 }
 
 static bool path_of(int fd, char path[PATH_MAX])
@@ -58,8 +58,8 @@ static void list_files_of(int process, struct buffer *paths)
     closedir(fds);
 }
 
-/* The paths that processes have open, each ended by a NUL. Those older than the runtime, mostly
- * the kernel's threads, are passed over. */
+/* The paths that processes have open, each ended by a NUL. Processes older than the runtime,
+ * mostly the kernel's threads, are skipped. */
 static struct buffer open_paths(void)
 {
     struct buffer paths = {0};
@@ -117,15 +117,16 @@ const struct route unlinked_routes[] = {{"DELETE", "/unlinked", remove_all}, {0}
 
 #ifdef SECCOMP_USER_NOTIF_FLAG_CONTINUE
 
-/* The attic goes with the job, however that ends, but it may be on another file system. */
+/* The guest's private folder is best, since it is removed however the job ends. If that is on another
+ * file system, the file stays in its own folder. */
 static bool move_away(int folder, const char *name)
 {
     uint64_t unique;
-    char new_name[64], in_attic[PATH_MAX];
+    char new_name[64], private_path[PATH_MAX];
     MUST(getrandom(&unique, sizeof unique, 0));
     snprintf(new_name, sizeof new_name, PREFIX "%016" PRIx64, unique);
-    snprintf(in_attic, sizeof in_attic, "%s/%s", attic ?: "", new_name);
-    return (attic && !renameat(folder, name, AT_FDCWD, in_attic)) ||
+    snprintf(private_path, sizeof private_path, "%s/%s", private_folder ?: "", new_name);
+    return (private_folder && !renameat(folder, name, AT_FDCWD, private_path)) ||
            !renameat(folder, name, folder, new_name);
 }
 
@@ -160,7 +161,7 @@ static bool hide(int folder, const char *name)
     int fd = openat(folder, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     bool wanted = !fstat(fd, &status) && S_ISREG(status.st_mode) && is_9p(status.st_dev) && is_in_use(fd);
     if (wanted)
-        sweep(NULL); /* a busy listener never gets to its own */
+        sweep(NULL); /* the periodic sweep runs only when no calls come */
     pthread_mutex_lock(&lock);
     bool moved = wanted && hidden_count < MOST_HIDDEN && move_away(folder, name);
     if (moved)

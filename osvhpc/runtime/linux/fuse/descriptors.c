@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
-/* What makes two opens of a file differ, once they have succeeded. */
-#define LASTING_FLAGS (O_ACCMODE | O_SYNC | O_NOATIME | UNSHARED)
+/* The flags that still matter after an open. Opens that agree in them can share a descriptor. */
+#define STATUS_FLAGS (O_ACCMODE | O_SYNC | O_NOATIME | UNSHARED)
 
 static void path_of(const struct descriptor *descriptor, char path[PATH_MAX])
 {
@@ -50,7 +50,7 @@ void proxy_close(int number)
 static struct descriptor *share(struct node *node, int flags)
 {
     struct descriptor *each = flags & UNSHARED ? NULL : node->descriptors;
-    while (each && each->flags != (flags & LASTING_FLAGS))
+    while (each && each->flags != (flags & STATUS_FLAGS))
         each = each->next;
     if (each)
         each->users++;
@@ -74,7 +74,7 @@ struct descriptor *descriptor_add(struct node *node, int number, int flags, cons
     bool is_needed = matches && !descriptor;
     if (is_needed) {
         *(descriptor = allocate(sizeof *descriptor)) = (struct descriptor){
-            .next = node->descriptors, .node = node, .number = number, .flags = flags & LASTING_FLAGS,
+            .next = node->descriptors, .node = node, .number = number, .flags = flags & STATUS_FLAGS,
             .users = 1, .writing = PTHREAD_MUTEX_INITIALIZER, .appends = flags & O_APPEND};
         node->descriptors = descriptor;
         node->references++;

@@ -10,12 +10,12 @@ struct lock_owner {
     struct lock_owner *next;
     uint64_t id; /* the kernel's, for a process or an open file */
     bool by_flock;
-    struct handle *handle; /* the last that it locked through */
+    struct handle *handle; /* the open file through which it last took a lock */
     struct descriptor *descriptor;
     unsigned calls; /* under way */
 };
 
-/* Keeps two threads of one owner from making it twice. */
+/* Keeps two threads of one process from each creating a lock_owner for it. */
 static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
 
 static struct lock_owner *use_existing(struct node *node, const struct fuse_lk_in *in)

@@ -5,7 +5,8 @@
 #define PASSED_FLAGS (O_ACCMODE | O_APPEND | O_TRUNC | O_SYNC | O_NOATIME)
 #define FOR_EXEC 0x20 /* the kernel's __FMODE_EXEC */
 
-/* The page cache would split an append at the end of a page, and another node's could come between. */
+/* Appends bypass the page cache. It would split one at the end of a page, and another node's append
+ * could then land between the parts. */
 static long reply_handle(struct fuse_open_out *out, struct descriptor *descriptor, int flags, bool keep_cache)
 {
     if (!descriptor)

@@ -28,7 +28,7 @@ static void send_to_kernel(struct volume *volume, uint64_t unique, int code, voi
 {
     struct fuse_out_header header = {.len = sizeof header + size, .error = code, .unique = unique};
     struct iovec parts[] = {{&header, sizeof header}, {data, size}};
-    if (writev(volume->device, parts, COUNT(parts)) < 0 && errno != ENOENT) /* it no longer cares */
+    if (writev(volume->device, parts, COUNT(parts)) < 0 && errno != ENOENT) /* ENOENT: the request was aborted */
         die("the kernel refused a FUSE message: %s", strerror(errno));
 }
 
@@ -45,7 +45,7 @@ static long do_init(struct operation *operation)
     uint32_t wanted = FUSE_ASYNC_READ | FUSE_POSIX_LOCKS | FUSE_FLOCK_LOCKS | FUSE_ATOMIC_O_TRUNC |
                       FUSE_BIG_WRITES | FUSE_DONT_MASK | FUSE_PARALLEL_DIROPS | FUSE_HANDLE_KILLPRIV |
                       HANDLE_KILLPRIV_V2 | FUSE_MAX_PAGES;
-    /* With the last, the kernel asks for a file's attributes before each read. */
+    /* With FUSE_AUTO_INVAL_DATA, the kernel asks for a file's attributes before each read. */
     wanted |= operation->volume->cached ? FUSE_DO_READDIRPLUS | FUSE_READDIRPLUS_AUTO | FUSE_CACHE_SYMLINKS
                                         : FUSE_AUTO_INVAL_DATA;
     operation->volume->protocol = in->minor;
@@ -262,7 +262,8 @@ static void *watch_server(void *process)
     die("its FUSE server ended with status %d", shell_status(status));
 }
 
-/* The server is a process of its own. One that waited for its own mount could never be killed. */
+/* The server is a separate process, because the runtime uses the mount itself, and a process that
+ * waits for an answer from its own threads cannot be killed. */
 void fuse_mount_host(int port, const char *working, const char *software)
 {
     struct volume volumes[] = {{.device = mount_at(working)}, {.device = mount_at(software), .cached = true}};

@@ -41,14 +41,15 @@ struct volume {
     struct operation *underway;
 };
 
-/* One of the proxy's. Opens of a file with equal flags share it, because all ranks have one limit. */
+/* A descriptor in the file proxy. Opens of a file with equal flags share one, because the proxy's
+ * limit on open files covers all the ranks. */
 struct descriptor {
     struct descriptor *next;
     struct node *node;
     int number, flags;
     unsigned users;
     bool holds_locks;
-    pthread_mutex_t writing; /* guards the next */
+    pthread_mutex_t writing; /* guards APPENDS, and is held during a write */
     bool appends;
 };
 

@@ -1,4 +1,4 @@
-/* A connection to a proxy on the host, which makes system calls there: a rank's own proxy for the
+/* A connection to a proxy on the host, which makes system calls there: a rank proxy, for the
  * launcher's descriptors, or the guest's file proxy. */
 #include <sys/signalfd.h>
 
@@ -27,7 +27,7 @@ struct connection {
     size_t start, end;
 };
 
-/* Read-locked by every call. */
+/* Every call holds this for reading, so that connections_hold can wait for all of them to end. */
 static pthread_rwlock_t calls = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 static bool held;
 
@@ -112,7 +112,7 @@ static void *receive(void *argument)
     while (connection->pending)
         answer(connection, connection->pending, -EPIPE);
     pthread_mutex_lock(&connection->sending);
-    close(connection->port); /* another rank may have it now */
+    close(connection->port); /* this frees the port for another rank */
     connection->port = -1;
     pthread_mutex_unlock(&connection->sending);
     return NULL;
@@ -122,7 +122,7 @@ struct connection *connection_open(int port, signal_receiver *receiver, void *ow
 {
     struct connection *connection = allocate(sizeof *connection);
     *connection = (struct connection){.port = port, .receiver = receiver, .owner = owner,
-                          .sending = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
+                                      .sending = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
     start_thread(receive, connection, -1);
     return connection;
 }
@@ -158,7 +158,7 @@ static void send_call(struct connection *connection, const struct host_call *cal
     }
     memcpy(message.data, &header, sizeof header);
     pthread_mutex_lock(&connection->sending);
-    write_all(connection->port, message.data, message.size); /* the reader finds a broken line */
+    write_all(connection->port, message.data, message.size); /* if this fails, receive() notices */
     if (call->cancellation) {
         call->cancellation->tag = tag;
         send_cancel(connection, call->cancellation);

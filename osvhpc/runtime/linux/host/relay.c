@@ -11,15 +11,15 @@
 #define RETRY_MICROSECONDS 5000
 #define END_OF_TEXT "\4"
 
-struct pump {
-    struct pumps *pumps;
+struct relay {
+    struct relays *relays;
     int guest, host;
     sem_t started;
     char data[BLOCK];
 };
 
 /* The launcher may have made its end non-blocking. */
-static long patiently(struct connection *connection, struct host_call *call)
+static long call_blocking(struct connection *connection, struct host_call *call)
 {
     long result;
     call->flags = CALL_BLOCKS;
@@ -28,11 +28,11 @@ static long patiently(struct connection *connection, struct host_call *call)
     return result;
 }
 
-static long deliver(struct pump *pump, size_t size)
+static long deliver(struct relay *relay, size_t size)
 {
     for (long done = 0, part; size; size -= part, done += part) {
-        part = patiently(pump->pumps->connection,
-                         CALL(SYS_write, NUMBER(pump->host), INPUT(pump->data + done, size), NUMBER(size)));
+        part = call_blocking(relay->relays->connection,
+                         CALL(SYS_write, NUMBER(relay->host), INPUT(relay->data + done, size), NUMBER(size)));
         if (part < 0)
             return part;
     }
@@ -41,70 +41,70 @@ static long deliver(struct pump *pump, size_t size)
 
 static void *to_host(void *argument)
 {
-    struct pump *pump = argument;
-    struct pumps *pumps = pump->pumps;
-    pthread_rwlock_rdlock(&pumps->writers);
-    sem_post(&pump->started);
+    struct relay *relay = argument;
+    struct relays *relays = relay->relays;
+    pthread_rwlock_rdlock(&relays->writers);
+    sem_post(&relay->started);
     long size, error = 0;
     for (long late = 0; !error && late <= LARGEST_PIPE;) {
-        struct pollfd ready[] = {{pump->guest, POLLIN, 0}, {pumps->ending, POLLIN, 0}};
+        struct pollfd ready[] = {{relay->guest, POLLIN, 0}, {relays->ending, POLLIN, 0}};
         MUST(poll(ready, COUNT(ready), -1));
-        if (!ready[0].revents || (size = read(pump->guest, pump->data, BLOCK)) <= 0)
+        if (!ready[0].revents || (size = read(relay->guest, relay->data, BLOCK)) <= 0)
             break;
-        error = deliver(pump, size);
+        error = deliver(relay, size);
         late += ready[1].revents ? size : 0;
     }
     if (error && error != -EPIPE && error != -ECONNRESET)
-        pumps->error = -error;
-    if (!shutdown(pump->guest, SHUT_RD))
-        HOST(pumps->connection, SYS_shutdown, NUMBER(pump->host), NUMBER(SHUT_WR));
-    close(pump->guest);
-    pthread_rwlock_unlock(&pumps->writers);
+        relays->error = -error;
+    if (!shutdown(relay->guest, SHUT_RD))
+        HOST(relays->connection, SYS_shutdown, NUMBER(relay->host), NUMBER(SHUT_WR));
+    close(relay->guest);
+    pthread_rwlock_unlock(&relays->writers);
     return NULL;
 }
 
 static void *to_guest(void *argument)
 {
-    struct pump *pump = argument;
-    sem_post(&pump->started);
+    struct relay *relay = argument;
+    sem_post(&relay->started);
     for (;;) {
-        long size = patiently(pump->pumps->connection,
-                              CALL(SYS_read, NUMBER(pump->host), OUTPUT_UP_TO(pump->data, BLOCK), NUMBER(BLOCK)));
+        long size = call_blocking(relay->relays->connection,
+                              CALL(SYS_read, NUMBER(relay->host), OUTPUT_UP_TO(relay->data, BLOCK), NUMBER(BLOCK)));
         /* A terminal can be read again after an end of input. */
-        bool goes_on = size > 0 ? write_all(pump->guest, pump->data, size)
-                                : !size && isatty(pump->guest) && write_all(pump->guest, END_OF_TEXT, 1);
+        bool goes_on = size > 0 ? write_all(relay->guest, relay->data, size)
+                                : !size && isatty(relay->guest) && write_all(relay->guest, END_OF_TEXT, 1);
         if (!goes_on)
             break;
     }
-    shutdown(pump->guest, SHUT_WR);
-    close(pump->guest);
+    shutdown(relay->guest, SHUT_WR);
+    close(relay->guest);
     return NULL;
 }
 
-static void start(void *(*body)(void *), struct pumps *pumps, int guest, int host)
+static void start(void *(*body)(void *), struct relays *relays, int guest, int host)
 {
-    struct pump *pump = resize(NULL, sizeof *pump);
-    pump->pumps = pumps;
-    pump->guest = guest;
-    pump->host = host;
+    struct relay *relay = resize(NULL, sizeof *relay);
+    relay->relays = relays;
+    relay->guest = guest;
+    relay->host = host;
     MUST(guest);
-    MUST(sem_init(&pump->started, 0, 0));
-    start_thread(body, pump, -1);
-    MUST(sem_wait(&pump->started));
+    MUST(sem_init(&relay->started, 0, 0));
+    start_thread(body, relay, -1);
+    MUST(sem_wait(&relay->started));
 }
 
-void pump_to_host(struct pumps *pumps, int guest, int host)
+void relay_to_host(struct relays *relays, int guest, int host)
 {
-    start(to_host, pumps, guest, host);
+    start(to_host, relays, guest, host);
 }
 
-void pump_to_guest(struct pumps *pumps, int guest, int host)
+void relay_to_guest(struct relays *relays, int guest, int host)
 {
-    start(to_guest, pumps, guest, host);
+    start(to_guest, relays, guest, host);
 }
 
-void pumps_drain(struct pumps *pumps)
+void relays_drain(struct relays *relays)
 {
-    MUST(eventfd_write(pumps->ending, 1));
-    pthread_rwlock_wrlock(&pumps->writers);
+    MUST(eventfd_write(relays->ending, 1));
+    pthread_rwlock_wrlock(&relays->writers);
 }

@@ -1,4 +1,4 @@
-/* Gives a rank, for each descriptor that its proxy inherited, one of the same kind. */
+/* Gives a rank, for each descriptor that its rank proxy inherited, one of the same kind. */
 #include <limits.h>
 #include <pty.h>
 #include <stdio.h>
@@ -59,14 +59,14 @@ static void open_terminal(int *ours, int *theirs)
     MUST(tcsetattr(*theirs, TCSANOW, &modes));
 }
 
-static void open_stream(struct pumps *pumps, struct stream_end *end, uid_t owner)
+static void open_stream(struct relays *relays, struct stream_end *end, uid_t owner)
 {
     int pair[2], host = end->host.number, access = access_of(end);
     bool reads = access != O_WRONLY, writes = access != O_RDONLY;
     if (S_ISSOCK(end->host.mode)) {
         MUST(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair));
     } else {
-        /* Only a socket goes both ways; any other is input if it is the rank's first. */
+        /* A pipe has one direction. A read-write descriptor becomes input if it is stdin, else output. */
         reads = reads && (!writes || host == STDIN_FILENO);
         writes = writes && (!reads || S_ISCHR(end->host.mode));
         if (S_ISCHR(end->host.mode))
@@ -78,14 +78,14 @@ static void open_stream(struct pumps *pumps, struct stream_end *end, uid_t owner
     end->fd = pair[!reads];
     MUST(fchown(end->fd, owner, -1)); /* or /dev/stdout would not open */
     if (writes)
-        pump_to_host(pumps, copy_of(ours), host);
+        relay_to_host(relays, copy_of(ours), host);
     if (reads)
-        pump_to_guest(pumps, copy_of(ours), host);
+        relay_to_guest(relays, copy_of(ours), host);
     close(ours);
 }
 
-/* Two names for one output share a stream, or their lines would change order. */
-static const struct stream_end *twin(const struct stream_end *first, const struct stream_end *end)
+/* Descriptors for one output, as after 2>&1, share a pipe, or their lines would change order. */
+static const struct stream_end *same_output(const struct stream_end *first, const struct stream_end *end)
 {
     for (; first < end; first++)
         if (first->host.device == end->host.device && first->host.inode == end->host.inode &&
@@ -95,14 +95,14 @@ static const struct stream_end *twin(const struct stream_end *first, const struc
     return NULL;
 }
 
-void streams_open(struct pumps *pumps, struct stream_end *ends, size_t count, uid_t owner)
+void streams_open(struct relays *relays, struct stream_end *ends, size_t count, uid_t owner)
 {
     for (struct stream_end *end = ends; end < ends + count; end++) {
-        const struct stream_end *earlier = twin(ends, end);
+        const struct stream_end *earlier = same_output(ends, end);
         if (earlier)
             MUST(end->fd = copy_of(earlier->fd));
-        else if (!reopen(pumps->connection, end))
-            open_stream(pumps, end, owner);
+        else if (!reopen(relays->connection, end))
+            open_stream(relays, end, owner);
     }
 }
 

@@ -5,14 +5,14 @@
 
 #include "guest.h"
 
-#define TURNS 10000 /* of a millisecond */
+#define WAIT_MILLISECONDS 10000
 
 int port_open(unsigned number)
 {
     char pattern[32];
     snprintf(pattern, sizeof pattern, "/dev/vport*p%u", number);
     int fd = -1;
-    for (int turn = 0; turn < TURNS && fd < 0; turn++) { /* ports appear one by one */
+    for (int waited = 0; waited < WAIT_MILLISECONDS && fd < 0; waited++) { /* ports appear one by one */
         glob_t found;
         if (!glob(pattern, 0, NULL, &found))
             fd = open(found.gl_pathv[0], O_RDWR | O_CLOEXEC);
@@ -27,7 +27,7 @@ int port_open(unsigned number)
 
 bool port_await_host(int port)
 {
-    for (int turn = 0; turn < TURNS; turn++) {
+    for (int waited = 0; waited < WAIT_MILLISECONDS; waited++) {
         struct pollfd state = {.fd = port};
         if (!poll(&state, 1, 0)) /* it shows a hang-up until the host connects */
             return true;

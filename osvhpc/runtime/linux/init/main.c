@@ -45,7 +45,7 @@ static bool write_rest(struct stream *stream, const void *data, size_t size)
     return write_all(rest_port, data, size);
 }
 
-/* The first process stays behind: it reaps orphans, and ends the guest if the server fails. */
+/* Only the child returns. The parent reaps orphans, and ends the guest if the server fails. */
 static void fork_server(void)
 {
     pid_t server = fork();

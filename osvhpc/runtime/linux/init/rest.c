@@ -1,4 +1,5 @@
-/* The routes that only a Linux guest has: set-up, the date, holding, and commands around the job. */
+/* The routes that only a Linux guest has: set-up, the date, pausing calls to the host for a save, and
+ * the commands that run before and after the ranks. */
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <time.h>

@@ -1,4 +1,4 @@
-/* Starts a process as the user, with the state that its proxy had on the host. */
+/* Starts a process as the user, with the state that its rank proxy had on the host. */
 #include <grp.h>
 #include <linux/capability.h>
 #include <sched.h>
@@ -61,8 +61,8 @@ static void set_limits(char **list)
     }
 }
 
-/* The guest's kernel sees a host file's mode but not its ACL. With this right it leaves the
- * decision to the host, which checks every access as the user. */
+/* The guest's kernel sees a host file's mode but not its ACL. With this capability it leaves
+ * the decision to the host, which checks every access as the user. */
 static void leave_rights_to_host(void)
 {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};

@@ -1,4 +1,4 @@
-/* A rank's life: its process, the signals that reach it, and the report of its end. */
+/* A rank's lifecycle: its process, the signals that reach it, and the report of its end. */
 #include <stdio.h>
 #include <sys/eventfd.h>
 #include <sys/wait.h>
@@ -7,7 +7,7 @@
 
 struct rank {
     struct rank_record *record;
-    struct pumps pumps;
+    struct relays relays;
     struct meter meter;
     struct stream_end *ends;
     size_t end_count;
@@ -54,14 +54,14 @@ static void report_lost_output(struct rank *rank)
 {
     char text[256];
     int size = snprintf(text, sizeof text, "osvhpc: the program's output could not be written: %s\n",
-                        strerror(rank->pumps.error));
-    HOST(rank->pumps.connection, SYS_write, NUMBER(STDERR_FILENO), INPUT(text, size), NUMBER(size));
+                        strerror(rank->relays.error));
+    HOST(rank->relays.connection, SYS_write, NUMBER(STDERR_FILENO), INPUT(text, size), NUMBER(size));
 }
 
 static void *supervise(void *argument)
 {
     struct rank *rank = argument;
-    struct connection *connection = rank->pumps.connection;
+    struct connection *connection = rank->relays.connection;
     int status;
     for (;;) {
         status = meter_wait(&rank->meter, rank->process);
@@ -71,9 +71,9 @@ static void *supervise(void *argument)
     }
     set_process(rank, -1);
     unlinked_sweep();
-    pumps_drain(&rank->pumps);
+    relays_drain(&rank->relays);
     streams_finish(connection, rank->ends, rank->end_count);
-    if (rank->pumps.error) {
+    if (rank->relays.error) {
         report_lost_output(rank);
         status = status ?: 125 << 8;
     }
@@ -96,7 +96,7 @@ static bool read_descriptors(struct rank *rank, const struct request *request)
 static bool open_tunnels(struct rank *rank, const struct request *request)
 {
     char **list = http_list(request, "tunnel"), **item = list;
-    while (*item && tunnel_open(&rank->pumps, *item))
+    while (*item && tunnel_open(&rank->relays, *item))
         item++;
     bool opened = !*item;
     http_free_list(list);
@@ -109,7 +109,7 @@ void rank_launch(struct rank_record *record, const struct request *request,
     uint64_t number, uid, launched;
     struct rank *rank = record->rank = allocate(sizeof *rank);
     *rank = (struct rank){.record = record, .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .pumps.writers = PTHREAD_RWLOCK_INITIALIZER};
+                          .relays.writers = PTHREAD_RWLOCK_INITIALIZER};
     meter_init(&rank->meter);
     if (!http_number(request, "port", &number) || !http_number(request, "uid", &uid) ||
         !http_number(request, "launched", &launched) || !http_parameter(request, "arg") ||
@@ -123,13 +123,13 @@ void rank_launch(struct rank_record *record, const struct request *request,
         return;
     }
     rank->launched = launched;
-    MUST(rank->pumps.ending = eventfd(0, EFD_CLOEXEC));
-    rank->pumps.connection = connection_open(port, on_signal, rank);
+    MUST(rank->relays.ending = eventfd(0, EFD_CLOEXEC));
+    rank->relays.connection = connection_open(port, on_signal, rank);
     if (!open_tunnels(rank, request)) {
         http_fail(response, 400, "cannot listen for the launcher's connections");
         return;
     }
-    streams_open(&rank->pumps, rank->ends, rank->end_count, uid);
+    streams_open(&rank->relays, rank->ends, rank->end_count, uid);
     pid_t process = spawn(request, rank->ends, rank->end_count);
     MUST(process);
     streams_release(rank->ends, rank->end_count);

@@ -27,9 +27,9 @@ struct tcp_counts {
     uint64_t sent, resent;
 };
 
-/* A socket's counts go with it, so the last that were seen are kept. */
-struct connection {
-    struct connection *next;
+/* The kernel forgets a socket's byte counts when it is closed, so the last reading is kept here. */
+struct tcp_socket {
+    struct tcp_socket *next;
     uint64_t inode, received, sent;
     bool seen;
 };
@@ -71,23 +71,23 @@ static void add_time_and_memory(struct rank_usage *usage, pid_t process)
     usage->memory_bytes += pages * sysconf(_SC_PAGESIZE);
 }
 
-static void note_connection(struct meter *meter, int fd, uint64_t inode)
+static void note_socket(struct meter *meter, int fd, uint64_t inode)
 {
     struct tcp_counts info = {0};
     if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}))
         return;
-    struct connection *known = meter->connections;
+    struct tcp_socket *known = meter->sockets;
     while (known && known->inode != inode)
         known = known->next;
     if (!known) {
-        *(known = allocate(sizeof *known)) = (struct connection){.next = meter->connections};
-        meter->connections = known;
+        *(known = allocate(sizeof *known)) = (struct tcp_socket){.next = meter->sockets};
+        meter->sockets = known;
     }
     uint64_t received = GREATER(info.received, known->received);
     uint64_t sent = GREATER(info.sent - info.resent, known->sent);
     meter->usage.received_bytes += received - known->received;
     meter->usage.sent_bytes += sent - known->sent;
-    *known = (struct connection){known->next, inode, received, sent, true};
+    *known = (struct tcp_socket){known->next, inode, received, sent, true};
 }
 
 static DIR *list_proc(pid_t process, const char *name)
@@ -97,8 +97,8 @@ static DIR *list_proc(pid_t process, const char *name)
     return opendir(path);
 }
 
-/* Links are read, since a stat or a close of a shared file would call the host. */
-static void note_connections(struct meter *meter, pid_t process)
+/* Sockets are told from files by their links in /proc, since a stat of a file would call the host. */
+static void note_sockets(struct meter *meter, pid_t process)
 {
     int handle = syscall(SYS_pidfd_open, process, 0), fd;
     if (handle < 0)
@@ -112,7 +112,7 @@ static void note_connections(struct meter *meter, pid_t process)
             (fd = syscall(SYS_pidfd_getfd, handle, atoi(entry->d_name), 0)) < 0)
             continue;
         if (!fstat(fd, &status))
-            note_connection(meter, fd, status.st_ino);
+            note_socket(meter, fd, status.st_ino);
         close(fd);
     }
     if (folder)
@@ -121,23 +121,23 @@ static void note_connections(struct meter *meter, pid_t process)
 }
 
 /* A parent comes before its children, so one that is reaped meanwhile is not counted twice. */
-static void add_family(struct meter *meter, struct rank_usage *usage, pid_t process, int depth)
+static void add_process_tree(struct meter *meter, struct rank_usage *usage, pid_t process, int depth)
 {
     char name[48], children[4096];
     uint64_t child;
     add_time_and_memory(usage, process);
     add_transfers(usage, process);
     if (meter->usage.sent_bytes != NOT_COUNTED)
-        note_connections(meter, process);
+        note_sockets(meter, process);
     snprintf(name, sizeof name, "task/%d/children", process);
     if (depth < MOST_DEPTH && read_proc(children, sizeof children, process, name))
         for (const char *rest = children; (rest = parse_number(rest, &child)) && *rest; rest++)
-            add_family(meter, usage, child, depth + 1);
+            add_process_tree(meter, usage, child, depth + 1);
 }
 
 static void forget_closed(struct meter *meter)
 {
-    for (struct connection **slot = &meter->connections, *each; (each = *slot);) {
+    for (struct tcp_socket **slot = &meter->sockets, *each; (each = *slot);) {
         if (each->seen)
             each->seen = false, slot = &each->next;
         else
@@ -145,7 +145,7 @@ static void forget_closed(struct meter *meter)
     }
 }
 
-/* An orphan takes its share along, but a total must not fall. */
+/* An orphaned process leaves the rank's tree and so drops out of the sum, but a total must not fall. */
 static void advance(struct meter *meter, const struct rank_usage *now)
 {
     struct rank_usage *usage = &meter->usage;
@@ -168,7 +168,7 @@ struct rank_usage meter_read(struct meter *meter, pid_t process)
     struct rank_usage now = {0};
     pthread_mutex_lock(&meter->lock);
     if (process > 0 && !meter->ended) {
-        add_family(meter, &now, process, 0);
+        add_process_tree(meter, &now, process, 0);
         forget_closed(meter);
         advance(meter, &now);
     }
@@ -183,7 +183,8 @@ int meter_wait(struct meter *meter, pid_t process)
     struct rusage used;
     siginfo_t info;
     int status;
-    /* An emulator is slow on a first read, which so falls in the rank's loading, not at its end. */
+    /* An emulator translates code when it first runs. This read has that done while the rank is still
+     * loading, so that the real read below does not delay the rank's exit. */
     add_transfers(&(struct rank_usage){0}, process);
     MUST(waitid(P_PID, process, &info, WEXITED | WSTOPPED | WNOWAIT));
     if (info.si_code == CLD_STOPPED) {
@@ -192,7 +193,7 @@ int meter_wait(struct meter *meter, pid_t process)
         return info.si_pid ? W_STOPCODE(info.si_status) : meter_wait(meter, process);
     }
     pthread_mutex_lock(&meter->lock);
-    add_transfers(&now, process); /* its entry goes when it is reaped */
+    add_transfers(&now, process); /* its folder in /proc goes when it is reaped */
     MUST(wait4(process, &status, 0, &used));
     now.cpu_nanoseconds = (used.ru_utime.tv_sec + used.ru_stime.tv_sec) * 1000000000 +
                           (used.ru_utime.tv_usec + used.ru_stime.tv_usec) * 1000;
