@@ -1,5 +1,5 @@
-"""MPICH's Hydra has no agent to start ranks through, so the proxy goes before each program on
-its command line. A wrong guess at a program's place would run it on the host, so an option that
+"""MPICH's Hydra has no agent to start ranks through, so the rank proxy goes before each program
+on its command line. A wrong guess at a program's place would run it on the host, so an option that
 is not known here is refused."""
 
 from __future__ import annotations
@@ -62,14 +62,14 @@ def _parts(arguments: Sequence[str]) -> Iterator[tuple[list[tuple[str, list[str]
 
 
 def _letting_through(name: str, values: list[str], needed: Sequence[str]) -> list[str]:
-    """The option's words. One that holds variables back must let the proxy's pass."""
+    """The option's words. One that holds variables back must let the NEEDED ones pass."""
     if needed and name in ("genvnone", "envnone", "genvlist", "envlist"):
         return [f"-{name[:-4]}list", ",".join((*values, *needed))]
     return [f"-{name}", *values]
 
 
 def place(arguments: Sequence[str], proxy: Sequence[str], needed: Sequence[str]) -> list[str]:
-    """ARGUMENTS with STAND_IN before each program. NEEDED names the variables that it reads."""
+    """ARGUMENTS with PROXY before each program. NEEDED names the variables that it reads."""
     result: list[str] = []
     for options, command in _parts(arguments):
         result += [":"] if result else []

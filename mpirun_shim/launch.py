@@ -1,4 +1,4 @@
-"""Hands over to the user's own mpirun, which then starts a proxy for every rank."""
+"""Hands over to the user's own mpirun, which then starts a rank proxy for every rank."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Starting and steering programs in a guest through OSv's REST API."""
+"""Starting and controlling programs in a guest through OSv's REST API."""

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from osvhpc.core.errors import OsvhpcError
-from plm_osvrest.transport import Network, Serial, Transport
+from plm_osvrest.transport import NetworkTransport, SerialTransport, Transport
 
 Fields = Iterable[tuple[str, str | int]]
 
@@ -37,7 +37,7 @@ class RestClient:
 
     def __init__(self, address: str | socket.socket, secret: str | None = None) -> None:
         self._transport: Transport = (
-            Network(address) if isinstance(address, str) else Serial(address)
+            NetworkTransport(address) if isinstance(address, str) else SerialTransport(address)
         )
         self._headers = {"Authorization": f"Bearer {secret}"} if secret else {}
         self.turn = asyncio.Lock()

@@ -32,10 +32,10 @@ async def start_daemon(
 ) -> int:
     """Runs COMMAND for HOST, which is a node or a guest, and gives its exit status."""
     request = StartDaemon(host, command, dict(os.environ), os.getcwd())
-    with await messages.call(agent, request) as line:
-        line.break_on_silence()
+    with await messages.call(agent, request) as connection:
+        connection.break_on_silence()
         while True:
-            match await messages.receive(line, DaemonOutput, DaemonEnd):
+            match await messages.receive(connection, DaemonOutput, DaemonEnd):
                 case DaemonOutput(text):
                     show(os.fsencode(text))
                 case DaemonEnd(returncode):

@@ -1,4 +1,4 @@
-"""How a request reaches a guest: over the network, or down a serial line."""
+"""How a request reaches a guest: over the network, or through a serial port."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-class Network:
+class NetworkTransport:
     """ADDRESS is a unix socket's path or an http:// URL."""
 
     def __init__(self, address: str) -> None:
@@ -53,14 +53,14 @@ class Network:
         await self._session.close()
 
 
-class Serial:
+class SerialTransport:
     """One connection for the guest's whole life, which HTTP libraries will not promise."""
 
-    def __init__(self, line: socket.socket) -> None:
-        self._line = line
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
         self._received = bytearray()
         self._unanswered = 0  # counts requests whose callers gave up
-        line.setblocking(False)
+        connection.setblocking(False)
 
     async def _answer(self) -> tuple[int, bytes]:
         while True:
@@ -72,8 +72,8 @@ class Serial:
                     self._received = self._received[end:]
                     self._unanswered -= 1
                     return answer
-            if not (data := await asyncio.get_running_loop().sock_recv(self._line, 1 << 18)):
-                raise ConnectionError("the line is closed")
+            if not (data := await asyncio.get_running_loop().sock_recv(self._connection, 1 << 18)):
+                raise ConnectionError("the connection is closed")
             self._received += data
 
     async def exchange(
@@ -85,8 +85,8 @@ class Serial:
         lines = [f"{method} {target} HTTP/1.1", *(f"{k}: {v}" for k, v in fields.items()), "", ""]
         self._unanswered += 1
         sending = asyncio.get_running_loop().sock_sendall
-        await asyncio.shield(sending(self._line, "\r\n".join(lines).encode() + body))
+        await asyncio.shield(sending(self._connection, "\r\n".join(lines).encode() + body))
         return await self._answer()
 
     async def close(self) -> None:
-        self._line.close()
+        self._connection.close()

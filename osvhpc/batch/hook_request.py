@@ -29,11 +29,11 @@ class HookRequest(NamedTuple):
     """False if the flags did not fit, so that a prologue cannot know what to boot."""
 
 
-def encode(ticket: HookRequest) -> str:
+def encode(request: HookRequest) -> str:
     for each in (
-        ticket,
-        ticket._replace(flags=[], complete=False),
-        ticket._replace(flags=[], env={}, complete=False),
+        request,
+        request._replace(flags=[], complete=False),
+        request._replace(flags=[], env={}, complete=False),
     ):
         data = json.dumps(each, separators=(",", ":")).encode()
         word = _PREFIX + base64.urlsafe_b64encode(data).decode().rstrip("=")
@@ -46,22 +46,22 @@ def _fits_in_argv(text: str) -> bool:
     return not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
-def _is_sound(ticket: HookRequest) -> bool:
+def _is_sound(request: HookRequest) -> bool:
     return (
-        all(map(_fits_in_argv, [*ticket.flags, *ticket.env.values()]))
-        and all(flag.startswith(("--guest=", "--vm=")) for flag in ticket.flags)
-        and all(map(_SETTING.fullmatch, ticket.env))
-        and (ticket.guests == "numa" or (type(ticket.guests) is int and ticket.guests > 0))
+        all(map(_fits_in_argv, [*request.flags, *request.env.values()]))
+        and all(flag.startswith(("--guest=", "--vm=")) for flag in request.flags)
+        and all(map(_SETTING.fullmatch, request.env))
+        and (request.guests == "numa" or (type(request.guests) is int and request.guests > 0))
     )
 
 
 def find(text: str) -> HookRequest | None:
-    """The last ticket in TEXT. A job whose ticket is not sound is treated as one without."""
+    """The last hook request in TEXT. One that is not valid counts as none."""
     words = re.findall(rf"{_PREFIX}([\w-]{{1,{_LONGEST}}})", text, re.ASCII)
     try:
-        ticket = records.convert(
+        request = records.convert(
             json.loads(base64.urlsafe_b64decode(words[-1] + "==")), HookRequest
         )
     except (IndexError, ValueError, RecursionError):
         return None
-    return ticket if _is_sound(ticket) else None
+    return request if _is_sound(request) else None

@@ -53,7 +53,7 @@ def _sites_settings() -> Settings:
 def _run(name: str, arguments: Sequence[str]) -> None:
     call = hook_calls.read(name, arguments, os.environ)
     if name in hook_calls.PROLOGUES:
-        if call.ticket:
+        if call.request:
             node_setup.prologue(call, _sites_settings(), _log)
         return
     try:

@@ -21,7 +21,7 @@ from osvhpc.telemetry import report, status
 def command(job: str, output: Path | None) -> None:
     """Write one HTML page with JOB's timeline, plots and totals."""
     found = status.of(job)
-    path = output or Path(f"osvhpc-{found.book.folder.name}.html")
+    path = output or Path(f"osvhpc-{found.ledger.folder.name}.html")
     deliver(report.page(found), path)
     if not output:
         click.echo(path)

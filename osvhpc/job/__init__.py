@@ -1,1 +1,1 @@
-"""A job on one node: the ranks' proxies and the agent that boots their guest."""
+"""A job's processes (rank proxies, node agents, the leader), their messages and their state."""

@@ -1,1 +1,1 @@
-"""What joins a job's nodes and guests: addresses, lines between agents, and the switch."""
+"""What joins a job's nodes and guests: addresses, agents' connections, and the switch."""

@@ -1,4 +1,4 @@
-"""Lines between a job's processes. Each end proves that it knows the listener's token."""
+"""Connections between a job's processes. Each end proves that it knows the listener's token."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ _LENGTH = struct.Struct("<I")
 _LARGEST = 16 << 20
 _NONCE = 32
 _BACKLOG = 4096  # the kernel may allow less
-_GREETING_SECONDS = 10
+_HANDSHAKE_SECONDS = 10
 SILENCE_SECONDS = 12
-"""A line whose other end has been unreachable for this long is broken."""
+"""A connection whose other end has been unreachable for this long is broken."""
 
 
 class ConnectionLostError(OsvhpcError):
@@ -51,12 +51,12 @@ def same_host(one: str, other: str) -> bool:
 class Connection:
     """It reads no more than it is asked for, so its socket can be handed on at any point."""
 
-    def __init__(self, connection: socket.socket, peer: str) -> None:
-        self.socket, self.peer = connection, peer
+    def __init__(self, sock: socket.socket, peer: str) -> None:
+        self.socket, self.peer = sock, peer
         self._sending = asyncio.Lock()
-        connection.setblocking(False)
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def __enter__(self) -> Connection:
         return self
@@ -84,7 +84,7 @@ class Connection:
             except OSError as error:
                 raise self._lost(error.strerror) from None
             if not part:
-                raise self._lost("it closed its line")
+                raise self._lost("it closed the connection")
             data += part
         return data
 
@@ -149,26 +149,26 @@ async def connect(address: Address) -> Connection:
             )
         else:
             family, where = socket.AF_INET, (address.host, address.port)
-        line = on_failure.enter_context(Connection(socket.socket(family), address.host))
-        await loop.sock_connect(line.socket, where)
-        await line.greet(address.token, calling=True)
+        connection = on_failure.enter_context(Connection(socket.socket(family), address.host))
+        await loop.sock_connect(connection.socket, where)
+        await connection.greet(address.token, calling=True)
         on_failure.pop_all()
-        return line
+        return connection
 
 
 async def call(address: Address, do: str, **request: object) -> Connection:
-    """A line on which the service DO has been asked for."""
+    """A connection on which the service DO has been asked for."""
     try:
-        line = await asyncio.wait_for(connect(address), _GREETING_SECONDS)
+        connection = await asyncio.wait_for(connect(address), _HANDSHAKE_SECONDS)
     except (OSError, asyncio.TimeoutError) as error:
         reason = getattr(error, "strerror", None) or "no answer"
         raise ConnectionLostError(f"cannot reach the agent on {address.host} ({reason})") from None
-    await line.send(do=do, **request)
-    return line
+    await connection.send(do=do, **request)
+    return connection
 
 
 class Listener:
-    """Gives each caller that knows the token to SERVE, and closes its line afterwards."""
+    """Gives each caller that knows the token to SERVE, and closes the connection afterwards."""
 
     def __init__(
         self,
@@ -200,17 +200,17 @@ class Listener:
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, line: Connection) -> None:
-        with line:
+    async def _answer(self, connection: Connection) -> None:
+        with connection:
             try:
-                greeting = line.greet(self.address.token, calling=False)
-                await asyncio.wait_for(greeting, _GREETING_SECONDS)
+                handshake = connection.greet(self.address.token, calling=False)
+                await asyncio.wait_for(handshake, _HANDSHAKE_SECONDS)
             except (ConnectionLostError, asyncio.TimeoutError):
                 return
             try:
-                await self._serve(line, await line.receive())
+                await self._serve(connection, await connection.receive())
             except OsvhpcError as error:
-                await line.send_error(error)
+                await connection.send_error(error)
 
     async def close(self) -> None:
         for each in self._sockets:

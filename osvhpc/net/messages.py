@@ -47,18 +47,18 @@ def decode(fields: dict[str, Any], peer: str, *kinds: type[M]) -> M:
     return message
 
 
-async def send(line: Connection, message: Message) -> None:
-    await line.send(**_encode(message))
+async def send(connection: Connection, message: Message) -> None:
+    await connection.send(**_encode(message))
 
 
-async def receive(line: Connection, *kinds: type[M]) -> M:
+async def receive(connection: Connection, *kinds: type[M]) -> M:
     """The next message. If the other end sent an error, that is raised here."""
-    return decode(await line.receive(), line.peer, *kinds)
+    return decode(await connection.receive(), connection.peer, *kinds)
 
 
-async def ask(line: Connection, message: Message, answer: type[M]) -> M:
-    await send(line, message)
-    return await receive(line, answer)
+async def ask(connection: Connection, message: Message, answer: type[M]) -> M:
+    await send(connection, message)
+    return await receive(connection, answer)
 
 
 async def call(address: Address, request: Message) -> Connection:

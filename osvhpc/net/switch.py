@@ -1,6 +1,6 @@
-"""A node's part of the job's Ethernet. It needs no root, learns nothing and floods nothing.
+"""A node's part of the job's Ethernet. It needs no root, and neither learns addresses nor floods.
 
-Frames travel as QEMU sends them, each after its length, over lines to the other nodes' agents.
+Frames travel as QEMU sends them, each after its length, on connections to other nodes' agents.
 """
 
 from __future__ import annotations
@@ -33,10 +33,10 @@ def arp_reply(frame: bytes) -> bytes | None:
     return _ARP.pack(asker, owner, _ARP_REPLY, owner, wanted, asker, asker_address)
 
 
-class _Cable(asyncio.Protocol):
+class _SwitchPort(asyncio.Protocol):
     """To a guest or to another node. What is sent before it is connected waits."""
 
-    def __init__(self, deliver: Callable[[_Cable, bytes], None]) -> None:
+    def __init__(self, deliver: Callable[[_SwitchPort, bytes], None]) -> None:
         self._deliver, self._received, self._early = deliver, b"", bytearray()
         self._transport: asyncio.Transport | None = None
         self.closed = asyncio.Event()
@@ -79,58 +79,60 @@ class _Cable(asyncio.Protocol):
 
 
 class Switch:
-    """LOCATE gives the node that has a guest, if any has yet, and DIAL a line to that node."""
+    """LOCATE gives the node that has a guest, if any has yet, and CONNECT a socket to it."""
 
     def __init__(
-        self, locate: Callable[[int], str | None], dial: Callable[[str], Awaitable[socket.socket]]
+        self,
+        locate: Callable[[int], str | None],
+        connect: Callable[[str], Awaitable[socket.socket]],
     ) -> None:
-        self._locate, self._dial = locate, dial
-        self._guests: dict[int, _Cable] = {}
+        self._locate, self._open_connection = locate, connect
+        self._guests: dict[int, _SwitchPort] = {}
         self.traffic: dict[int, list[int]] = {}
         """The bytes that each guest has received and sent here."""
-        self._nodes: dict[str, _Cable] = {}
+        self._nodes: dict[str, _SwitchPort] = {}
         self._places: dict[int, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def carry_guest(self, number: int, connection: socket.socket) -> None:
         """Returns when the guest's QEMU has ended."""
-        self._guests[number] = cable = _Cable(self._route)
-        cable.traffic = self.traffic.setdefault(number, [0, 0])
+        self._guests[number] = port = _SwitchPort(self._route)
+        port.traffic = self.traffic.setdefault(number, [0, 0])
         try:
-            await cable.run(connection)
+            await port.run(connection)
         finally:
-            if self._guests.get(number) is cable:
+            if self._guests.get(number) is port:
                 del self._guests[number]
 
     async def carry_node(self, connection: socket.socket) -> None:
-        await _Cable(self._route).run(connection)
+        await _SwitchPort(self._route).run(connection)
 
     def forget(self, number: int) -> None:
         """The guest has moved."""
         self._places.pop(number, None)
 
-    def _route(self, source: _Cable, packet: bytes) -> None:
+    def _route(self, source: _SwitchPort, packet: bytes) -> None:
         target = packet[_LENGTH.size : _LENGTH.size + 6]
         if packet[_LENGTH.size + 12 : _LENGTH.size + 14] == _ARP_REQUEST[:2]:
             if reply := arp_reply(packet[_LENGTH.size :]):
                 source.send(_LENGTH.pack(len(reply)) + reply)
         elif target.startswith(addresses.MAC_PREFIX):
             number = int.from_bytes(target[len(addresses.MAC_PREFIX) :], "big")
-            if cable := self._guests.get(number) or self._towards(number):
-                cable.send(packet)
+            if port := self._guests.get(number) or self._towards(number):
+                port.send(packet)
 
-    def _towards(self, number: int) -> _Cable | None:
+    def _towards(self, number: int) -> _SwitchPort | None:
         if not (node := self._places.get(number) or self._locate(number)):
             return None
         self._places[number] = node
         if node not in self._nodes:
-            self._nodes[node] = _Cable(self._route)
+            self._nodes[node] = _SwitchPort(self._route)
             self._tasks.add(task := asyncio.create_task(self._connect(node)))
             task.add_done_callback(self._tasks.discard)
         return self._nodes[node]
 
     async def _connect(self, node: str) -> None:
         with contextlib.suppress(OsvhpcError, OSError):
-            await self._nodes[node].run(await self._dial(node))
+            await self._nodes[node].run(await self._open_connection(node))
         del self._nodes[node]
         self._places = {number: each for number, each in self._places.items() if each != node}

@@ -49,37 +49,39 @@ def _uncommitted(home: Path) -> list[Path]:
     return [folder for folder in _folders(home) if folder != kept]
 
 
-def _of_dead_job(book: Ledger, agents: list[Agent], older_than: float | None) -> Iterator[Path]:
-    if older_than is not None and _age(book.folder) >= older_than:
-        yield book.folder
+def _of_dead_job(ledger: Ledger, agents: list[Agent], older_than: float | None) -> Iterator[Path]:
+    if older_than is not None and _age(ledger.folder) >= older_than:
+        yield ledger.folder
         return
     yield from (agent.record for agent in agents)
-    yield from filter(os.path.lexists, (book.folder / "disks", book.folder / "keys"))
+    yield from filter(os.path.lexists, (ledger.folder / "disks", ledger.folder / "keys"))
 
 
 def find(older_than: float | None) -> Leftovers:
     """With OLDER_THAN, also the ledgers in which nothing has changed for so many seconds."""
     homes = _folders(places.saves())  # first, so that a job that starts meanwhile has none here
-    books = [Ledger(folder) for folder in _folders(places.jobs())]
-    jobs = dict(status.readable(books))
-    surveyed = dict(zip(books, presence.survey(books), strict=True))
+    ledgers = [Ledger(folder) for folder in _folders(places.jobs())]
+    jobs = dict(status.readable(ledgers))
+    surveyed = dict(zip(ledgers, presence.survey(ledgers), strict=True))
     spared: set[str] = set()
-    for book, agents in surveyed.items():
-        job = jobs.get(book)
+    for ledger, agents in surveyed.items():
+        job = jobs.get(ledger)
         if job:
-            may_start = not agents and status.is_starting(book, job)
+            may_start = not agents and status.is_starting(ledger, job)
         else:
-            may_start = _age(book.folder) < _UNCLAIMED_SECONDS
+            may_start = _age(ledger.folder) < _UNCLAIMED_SECONDS
         if may_start or any(agent.sign is not Sign.DEAD for agent in agents):
             # A requeued job's script is in the ledger of its first run.
             batch_id = job and job.batch_id
-            spared |= {book.folder.name, Ledger.of(batch_id).folder.name if batch_id else ""}
+            spared |= {ledger.folder.name, Ledger.of(batch_id).folder.name if batch_id else ""}
     found = Leftovers([], [])
-    for book, agents in surveyed.items():
-        found.silent.extend((book.folder.name, each) for each in agents if each.sign is Sign.SILENT)
-        if book.folder.name not in spared:
-            found.paths.extend(_of_dead_job(book, agents, older_than))
-    dead = {book.folder.name for book in books} - spared
+    for ledger, agents in surveyed.items():
+        found.silent.extend(
+            (ledger.folder.name, each) for each in agents if each.sign is Sign.SILENT
+        )
+        if ledger.folder.name not in spared:
+            found.paths.extend(_of_dead_job(ledger, agents, older_than))
+    dead = {ledger.folder.name for ledger in ledgers} - spared
     for home in homes:
         if home.name in dead or (home.name not in spared and _age(home) > _UNCLAIMED_SECONDS):
             found.paths.extend(_uncommitted(home))

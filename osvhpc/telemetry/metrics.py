@@ -92,7 +92,7 @@ def points(status: Status) -> Iterator[Point]:
 
 
 def history(status: Status) -> Iterator[Point]:
-    for name, account in usage.replay(usage.records(status.book, status.events, history=True)):
+    for name, account in usage.replay(usage.records(status.ledger, status.events, history=True)):
         tags = _tags(status) | {"guest": name}
         yield from _of_guest(tags, account.figures(), account.ranks(), account.time)
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.job.agent.sampling import HEARTBEAT_SECONDS
 from osvhpc.job.protocol.common import Done
@@ -52,47 +53,43 @@ async def _call(record: Path, address: connections.Address, sample: bool) -> Sig
     if not is_here and not address.port:
         return None
     try:
-        line = await asyncio.wait_for(connections.connect(address), _ANSWER_SECONDS)
-    except (
-        ConnectionRefusedError,
-        connections.ConnectionLostError,
-    ):  # or another program has the port now
-        return Sign.DEAD
+        connection = await asyncio.wait_for(connections.connect(address), _ANSWER_SECONDS)
+    except (ConnectionRefusedError, connections.ConnectionLostError):
+        return Sign.DEAD  # nothing listens there, or another program does
     except FileNotFoundError:  # a batch system may give the job a /tmp of its own
         return None if os.path.exists(f"/proc/{_pid(record)}") else Sign.DEAD
     except (OSError, asyncio.TimeoutError):
         return None
-    with line, contextlib.suppress(OsvhpcError, asyncio.TimeoutError):
+    with connection, contextlib.suppress(OsvhpcError, asyncio.TimeoutError):
         if sample:
-            await asyncio.wait_for(messages.ask(line, TakeSample(), Done), _ANSWER_SECONDS)
+            await asyncio.wait_for(messages.ask(connection, TakeSample(), Done), _ANSWER_SECONDS)
     return Sign.ALIVE
 
 
-async def _probe(record: Path, turn: asyncio.Semaphore, sample: bool) -> Agent | None:
+async def _probe(record: Path, limit: asyncio.Semaphore, sample: bool) -> Agent | None:
     try:
         with record.open("rb") as file:  # opening makes NFS fetch the time anew
-            node, given = json.load(file)
+            node, address = records.convert(json.load(file), tuple[str, connections.Address])
             quiet = time.time() - os.fstat(file.fileno()).st_mtime
-        address = connections.Address(*given)
         _pid(record)
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError):
         return None
-    async with turn:
+    async with limit:
         sign = await _call(record, address, sample)
     beats = quiet < (_MISSED_BEATS + 0.5) * HEARTBEAT_SECONDS
     return Agent(node, record, sign or (Sign.ALIVE if beats else Sign.SILENT))
 
 
-def survey(books: Sequence[Ledger], *, sample: bool = False) -> list[list[Agent]]:
+def survey(ledgers: Sequence[Ledger], *, sample: bool = False) -> list[list[Agent]]:
     """The agents of each job. With SAMPLE, those that can be called take a sample first."""
 
-    async def of_job(book: Ledger, turn: asyncio.Semaphore) -> list[Agent]:
-        records = sorted(book.folder.glob("agents/[!.]*"))
-        found = await asyncio.gather(*(_probe(record, turn, sample) for record in records))
+    async def of_job(ledger: Ledger, limit: asyncio.Semaphore) -> list[Agent]:
+        paths = sorted(ledger.folder.glob("agents/[!.]*"))
+        found = await asyncio.gather(*(_probe(record, limit, sample) for record in paths))
         return list(filter(None, found))
 
     async def of_all() -> list[list[Agent]]:
-        turn = asyncio.Semaphore(_AT_ONCE)
-        return await asyncio.gather(*(of_job(book, turn) for book in books))
+        limit = asyncio.Semaphore(_AT_ONCE)
+        return await asyncio.gather(*(of_job(ledger, limit) for ledger in ledgers))
 
     return asyncio.run(of_all())

@@ -60,7 +60,7 @@ def spans(status: Status) -> dict[str, list[Span]]:
             asleep[guest] = end
     for (guest, _), (start, note) in running.items():
         rows[guest].append(Span("run", start, status.seconds, note))
-    for each in status.book.guests():  # a suspension that failed has been logged too
+    for each in status.ledger.guests():  # a suspension that failed has been logged too
         if each.name in asleep and each.state == "suspended":
             rows[each.name].append(Span("suspended", asleep[each.name], status.seconds))
     return rows
@@ -70,7 +70,7 @@ def _tracks(status: Status, rows: dict[str, list[Span]]) -> dict[str, _Tracks]:
     """The figures of each guest and rank over time. Counters begin at zero, with their phase."""
     guests: _Tracks = defaultdict(list)
     ranks: _Tracks = defaultdict(list)
-    records = usage.records(status.book, status.events, history=True)
+    records = usage.records(status.ledger, status.events, history=True)
 
     def began(guest: str, kinds: Sequence[str], before: float) -> float:
         starts = [span.start for span in rows.get(guest, ()) if span.kind in kinds]
@@ -212,7 +212,7 @@ def _header(status: Status) -> str:
 def page(status: Status) -> str:
     rows, length = spans(status), max(status.seconds, 0.001)
     plots = _plots(tracks := _tracks(status, rows), length)
-    if plots and not (status.book.folder / "samples").exists():
+    if plots and not (status.ledger.folder / "samples").exists():
         plots += (
             '<p class="note">The job ended before its first sample, so these are averages. '
             "The sample_interval setting gives more detail.</p>"

@@ -31,7 +31,7 @@ class Guest(NamedTuple):
 
 class Status(NamedTuple):
     job: Job
-    book: Ledger
+    ledger: Ledger
     state: str
     exit_status: int | None
     until: float
@@ -57,10 +57,10 @@ class Status(NamedTuple):
         }
 
 
-def is_starting(book: Ledger, job: Job) -> bool:
+def is_starting(job_ledger: Ledger, job: Job) -> bool:
     """Its record comes a moment before its first agent's."""
     is_new = time.time() - job.started < _STARTING_SECONDS
-    return is_new and not any(book.folder.glob("events/*"))
+    return is_new and not any(job_ledger.folder.glob("events/*"))
 
 
 def _outcome(job: Job, events: list[Record]) -> tuple[str, int | None]:
@@ -76,15 +76,17 @@ def _outcome(job: Job, events: list[Record]) -> tuple[str, int | None]:
     return "ended" if "guest-end" in kinds and not job.system else "lost", None
 
 
-def _guests(book: Ledger, events: list[Record], alive: set[str], otherwise: str) -> list[Guest]:
-    accounts = dict(usage.replay(usage.records(book, events)))
+def _guests(
+    job_ledger: Ledger, events: list[Record], alive: set[str], otherwise: str
+) -> list[Guest]:
+    accounts = dict(usage.replay(usage.records(job_ledger, events)))
     phases: dict[str, dict[str, float]] = {}
     for event in events:
         if event["event"] == "phase":
             spent = phases.setdefault(event["guest"], {})
             spent[event["phase"]] = round(spent.get(event["phase"], 0) + event["seconds"], 6)
     found = []
-    for place in book.guests():
+    for place in job_ledger.guests():
         state = place.state if place.node in alive else otherwise
         account = accounts.get(place.name) or usage.Account()
         figures, ranks = account.figures(), account.ranks()
@@ -96,35 +98,35 @@ def _guests(book: Ledger, events: list[Record], alive: set[str], otherwise: str)
     return found
 
 
-def _status(book: Ledger, job: Job, agents: list[Agent]) -> Status:
-    events, exit_status = book.events(), None
+def _status(job_ledger: Ledger, job: Job, agents: list[Agent]) -> Status:
+    events, exit_status = job_ledger.events(), None
     alive = {agent.node for agent in agents if agent.sign is Sign.ALIVE}
     if alive:
-        states = {guest.state for guest in book.guests() if guest.node in alive}
+        states = {guest.state for guest in job_ledger.guests() if guest.node in alive}
         state = next((each for each in ("suspended", "running") if each in states), "starting")
-    elif not agents and is_starting(book, job):
+    elif not agents and is_starting(job_ledger, job):
         state = "starting"
     else:
         state, exit_status = _outcome(job, events)
         if state == "lost" and any(agent.sign is Sign.SILENT for agent in agents):
             state = "unreachable"
-    guests = _guests(book, events, alive, "lost" if state in LIVE else state)
-    heard = (record["time"] for record in [*events, *usage.records(book, [])])
+    guests = _guests(job_ledger, events, alive, "lost" if state in LIVE else state)
+    heard = (record["time"] for record in [*events, *usage.records(job_ledger, [])])
     until = time.time() if state in LIVE else max(heard, default=job.started)
-    return Status(job, book, state, exit_status, until, guests, events)
+    return Status(job, job_ledger, state, exit_status, until, guests, events)
 
 
 def of(word: str) -> Status:
-    book = ledger.find(word)
-    return _status(book, book.job(), presence.survey([book], sample=True)[0])
+    job_ledger = ledger.find(word)
+    return _status(job_ledger, job_ledger.job(), presence.survey([job_ledger], sample=True)[0])
 
 
-def readable(books: Sequence[Ledger]) -> list[tuple[Ledger, Job]]:
+def readable(ledgers: Sequence[Ledger]) -> list[tuple[Ledger, Job]]:
     """One damaged ledger must not hide the others."""
     found = []
-    for book in books:
+    for job_ledger in ledgers:
         try:
-            found.append((book, book.job()))
+            found.append((job_ledger, job_ledger.job()))
         except OsvhpcError:
             continue
     return found
@@ -133,10 +135,10 @@ def readable(books: Sequence[Ledger]) -> list[tuple[Ledger, Job]]:
 def listing(*, ended: bool) -> list[Status]:
     """The user's live jobs, oldest first, and with ENDED all the others too."""
     jobs = sorted(readable(ledger.every()), key=lambda pair: pair[1].started)
-    surveyed = presence.survey([book for book, _ in jobs], sample=True)
+    surveyed = presence.survey([job_ledger for job_ledger, _ in jobs], sample=True)
     found = [
-        _status(book, job, agents)
-        for (book, job), agents in zip(jobs, surveyed, strict=True)
-        if ended or agents or is_starting(book, job)
+        _status(job_ledger, job, agents)
+        for (job_ledger, job), agents in zip(jobs, surveyed, strict=True)
+        if ended or agents or is_starting(job_ledger, job)
     ]
     return [status for status in found if ended or status.state in LIVE]

@@ -71,9 +71,9 @@ def _samples(paths: Iterable[Path]) -> Iterator[Record]:
                     yield json.loads(line)
 
 
-def records(book: Ledger, events: list[Record], *, history: bool = False) -> list[Record]:
+def records(ledger: Ledger, events: list[Record], *, history: bool = False) -> list[Record]:
     """In order of time. Without HISTORY, only each node's latest samples are among them."""
-    samples = _samples(book.folder.glob("samples/[!.]*" if history else "samples/[!.]*.latest"))
+    samples = _samples(ledger.folder.glob("samples/[!.]*" if history else "samples/[!.]*.latest"))
     once = {(each["time"], each["node"], each["guest"]): each for each in samples}
     ends = [event for event in events if event["event"] in ("qemu-end", "ranks-end")]
     return sorted([*once.values(), *ends], key=lambda record: record["time"])

@@ -18,7 +18,7 @@ class Call(NamedTuple):
     system: str
     job: str
     user: str
-    ticket: hook_request.HookRequest | None
+    request: hook_request.HookRequest | None
     job_file: str | None = None
     """A file of Torque's that is there from the end of the prologue until the job leaves."""
 
@@ -39,7 +39,7 @@ def _torque(name: str, arguments: Sequence[str]) -> Call:
         system="torque",
         job=job_id(arguments[0]),
         user=arguments[1],
-        ticket=hook_request.find(",".join(arguments[4:6])),
+        request=hook_request.find(",".join(arguments[4:6])),
         job_file=script.removesuffix(".SC") + ".JB" if script.endswith(".SC") else None,
     )
 

@@ -30,7 +30,7 @@ FORMAT = 1
 MOST_TAPS = 64
 _WATCH_SECONDS = 2
 _GRACE_SECONDS = 10
-_LEDGER = "ledger.json"
+_RESOURCES = "ledger.json"
 
 Log = Callable[[str], None]
 
@@ -47,7 +47,7 @@ class Resources(NamedTuple):
 
 
 @contextlib.contextmanager
-def _alone(site: SiteOptions) -> Iterator[None]:
+def _locked(site: SiteOptions) -> Iterator[None]:
     """A qdel can start an epilogue while the prologue still runs."""
     os.makedirs(site.hook_folder, 0o755, exist_ok=True)
     ownership.require_trusted(site.hook_folder)
@@ -59,9 +59,9 @@ def _alone(site: SiteOptions) -> Iterator[None]:
         os.close(lock)
 
 
-def _ledger(folder: Path) -> Resources | None:
+def _read_resources(folder: Path) -> Resources | None:
     try:
-        data = (path := folder / _LEDGER).read_bytes()
+        data = (path := folder / _RESOURCES).read_bytes()
     except FileNotFoundError:
         return None
     with records.reading(path, f"remove the job's taps and ram disk by hand, and then {folder}"):
@@ -73,39 +73,39 @@ def _tell_job(folder: Path, **facts: object) -> None:
     files.write_text(folder / "prepared.json", json.dumps(record))
 
 
-def _tap_count(ticket: HookRequest, settings: Settings) -> int:
+def _tap_count(request: HookRequest, settings: Settings) -> int:
     """At least one for each guest, however much of the node the job has."""
-    if not (settings.site.bridge and ticket.taps):
+    if not (settings.site.bridge and request.taps):
         return 0
     numa_nodes = len(list(Path("/sys/devices/system/node").glob("node[0-9]*")))
-    wanted = numa_nodes if isinstance(ticket.guests, str) else ticket.guests
+    wanted = numa_nodes if isinstance(request.guests, str) else request.guests
     wanted = min(limits.clamp(settings, "vms_per_node", wanted), MOST_TAPS)
     return max(wanted, -(-(os.cpu_count() or 1) // sizing.MOST_VCPUS))
 
 
-def _record(call: Call, ticket: HookRequest, settings: Settings, folder: Path) -> Resources:
+def _record(call: Call, request: HookRequest, settings: Settings, folder: Path) -> Resources:
     number = hook_network.number_of(call.job)
-    taps = _tap_count(ticket, settings)
+    taps = _tap_count(request, settings)
     folder.mkdir(0o755)
     _tell_job(folder, error="it did not finish")
     for other in folder.parent.iterdir() if taps else ():
-        if (theirs := _ledger(other)) and theirs.taps and theirs.network == number:
+        if (theirs := _read_resources(other)) and theirs.taps and theirs.network == number:
             raise OsvhpcError(f"job {other.name} has the same VXLAN number")
-    ledger = Resources(call.user, ticket.env, number, taps, os.urandom(8).hex())
-    with files.replacing(folder / _LEDGER) as partial:
+    resources = Resources(call.user, request.env, number, taps, os.urandom(8).hex())
+    with files.replacing(folder / _RESOURCES) as partial:
         partial.touch(0o600)
-        partial.write_text(json.dumps({"format": FORMAT, **ledger._asdict()}))
-    return ledger
+        partial.write_text(json.dumps({"format": FORMAT, **resources._asdict()}))
+    return resources
 
 
-def _create(ledger: Resources, ticket: HookRequest, site: SiteOptions, folder: Path) -> None:
+def _create(resources: Resources, request: HookRequest, site: SiteOptions, folder: Path) -> None:
     limits.require_host(site, socket.gethostname())
-    user = hook_user.account(ledger.user)
+    user = hook_user.account(resources.user)
     facts: dict[str, object] = {}
-    if ledger.taps:
-        network = JobBridge(ledger.network, ledger.taps)
+    if resources.taps:
+        network = JobBridge(resources.network, resources.taps)
         facts |= {"mtu": hook_network.create(network, site, user.pw_uid), "taps": network.taps}
-    if ticket.ramdisk and site.ramdisk_size and "fs_type" not in site.features_off:
+    if request.ramdisk and site.ramdisk_size and "fs_type" not in site.features_off:
         (ramdisk := folder / "ramdisk").mkdir()
         options = f"size={site.ramdisk_size},uid={user.pw_uid},gid={user.pw_gid},mode=700"
         mount = ["mount", "-t", "tmpfs", "-o", f"{options},nosuid,nodev", "osvhpc", str(ramdisk)]
@@ -114,7 +114,7 @@ def _create(ledger: Resources, ticket: HookRequest, site: SiteOptions, folder: P
     _tell_job(folder, **facts)
 
 
-def _watch(call: Call, ledger: Resources, site: SiteOptions, log: Log) -> None:
+def _watch(call: Call, resources: Resources, site: SiteOptions, log: Log) -> None:
     """When a prologue fails, Torque runs no epilogue on the other nodes. So a process stays behind,
     and reclaims what is left once Torque has dropped the job."""
     caller = f"/proc/{os.getppid()}"
@@ -123,13 +123,13 @@ def _watch(call: Call, ledger: Resources, site: SiteOptions, log: Log) -> None:
     try:
         processes.detach()
         folder, seen = Path(site.hook_folder, call.job), time.monotonic()
-        while _ledger(folder) == ledger:
+        while _read_resources(folder) == resources:
             if os.path.exists(call.job_file):
                 caller, seen = "", time.monotonic()
             elif os.path.exists(caller):  # Torque writes the file only after the prologue
                 seen = time.monotonic()
             elif time.monotonic() - seen > _GRACE_SECONDS:
-                release(call.job, site, log, only=ledger)
+                release(call.job, site, log, only=resources)
             time.sleep(_WATCH_SECONDS)
     except Exception as error:
         log(f"job {call.job} was not reclaimed: {words_for(error)}")
@@ -151,28 +151,28 @@ def _stop(user: str, job: str, env: dict[str, str], site: SiteOptions, log: Log)
 
 
 def prologue(call: Call, settings: Settings, log: Log) -> None:
-    if not (ticket := call.ticket):
+    if not (request := call.request):
         return
     site = settings.site
     folder = Path(site.hook_folder, call.job)
     release(call.job, site, log)
-    with _alone(site):
+    with _locked(site):
         try:
-            ledger = _record(call, ticket, settings, folder)
-            _watch(call, ledger, site, log)
-            _create(ledger, ticket, site, folder)
+            resources = _record(call, request, settings, folder)
+            _watch(call, resources, site, log)
+            _create(resources, request, site, folder)
         except (OsvhpcError, OSError) as error:
             _tell_job(folder, error=words_for(error))
             raise
-    if site.boot_in_prologue and ticket.complete:
+    if site.boot_in_prologue and request.complete:
         try:
-            hook_user.boot(call, ticket.flags, ticket.env, site.hook_timeout)
+            hook_user.boot(call, request.flags, request.env, site.hook_timeout)
         except (OsvhpcError, OSError) as error:
             log(f"job {call.job} must boot its guests itself: {words_for(error)}")
         else:
-            if _ledger(folder) == ledger:  # else the epilogue ran during the boot
+            if _read_resources(folder) == resources:  # else the epilogue ran during the boot
                 return
-        _stop(call.user, call.job, ticket.env, site, log)
+        _stop(call.user, call.job, request.env, site, log)
 
 
 def release(job: str, site: SiteOptions, log: Log, only: Resources | None = None) -> bool:
@@ -181,19 +181,19 @@ def release(job: str, site: SiteOptions, log: Log, only: Resources | None = None
     if not folder.exists():
         return False
     ownership.require_trusted(str(folder))
-    ledger = _ledger(folder)
-    if only and ledger != only:
+    resources = _read_resources(folder)
+    if only and resources != only:
         return False
-    if ledger:
-        _stop(ledger.user, job, ledger.env, site, log)
-    with _alone(site):
-        if not folder.exists() or _ledger(folder) != ledger:
+    if resources:
+        _stop(resources.user, job, resources.env, site, log)
+    with _locked(site):
+        if not folder.exists() or _read_resources(folder) != resources:
             return True
         # The ram disk's files are the user's, so root unmounts it without touching them.
         if os.path.ismount(ramdisk := folder / "ramdisk"):
             tools.run(["umount", "--lazy", ramdisk], "mount")
-        if ledger and ledger.taps:
-            hook_network.remove(JobBridge(ledger.network, ledger.taps))
+        if resources and resources.taps:
+            hook_network.remove(JobBridge(resources.network, resources.taps))
         for path in folder.iterdir():
             path.rmdir() if path == ramdisk else path.unlink()
         folder.rmdir()
@@ -204,9 +204,9 @@ def epilogue(call: Call, site: SiteOptions, log: Log) -> None:
     if release(call.job, site, log):
         return
     # A job that was not sent by vsub can have started guests too.
-    if call.ticket or os.path.lexists(f"/tmp/osvhpc-{hook_user.account(call.user).pw_uid}"):
+    if call.request or os.path.lexists(f"/tmp/osvhpc-{hook_user.account(call.user).pw_uid}"):
         stop(call, site, log)
 
 
 def stop(call: Call, site: SiteOptions, log: Log) -> None:
-    _stop(call.user, call.job, call.ticket.env if call.ticket else {}, site, log)
+    _stop(call.user, call.job, call.request.env if call.request else {}, site, log)

@@ -1,4 +1,4 @@
-"""qsub's options in Slurm's words, and Slurm's job in Torque's variables."""
+"""Translates qsub's options to sbatch's, and Slurm's variables to Torque's."""
 
 from __future__ import annotations
 

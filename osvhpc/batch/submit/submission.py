@@ -103,7 +103,7 @@ def _settings_in_environment() -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def _ticket(task: wrapper.Task, chosen: Settings) -> str:
+def _hook_request(task: wrapper.Task, chosen: Settings) -> str:
     vm = chosen.vm
     taps, ramdisk = vm.fabric in (None, "tap"), vm.fs_type == "ramdisk"
     return hook_request.encode(
@@ -127,7 +127,7 @@ def _task(request: Request, flags: list[str] | None) -> wrapper.Task:
 
 def for_torque(program: str, request: Request, flags: list[str], chosen: Settings) -> Submission:
     task = _task(request, flags)
-    other = [qsub.resources(request.options).get("other"), _ticket(task, chosen)]
+    other = [qsub.resources(request.options).get("other"), _hook_request(task, chosen)]
     command = [program, *request.words.passed]
     if not (request.has("d") or request.has("w")) and _ODD.search(here := os.getcwd()):
         # Torque cuts the folder at a comma, and expands it as a shell would to deliver output.
@@ -170,7 +170,7 @@ def for_slurm(
     task = _task(request, flags)
     ours = []
     if flags is not None:
-        comment = [_native(request, "--comment"), _ticket(task, chosen)]
+        comment = [_native(request, "--comment"), _hook_request(task, chosen)]
         ours = [f"--comment={' '.join(filter(None, comment))}", *_excluded(request, chosen)]
     try:
         arguments = [*task.arguments, *shlex.split(qsub.last(options, "F") or "")]

@@ -1,4 +1,4 @@
-"""Where proxies come to their agent, and are gathered into launches."""
+"""Accepts rank proxies on the agent's socket, and groups them by launch."""
 
 from __future__ import annotations
 
@@ -26,19 +26,19 @@ def explain(error: BaseException) -> OsvhpcError:
     )
 
 
-async def attend(group: ProxyGroup, work: Coroutine[Any, Any, None]) -> None:
-    """Does WORK for as long as anyone waits for it, and tells them how it went."""
-    task, deserted = asyncio.create_task(work), asyncio.create_task(group.deserted.wait())
+async def run_for_proxies(group: ProxyGroup, work: Coroutine[Any, Any, None]) -> None:
+    """Does WORK, and sends its error to the group's rank proxies. It is cancelled if all exit."""
+    task, all_gone = asyncio.create_task(work), asyncio.create_task(group.all_gone.wait())
     try:
-        await asyncio.wait([task, deserted], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, all_gone], return_when=asyncio.FIRST_COMPLETED)
     finally:
         task.cancel()
-        deserted.cancel()
+        all_gone.cancel()
         await asyncio.wait([task])
     if not task.cancelled() and (error := task.exception()):
         await group.fail(explain(error))
     elif not task.cancelled():
-        group.dismiss()
+        group.release_ended()
 
 
 class Acceptor:
@@ -48,7 +48,9 @@ class Acceptor:
         self,
         listener: socket.socket,
         on_launch: Callable[[ProxyGroup], None],
-        on_other: Callable[[socket.socket, tuple[Any, ...]], None] = lambda line, _: line.close(),
+        on_other: Callable[[socket.socket, tuple[Any, ...]], None] = lambda connection, _: (
+            connection.close()
+        ),
     ) -> None:
         self._listener, self._on_launch, self._on_other = listener, on_launch, on_other
         self._gathering: dict[str, ProxyGroup] = {}
@@ -57,25 +59,25 @@ class Acceptor:
         asyncio.get_running_loop().add_reader(listener, self._accept)
 
     def _accept(self) -> None:
-        line, _ = self._listener.accept()
-        line.setblocking(False)
-        self._tasks.add(task := asyncio.create_task(self._greet(line)))
+        connection, _ = self._listener.accept()
+        connection.setblocking(False)
+        self._tasks.add(task := asyncio.create_task(self._read_first_message(connection)))
         task.add_done_callback(self._tasks.discard)
 
-    async def _greet(self, line: socket.socket) -> None:
-        match await receive(line):
-            case ("rank", key, greeting):
+    async def _read_first_message(self, connection: socket.socket) -> None:
+        match await receive(connection):
+            case ("rank", key, description):
                 group = self._gathering.get(key)
-                if is_new := not group or group.deserted.is_set():
+                if is_new := not group or group.all_gone.is_set():
                     group = self._gathering[key] = ProxyGroup()
                 assert group
-                group.add(line, greeting)
+                group.add(connection, description)
                 if group.complete.is_set():  # the same ranks may come again, for another program
                     del self._gathering[key]
                 if is_new:
                     self._on_launch(group)
             case message:
-                self._on_other(line, message)
+                self._on_other(connection, message)
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._listener)

@@ -19,7 +19,7 @@ from plm_osvrest.launch_agent import DaemonEnd, DaemonOutput, StartDaemon
 
 RENAMER, HOSTNAME = "OSVHPC_RENAMER", "OSVHPC_HOSTNAME"
 _OWN = ("OSVHPC_RUN_DIR", "TMPDIR", "SLURMD_NODENAME", "SLURM_NODEID", "PBS_NODENUM", "HOSTNAME")
-"""These describe a node, so the caller's do not hold here."""
+"""These describe a node, so they come from this agent's environment, not the caller's."""
 
 
 async def _environment(node: Node, host: str, given: dict[str, str]) -> dict[str, str]:
@@ -31,7 +31,7 @@ async def _environment(node: Node, host: str, given: dict[str, str]) -> dict[str
         env[name] = str(node.context.folder)  # so that a killed daemon leaves nothing
     for slot in node.slots:
         if slot.name == host:
-            # Open MPI takes daemons with one host name for one node's.
+            # Open MPI treats daemons with the same host name as one node, so each gets its guest's.
             renamer = await in_thread(lambda: toolchain.build("host", ("-shared", "-fPIC")))
             env |= {rendezvous.IN_GUEST: host, HOSTNAME: host, RENAMER: str(renamer)}
     return env
@@ -45,13 +45,13 @@ def _shell() -> str:
     return "/bin/sh"
 
 
-async def _forward(output: asyncio.StreamReader, line: Connection) -> None:
+async def _forward(output: asyncio.StreamReader, connection: Connection) -> None:
     while data := await output.read(1 << 16):
-        await messages.send(line, DaemonOutput(os.fsdecode(data)))
+        await messages.send(connection, DaemonOutput(os.fsdecode(data)))
 
 
-async def serve(node: Node, line: Connection, request: StartDaemon) -> None:
-    line.break_on_silence()
+async def serve(node: Node, connection: Connection, request: StartDaemon) -> None:
+    connection.break_on_silence()
     arm = die_with_parent()
 
     def set_apart() -> None:
@@ -68,12 +68,12 @@ async def serve(node: Node, line: Connection, request: StartDaemon) -> None:
         preexec_fn=set_apart,
     )
     assert process.stdout
-    forwarding = asyncio.create_task(_forward(process.stdout, line))
-    hung_up = asyncio.create_task(line.read(1))
+    forwarding = asyncio.create_task(_forward(process.stdout, connection))
+    hung_up = asyncio.create_task(connection.read(1))
     try:
         await asyncio.wait([forwarding, hung_up], return_when=asyncio.FIRST_COMPLETED)
         if not hung_up.done():
-            await messages.send(line, DaemonEnd(await process.wait()))
+            await messages.send(connection, DaemonEnd(await process.wait()))
     finally:
         for task in (forwarding, hung_up):
             task.cancel()

@@ -11,7 +11,7 @@ from osvhpc.job.agent.node import Node
 from osvhpc.job.snapshot import coordinator
 
 MARK = "failing"
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 _RETRY_SECONDS = 60
 
 
@@ -21,7 +21,7 @@ def is_failing(chosen: Settings) -> bool:
 
 async def watch(node: Node) -> None:
     while True:
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
         if node.slots and is_failing(node.settings):
             try:
                 await coordinator.migrate(node.context.ledger, node.name, None)

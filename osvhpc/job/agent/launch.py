@@ -1,4 +1,4 @@
-"""One launcher's ranks on one node: seated in guests, started, and followed to their end."""
+"""One launcher's ranks on one node: assigned to guests, started, and followed to their end."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def _blocks(group: list[RankProxy], counts: Iterable[int]) -> list[list[RankProx
     return [list(itertools.islice(rest, count)) for count in counts]
 
 
-def _seat(node: Node, group: list[RankProxy]) -> dict[GuestSlot, list[RankProxy]]:
-    """In the guest that their daemon stands for, or else in blocks over all the node's guests."""
+def _assign_slots(node: Node, group: list[RankProxy]) -> dict[GuestSlot, list[RankProxy]]:
+    """Ranks go to the guest that their daemon was started for, or else in blocks to all guests."""
     if name := group[0].guest:
         return {node.slot(name): group}
     if not node.slots:
@@ -42,13 +42,13 @@ def _facts(block: list[RankProxy]) -> dict[str, object]:
 async def _start(assignment: Assignment, block: list[RankProxy]) -> RunningGuest:
     slot, guest = assignment.slot, assignment.slot.guest
     assert guest
-    window = [each.fileno() for each in [guest.machine.process.bounce_buffer] if each]
+    bounce_buffer = [each.fileno() for each in [guest.machine.process.bounce_buffer] if each]
     with slot.phase("start", **_facts(block)):
         for proxy, fields in zip(block, assignment.plan.ranks, strict=True):
             restored = slot.take_restored()
-            port, line = (0, restored) if restored else await guest.open_connection()
-            with line:
-                proxy.start(guest.open_connection, port, [line.fileno(), *window])
+            port, connection = (0, restored) if restored else await guest.open_connection()
+            with connection:
+                proxy.start(guest.open_connection, port, [connection.fileno(), *bounce_buffer])
             if port:
                 await guest.start_rank(fields, port)
     return guest
@@ -56,7 +56,10 @@ async def _start(assignment: Assignment, block: list[RankProxy]) -> RunningGuest
 
 async def run(node: Node, group: ProxyGroup) -> None:
     first = group.all[0]
-    seating = {slot: [m.rank for m in block] for slot, block in _seat(node, group.all).items()}
+    ranks_by_slot = {
+        slot: [proxy.rank for proxy in block]
+        for slot, block in _assign_slots(node, group.all).items()
+    }
     setting = abilities.setting_for_rank(first.rank, first.flags[0])
 
     async def follow(slot: GuestSlot, guest: RunningGuest, block: list[RankProxy]) -> None:
@@ -64,7 +67,7 @@ async def run(node: Node, group: ProxyGroup) -> None:
             await guest.during("run", group.done.wait())
 
     with contextlib.ExitStack() as occupied:
-        async with Booter(node, seating, setting, group.notify, group.warn).ready() as found:
+        async with Booter(node, ranks_by_slot, setting, group.notify, group.warn).ready() as found:
             slots = [each.slot for each in found]
             for slot in slots:
                 occupied.enter_context(slot.occupied())

@@ -14,7 +14,7 @@ from osvhpc.job.agent import preboot
 from osvhpc.job.state.run_folders import RunFolder
 
 
-def _settle() -> None:
+def _prepare_process() -> None:
     with contextlib.suppress(OSError):  # one that was forked still has its parent's command line
         Path("/proc/self/comm").write_text("osvhpc-agent")
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -30,10 +30,10 @@ def _listener() -> socket.socket:
 
 
 def for_launch(socket_path: str, command: str = "", launcher: int = 0) -> None:
-    """Descriptor 0 listens at DOOR. Ahead of its ranks, it has a name for their COMMAND, and the
-    pid of their LAUNCHER."""
+    """A one-shot agent. Descriptor 0 listens at SOCKET_PATH. If `osvhpc mpirun` starts it ahead
+    of the ranks, COMMAND is a digest of that command line, and LAUNCHER is mpirun's pid."""
     gc.disable()  # while modules load
-    _settle()
+    _prepare_process()
     listener, early, run_folder = _listener(), preboot.Preboot(command, launcher), RunFolder()
     early.boot(run_folder.folder)
     import asyncio
@@ -48,12 +48,12 @@ def for_launch(socket_path: str, command: str = "", launcher: int = 0) -> None:
     if early.guess:
         early.guess.kill()
     run_folder.close()
-    os._exit(0)  # the last proxy is waiting, and Python's own clean-up has nothing to add
+    os._exit(0)  # the last rank proxy waits, and Python's own clean-up has nothing to add
 
 
 def for_job(folder: str, not_on: str) -> None:
     """FOLDER is the job's ledger. The job's leader has started the agent of NOT_ON itself."""
-    _settle()
+    _prepare_process()
     import logging
 
     from osvhpc.job.agent import persistent

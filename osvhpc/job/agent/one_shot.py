@@ -1,4 +1,4 @@
-"""The agent of a launch that is a job by itself. It boots guests for those ranks, and then ends."""
+"""The agent of a one-shot job. It boots guests for one launch's ranks, and ends with them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from osvhpc.core.config import settings
 from osvhpc.core.config.options import Settings
 from osvhpc.guests.plan import Place
 from osvhpc.job.agent import launch, provision
-from osvhpc.job.agent.acceptor import Acceptor, attend
+from osvhpc.job.agent.acceptor import Acceptor, run_for_proxies
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.node import Node
 from osvhpc.job.agent.preboot import Preboot
@@ -35,21 +35,23 @@ def _open_ledger(group: ProxyGroup, run_folder: RunFolder) -> tuple[Job, Ledger]
     rank, (guest, vm, _) = proxy.rank, proxy.flags
     name = os.path.basename(rank.argv[0])
     job = Job(proxy.job, name, ledger.user(), rank.argv, rank.cwd, time.time(), guest=guest, vm=vm)
-    book = Ledger.of(job.id)
+    job_ledger = Ledger.of(job.id)
     try:
-        book.create()
+        job_ledger.create()
         if not rank.world_rank:
-            book.write_job(job)
+            job_ledger.write_job(job)
     except OSError:
         if rank.world_size > len(group.all):
             raise
-        book = Ledger(run_folder.folder / "ledger")  # on one node, a read-only home is no obstacle
-        book.create()
-    return job, book
+        job_ledger = Ledger(
+            run_folder.folder / "ledger"
+        )  # on one node, a read-only home is no obstacle
+        job_ledger.create()
+    return job, job_ledger
 
 
 def _shapes(group: list[RankProxy], chosen: Settings, undivided: int) -> tuple[sizing.Shape, ...]:
-    """A vCPU stands for each CPU that a rank is bound to. I/O may have the launcher's others."""
+    """One vCPU for each CPU that a rank is bound to. `iocm` may use the launcher's other CPUs."""
     bindings = [proxy.rank.cpus for proxy in group]
     cpus = {cpu for binding in bindings for cpu in binding}
     is_bound = len(cpus) == 1 or any(len(binding) < len(cpus) for binding in bindings)
@@ -62,42 +64,44 @@ def _shapes(group: list[RankProxy], chosen: Settings, undivided: int) -> tuple[s
 def _plan(context: Context, group: ProxyGroup, *, spans_nodes: bool) -> provision.NodePlan:
     chosen, bare = context.settings, provision.bare_machine(context, group.notify)
     sizing = provision.size(chosen, bare, partial(_shapes, group.all, chosen))
-    places, seated = [], 0
+    places, ranks_before = [], 0
     for index, shape in enumerate(sizing.guests):
-        # No other guest has this rank, so the number is unique with no word between nodes.
-        number = group.all[min(seated, len(group.all) - 1)].rank.world_rank + 1
+        # No other guest has this rank, so its number is unique without asking other nodes.
+        number = group.all[min(ranks_before, len(group.all) - 1)].rank.world_rank + 1
         number = number if spans_nodes else index + 1
         places.append(Place(guest_name(context.name, index + 1), number, first=number == 1))
-        seated += shape.slots
+        ranks_before += shape.slots
     return provision.plan(context, bare, sizing, places, spans_nodes=spans_nodes)
 
 
-async def _serve(node: Node, line: Connection, request: Fields) -> None:
+async def _serve(node: Node, connection: Connection, request: Fields) -> None:
     from osvhpc.job.agent import services  # slow to import, and most launches get no call
 
-    await services.serve(services.OF_EVERY_AGENT, node, line, request)
+    await services.serve(services.OF_EVERY_AGENT, node, connection, request)
 
 
-async def _run(group: ProxyGroup, run_folder: RunFolder, socket_path: Path, early: Preboot) -> None:
+async def _run(
+    group: ProxyGroup, run_folder: RunFolder, socket_path: Path, preboot: Preboot
+) -> None:
     try:
         await group.gather()
     finally:
         socket_path.unlink(missing_ok=True)
     first = group.all[0]
-    # The launcher bound the first proxy, and with it this process, to that rank's core.
+    # The launcher bound the first rank proxy to a core, and this process inherited that.
     os.sched_setaffinity(0, {cpu for each in group.all for cpu in each.spare_cpus + each.rank.cpus})
     chosen = settings.load(*first.flags)
     spans_nodes = first.rank.world_size > len(group.all)
-    job, book = _open_ledger(group, run_folder)
-    context = Context(socket.gethostname(), job, book, chosen, run_folder.folder)
-    node = Node(context, run_folder, _serve, tcp=spans_nodes, preboot=early.guess)
+    job, job_ledger = _open_ledger(group, run_folder)
+    context = Context(socket.gethostname(), job, job_ledger, chosen, run_folder.folder)
+    node = Node(context, run_folder, _serve, tcp=spans_nodes, preboot=preboot.guess)
     try:
         node.open_slots(_plan(context, group, spans_nodes=spans_nodes))
         await launch.run(node, group)
         guest = node.slots[0].guest if len(node.slots) == 1 else None
         await node.vacate(orderly=True)
         if guest:
-            await early.remember(
+            await preboot.remember(
                 guest.machine.process.spec, context.folder, boots_alike=guest.plan.boots_alike
             )
     except Exception as error:
@@ -109,7 +113,7 @@ async def _run(group: ProxyGroup, run_folder: RunFolder, socket_path: Path, earl
 
 
 async def serve(
-    listener: socket.socket, socket_path: Path, run_folder: RunFolder, early: Preboot
+    listener: socket.socket, socket_path: Path, run_folder: RunFolder, preboot: Preboot
 ) -> None:
     loop, this = asyncio.get_running_loop(), asyncio.current_task()
     assert this
@@ -120,13 +124,13 @@ async def serve(
 
     async def run_and_tidy(group: ProxyGroup) -> None:
         try:
-            await _run(group, run_folder, socket_path, early)
+            await _run(group, run_folder, socket_path, preboot)
         finally:
             run_folder.close()
 
     with contextlib.suppress(asyncio.CancelledError, asyncio.TimeoutError):
-        with early.while_launcher_lives(this.cancel):
+        with preboot.while_launcher_lives(this.cancel):
             group = await asyncio.wait_for(arrivals.get(), _FIRST_RANK_SECONDS)
-        await attend(group, run_and_tidy(group))
+        await run_for_proxies(group, run_and_tidy(group))
     if run_folder.folder.exists():
         socket_path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The agent of a job that has a script. Its guests boot once, and serve every launch."""
+"""The agent of a persistent job. Its guests boot once, and serve every launch of the script."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import choose
 from osvhpc.job.agent import health, launch, placement, services
-from osvhpc.job.agent.acceptor import Acceptor, attend, explain
+from osvhpc.job.agent.acceptor import Acceptor, explain, run_for_proxies
 from osvhpc.job.agent.booting import Booter
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.node import Node
@@ -32,33 +32,33 @@ from osvhpc.net import messages
 from osvhpc.net.connections import Connection
 
 _LEADER_SECONDS = 600
-_FAREWELL_SECONDS = 3
+_STOP_SECONDS = 3
 
 
 class _Agent:
-    def __init__(self, site: placement.Placement, run_folder: RunFolder) -> None:
-        job, self.site, self.run_folder = site.job, site, run_folder
+    def __init__(self, placed: placement.Placement, run_folder: RunFolder) -> None:
+        job, self.placed, self.run_folder = placed.job, placed, run_folder
         tcp = job.system != "local" or len(job.hosts or ()) > 1
-        context = Context(site.name, job, site.ledger, site.settings, run_folder.folder)
-        serve = partial(services.serve, {**services.OF_EVERY_AGENT, LeadJob: self._be_led})
-        self.node = Node(context, run_folder, serve, tcp=tcp, script=site.script)
+        context = Context(placed.name, job, placed.ledger, placed.settings, run_folder.folder)
+        serve = partial(services.serve, {**services.OF_EVERY_AGENT, LeadJob: self._serve_leader})
+        self.node = Node(context, run_folder, serve, tcp=tcp, script=placed.script)
         self.node.in_background(health.watch(self.node))
         self.notices: list[str] = []
         self.over = asyncio.Event()
-        self.led = asyncio.Event()
+        self.has_leader = asyncio.Event()
         self.launches: dict[ProxyGroup, asyncio.Task[None]] = {}
         self.booting = asyncio.create_task(self._boot())
 
     async def _boot(self) -> None:
         node, warn = self.node, self.notices.append
         node.open_slots(placement.plan(node.context, self.run_folder, warn))
-        # With the host's software, each mpirun gives the reasons for its own kind of guest.
+        # If the script runs on the host, each of its mpirun lines shows its own notices later.
         notify = warn if choose.has_own_system(node.settings) else lambda _: None
         if node.settings.vm.restore:
             await together(restoring.restore(node, slot, notify) for slot in node.slots)
         elif node.slots:
-            seating = dict.fromkeys(node.slots, (self.site.script,))
-            async with Booter(node, seating, None, notify, warn, idle=True).ready():
+            ranks_by_slot = dict.fromkeys(node.slots, (self.placed.script,))
+            async with Booter(node, ranks_by_slot, None, notify, warn, idle=True).ready():
                 pass
 
     async def _unless_failed(self, work: Coroutine[Any, Any, Any]) -> None:
@@ -74,16 +74,16 @@ class _Agent:
             for task in tasks:
                 task.cancel()
 
-    async def _be_led(self, node: Node, line: Connection, _: LeadJob) -> None:
-        """The agent lasts as long as this line."""
-        self.led.set()
-        line.break_on_silence()
-        order = asyncio.create_task(messages.receive(line, Finish))
+    async def _serve_leader(self, node: Node, connection: Connection, _: LeadJob) -> None:
+        """The agent lasts as long as this connection."""
+        self.has_leader.set()
+        connection.break_on_silence()
+        order = asyncio.create_task(messages.receive(connection, Finish))
 
         async def report() -> None:
             await self.booting
             guests = [(slot.number, slot.name, slot.provision.shape.slots) for slot in node.slots]
-            await messages.send(line, Booted(guests, self.notices))
+            await messages.send(connection, Booted(guests, self.notices))
             self.notices.clear()
             await asyncio.shield(order)
 
@@ -91,13 +91,13 @@ class _Agent:
             order.add_done_callback(lambda _: self.booting.cancel())
             await self._unless_failed(report())
             await node.vacate(orderly=True)
-            await messages.send(line, Finished(self.notices))
+            await messages.send(connection, Finished(self.notices))
         except Exception as error:
-            await line.send_error(explain(error))
+            await connection.send_error(explain(error))
         finally:
             order.cancel()
             self.over.set()
-            await asyncio.Future()  # the line closes once all is cleaned up
+            await asyncio.Future()  # the connection closes once all is cleaned up
 
     async def _run_launch(self, group: ProxyGroup) -> None:
         await group.gather()
@@ -105,23 +105,24 @@ class _Agent:
         await launch.run(self.node, group)
 
     def on_launch(self, group: ProxyGroup) -> None:
-        self.launches[group] = asyncio.create_task(attend(group, self._run_launch(group)))
+        self.launches[group] = asyncio.create_task(run_for_proxies(group, self._run_launch(group)))
         self.launches[group].add_done_callback(lambda _: self.launches.pop(group))
 
-    def on_other(self, line: socket.socket, message: tuple[Any, ...]) -> None:
-        """Those who end the agent keep their line, and see it close when the agent is gone."""
+    def on_other(self, connection: socket.socket, message: tuple[Any, ...]) -> None:
+        """A second agent asks whether this one can serve in its place, or an epilogue stops it.
+        Any other caller ends this agent, and sees its connection close once the agent is gone."""
         with contextlib.suppress(OSError):
-            if message == ("offer", self.site.fingerprint()) and not self.led.is_set():
+            if message == ("offer", self.placed.fingerprint()) and not self.has_leader.is_set():
                 self.node.announce()
-                line.send(rendezvous.pack("accepted"))
+                connection.send(rendezvous.pack("accepted"))
             elif message:
-                line.detach()
+                connection.detach()
                 self.node.fail(OsvhpcError(f"the agent on {self.node.name} was told to stop"))
                 self.over.set()
 
     async def run(self) -> None:
         def give_up() -> None:
-            if not self.led.is_set():
+            if not self.has_leader.is_set():
                 self.over.set()
 
         def on_signal(number: int) -> None:
@@ -141,13 +142,15 @@ class _Agent:
         await self.node.vacate(orderly=False)
 
 
-async def _serve(site: placement.Placement, listener: socket.socket, run_folder: RunFolder) -> None:
-    agent = _Agent(site, run_folder)
+async def _serve(
+    placed: placement.Placement, listener: socket.socket, run_folder: RunFolder
+) -> None:
+    agent = _Agent(placed, run_folder)
     Acceptor(listener, agent.on_launch, agent.on_other)
     try:
         await agent.run()
     finally:
-        # A launcher's daemon that has lost its link would wait for a long time.
+        # A launcher's daemon that has lost its connection would wait for a long time.
         for pid in processes.descendants(os.getpid()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -155,43 +158,43 @@ async def _serve(site: placement.Placement, listener: socket.socket, run_folder:
         os._exit(0)
 
 
-def serve(site: placement.Placement) -> None:
+def serve(placed: placement.Placement) -> None:
     """Becomes the node's agent, unless a prologue has started one with the same plan."""
-    key = rendezvous.job_key(site.job.id)
+    key = rendezvous.job_key(placed.job.id)
     while True:
-        line, listener = rendezvous.connect(key, stay=True)
-        assert line
-        with line:
+        connection, listener = rendezvous.connect(key, stay=True)
+        assert connection
+        with connection:
             if listener:
                 break
-            line.sendall(rendezvous.pack("offer", site.fingerprint()))
-            if rendezvous.receive(line)[0]:
+            connection.sendall(rendezvous.pack("offer", placed.fingerprint()))
+            if rendezvous.receive(connection)[0]:
                 return
     processes.adopt_orphans()
     run_folder = RunFolder()
     run_folder.reclaim_later(Path(rendezvous.socket_path(key)))
-    asyncio.run(_serve(site, listener, run_folder))
+    asyncio.run(_serve(placed, listener, run_folder))
 
 
 def stop(job: str) -> bool:
     """Ends this node's agent for JOB, and says whether there was one."""
-    line, _ = rendezvous.connect(rendezvous.job_key(job), stay=False)
-    if line:
-        with line, contextlib.suppress(OSError):
-            line.settimeout(10 * _FAREWELL_SECONDS)
-            line.sendall(rendezvous.pack("stop"))
-            line.recv(1)
-    return bool(line)
+    connection, _ = rendezvous.connect(rendezvous.job_key(job), stay=False)
+    if connection:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(10 * _STOP_SECONDS)
+            connection.sendall(rendezvous.pack("stop"))
+            connection.recv(1)
+    return bool(connection)
 
 
 def main(folder: Path, not_on: str) -> None:
     try:
-        book = Ledger(folder)
-        job = book.job()
+        ledger = Ledger(folder)
+        job = ledger.job()
         name = placement.own_name([host for host, _ in job.hosts or ()])
         if name and name != not_on:
             placement.take_environment(job)
-            serve(placement.Placement(name, job, book))
+            serve(placement.Placement(name, job, ledger))
     except Exception as error:
         sys.stderr.write(explain(error).render())
         sys.exit(OsvhpcError.status)

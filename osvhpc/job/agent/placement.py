@@ -86,7 +86,7 @@ class Placement:
 
     @property
     def script(self) -> RankRequest:
-        """Stands for the ranks that have yet to come."""
+        """The script as a rank request, for which guests are planned before any rank exists."""
         job, program = self.job, ""
         with contextlib.suppress(OsvhpcError):
             name = job.command[0]

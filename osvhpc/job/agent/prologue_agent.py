@@ -18,16 +18,16 @@ def start(job: Job) -> None:
     name = placement.own_name([host for host, _ in job.hosts or ()])
     if not name:
         raise UsageError("this node is not among --nodes", "list all the job's nodes")
-    site = placement.Placement(name, job, Ledger.of(job.id))
+    placed = placement.Placement(name, job, Ledger.of(job.id))
     running, _ = rendezvous.connect(rendezvous.job_key(job.id), stay=False)
-    if running or choose.has_own_system(site.settings):
+    if running or choose.has_own_system(placed.settings):
         return
-    site.ledger.create()
+    placed.ledger.create()
     if os.fork():
         return
     try:
         processes.detach()
         logging.disable()
-        persistent.serve(site)
+        persistent.serve(placed)
     finally:
         os._exit(0)

@@ -1,4 +1,4 @@
-"""The agent's side of its lines to the proxies."""
+"""The agent's side of its connections to the rank proxies."""
 
 from __future__ import annotations
 
@@ -18,40 +18,40 @@ _GATHER_SECONDS = 60
 OpenPort = Callable[[], Awaitable[tuple[int, socket.socket]]]
 
 
-async def _read(line: socket.socket, size: int) -> bytes:
+async def _read(connection: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        part = await asyncio.get_running_loop().sock_recv(line, size - len(data))
+        part = await asyncio.get_running_loop().sock_recv(connection, size - len(data))
         if not part:
             raise ConnectionError
         data += part
     return data
 
 
-async def receive(line: socket.socket) -> tuple[Any, ...]:
+async def receive(connection: socket.socket) -> tuple[Any, ...]:
     """The next message; an empty one if the other end has gone."""
     try:
-        (size,) = rendezvous.LENGTH.unpack(await _read(line, rendezvous.LENGTH.size))
-        return tuple(marshal.loads(await _read(line, size)))
+        (size,) = rendezvous.LENGTH.unpack(await _read(connection, rendezvous.LENGTH.size))
+        return tuple(marshal.loads(await _read(connection, size)))
     except ConnectionError:
         return ()
 
 
 class RankProxy:
-    """A proxy that has said who it is."""
+    """A rank proxy that has connected and described its rank."""
 
     _open_port: OpenPort
 
     def __init__(
-        self, line: socket.socket, greeting: dict[str, Any], on_change: Callable[[], None]
+        self, connection: socket.socket, description: dict[str, Any], on_change: Callable[[], None]
     ) -> None:
-        self.line = line
-        self.rank = RankRequest(**greeting["rank"])
-        self.local_size: int = greeting["local_size"]
-        self.flags: tuple[str | None, list[str], str | None] = greeting["flags"]
-        self.spare_cpus: list[int] = greeting["spare_cpus"]
-        self.job: str = greeting["job"]
-        self.guest: str = greeting["guest"]
+        self.connection = connection
+        self.rank = RankRequest(**description["rank"])
+        self.local_size: int = description["local_size"]
+        self.flags: tuple[str | None, list[str], str | None] = description["flags"]
+        self.spare_cpus: list[int] = description["spare_cpus"]
+        self.job: str = description["job"]
+        self.guest: str = description["guest"]
         self.status = 0
         self.usage = b""
         """The runtime's struct rank_usage, which comes with the status."""
@@ -61,14 +61,14 @@ class RankProxy:
         self.gone.add_done_callback(lambda _: on_change())
 
     async def _until_gone(self, on_change: Callable[[], None]) -> None:
-        while message := await receive(self.line):
+        while message := await receive(self.connection):
             if message[0] == "port":
                 await self._give_port()
             else:
                 self.status, self.usage, self.done = message[1], message[2], True
                 on_change()
         self.done = True
-        self.line.close()
+        self.connection.close()
 
     def start(self, open_port: OpenPort, port: int, fds: Sequence[int]) -> None:
         """Connects it to its rank. OPEN_PORT gives further ports, for the rank's children."""
@@ -77,16 +77,16 @@ class RankProxy:
 
     async def _give_port(self) -> None:
         try:
-            port, line = await self._open_port()
+            port, connection = await self._open_port()
         except OsvhpcError as error:
             self.tell("fail", error.render(), error.status)
         else:
-            with line:
-                self.tell("go", port, fds=[line.fileno()])
+            with connection:
+                self.tell("go", port, fds=[connection.fileno()])
 
     def tell(self, *message: object, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(OSError):  # it is gone, which `gone` reports
-            socket.send_fds(self.line, [rendezvous.pack(*message)], fds)
+            socket.send_fds(self.connection, [rendezvous.pack(*message)], fds)
 
 
 class ProxyGroup:
@@ -95,15 +95,15 @@ class ProxyGroup:
     def __init__(self) -> None:
         self.all: list[RankProxy] = []
         self.complete = asyncio.Event()
-        """All of them have come."""
+        """All of them have connected."""
         self.done = asyncio.Event()
         """Every rank has ended."""
-        self.deserted = asyncio.Event()
-        """Every proxy that came has gone."""
-        self._dismissed: set[RankProxy] = set()
+        self.all_gone = asyncio.Event()
+        """Every rank proxy that connected has exited."""
+        self._released: set[RankProxy] = set()
 
-    def add(self, line: socket.socket, greeting: dict[str, Any]) -> None:
-        self.all.append(RankProxy(line, greeting, self._on_change))
+    def add(self, connection: socket.socket, description: dict[str, Any]) -> None:
+        self.all.append(RankProxy(connection, description, self._on_change))
         if len(self.all) >= self.all[0].local_size:
             self.all.sort(key=lambda proxy: proxy.rank.local_rank)
             self.complete.set()
@@ -120,20 +120,20 @@ class ProxyGroup:
 
     def _on_change(self) -> None:
         if all(proxy.gone.done() for proxy in self.all):
-            self.deserted.set()
+            self.all_gone.set()
         elif all(proxy.done for proxy in self.all):
-            self.done.set()  # the last proxy stays until the guest is gone
+            self.done.set()  # the last rank proxy stays until the guest is gone
         else:
-            self.dismiss()
+            self.release_ended()
 
     def _listening(self) -> list[RankProxy]:
-        return [m for m in self.all if not m.gone.done() and m not in self._dismissed]
+        return [m for m in self.all if not m.gone.done() and m not in self._released]
 
-    def dismiss(self) -> None:
-        """Lets the proxies of ranks that have ended go."""
+    def release_ended(self) -> None:
+        """Tells the rank proxies whose ranks have ended that they may exit."""
         for proxy in self._listening():
             if proxy.done:
-                self._dismissed.add(proxy)
+                self._released.add(proxy)
                 proxy.tell("go")
 
     def notify(self, text: str) -> None:

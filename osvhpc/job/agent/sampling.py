@@ -79,14 +79,17 @@ class Sampler:
         self._tallies: dict[str, _Tally] = {}
         self._began = self._kept = time.monotonic()
         self._count = 0
-        self._tasks = [asyncio.create_task(work) for work in (self._beat(), self._keep_sampling())]
+        self._tasks = [
+            asyncio.create_task(work) for work in (self._send_heartbeats(), self._keep_sampling())
+        ]
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    async def _beat(self) -> None:
-        """Tells nodes that cannot call this agent that it lives, and the cache what is in use."""
+    async def _send_heartbeats(self) -> None:
+        """Touches the agent's record, for nodes that cannot connect to see that it lives, and the
+        cached disks that are in use, so that they are not pruned."""
         while True:
             await asyncio.sleep(min(HEARTBEAT_SECONDS, self._context.settings.sample_interval))
             specs = [slot.guest.machine.spec for slot in self._slots() if slot.guest]
@@ -159,7 +162,7 @@ class Sampler:
             self._context.log("ranks-end", guest=slot.name, ranks=ranks)
 
     async def _ask(self, guest: RunningGuest, tally: _Tally) -> None:
-        """No request is given up while QEMU runs: a save must know that no answer is on its way."""
+        """A request is never cancelled while QEMU runs, or a save could miss its late answer."""
         current = tally.current
 
         def is_free() -> bool:

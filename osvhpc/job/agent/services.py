@@ -19,13 +19,13 @@ from plm_osvrest.launch_agent import StartDaemon
 Services = Mapping[type[Message], Callable[[Node, Connection, Any], Awaitable[None]]]
 
 
-async def _carry_frames(node: Node, line: Connection, _: CarryFrames) -> None:
-    await node.switch.carry_node(line.socket)
+async def _carry_frames(node: Node, connection: Connection, _: CarryFrames) -> None:
+    await node.switch.carry_node(connection.socket)
 
 
-async def _take_sample(node: Node, line: Connection, _: TakeSample) -> None:
+async def _take_sample(node: Node, connection: Connection, _: TakeSample) -> None:
     await node.sampler.sample()
-    await messages.send(line, Done())
+    await messages.send(connection, Done())
 
 
 OF_EVERY_AGENT: Services = {
@@ -42,6 +42,6 @@ OF_EVERY_AGENT: Services = {
 }
 
 
-async def serve(services: Services, node: Node, line: Connection, fields: Fields) -> None:
-    request = messages.decode(fields, line.peer, *services)
-    await services[type(request)](node, line, request)
+async def serve(services: Services, node: Node, connection: Connection, fields: Fields) -> None:
+    request = messages.decode(fields, connection.peer, *services)
+    await services[type(request)](node, connection, request)

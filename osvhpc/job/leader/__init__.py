@@ -1,1 +1,1 @@
-"""A job that has a script: its agents on all nodes, and the interception of its mpirun lines."""
+"""A persistent job: its agents on all nodes, and the interception of its mpirun lines."""

@@ -26,11 +26,13 @@ _SHIM = (
 _ON_HOST = 'if [ "$OSVHPC_RENAMER" ]; then export LD_PRELOAD="$OSVHPC_RENAMER:$LD_PRELOAD"; fi\n'
 
 
-def write_hostfile(book: Ledger, hosts: Iterable[tuple[str, int]] | None) -> None:
+def write_hostfile(ledger: Ledger, hosts: Iterable[tuple[str, int]] | None) -> None:
     """With no HOSTS it lists the guests, which keep their names wherever they move."""
-    hosts = list(hosts or book.roster().values())
-    write_text(book.folder / _HYDRA_HOSTS, "".join(f"{name}:{slots}\n" for name, slots in hosts))
-    write_text(book.folder / HOSTFILE, "".join(f"{name} slots={slots}\n" for name, slots in hosts))
+    hosts = list(hosts or ledger.roster().values())
+    write_text(ledger.folder / _HYDRA_HOSTS, "".join(f"{name}:{slots}\n" for name, slots in hosts))
+    write_text(
+        ledger.folder / HOSTFILE, "".join(f"{name} slots={slots}\n" for name, slots in hosts)
+    )
 
 
 def _write_script(path: Path, text: str) -> None:
@@ -40,7 +42,7 @@ def _write_script(path: Path, text: str) -> None:
 
 
 def _before_hydra(folder: Path, path: str) -> str:
-    """For the front of PATH. No variable can catch Hydra, so our mpirun takes its names."""
+    """For the front of PATH. No variable intercepts Hydra, so our shim takes its names."""
     for name in ("mpirun", "mpiexec", "mpiexec.hydra"):
         if (real := shutil.which(name, path=path)) and Path(real).resolve().name == "mpiexec.hydra":
             ours = shlex.join([sys.executable, "-c", _SHIM.format(name)])
@@ -50,22 +52,24 @@ def _before_hydra(folder: Path, path: str) -> str:
 
 
 def environment(
-    book: Ledger, job: Job, chosen: Settings, given: Mapping[str, str]
+    ledger: Ledger, job: Job, chosen: Settings, given: Mapping[str, str]
 ) -> dict[str, str]:
     """For a script on the host."""
-    folder, ours = book.folder / "bin", shlex.join([sys.executable, "-I", "-S", rendezvous.ENTRY])
+    folder, ours = ledger.folder / "bin", shlex.join([sys.executable, "-I", "-S", rendezvous.ENTRY])
     inside = chosen.vm.orted == "guest"
-    most = max(Counter(number >> 8 for number in book.roster()).values())
+    most = max(Counter(number >> 8 for number in ledger.roster()).values())
     write_hostfile(
-        book, None if placement.names_guests(chosen, most) else placement.working_hosts(job, chosen)
+        ledger,
+        None if placement.names_guests(chosen, most) else placement.working_hosts(job, chosen),
     )
     # Unlike a rank proxy, it needs installed libraries, which `-I -S` would hide.
-    rsh = shlex.join([sys.executable, rendezvous.ENTRY, "rsh", str(book.folder)])
+    rsh = shlex.join([sys.executable, rendezvous.ENTRY, "rsh", str(ledger.folder)])
     _write_script(folder / _RSH, f'exec {rsh} "$@"')
     _write_script(
         folder / _DAEMON, f'exec {ours} daemon "$@"' if inside else f'{_ON_HOST}exec "$@"'
     )
-    # Each daemon takes the whole node for its own, so the guests' vCPUs are pinned instead.
+    # Each guest's daemon would bind its ranks as if it had the whole node, so binding is off.
+    # The guests' vCPUs are pinned instead.
     unbound = dict.fromkeys(
         ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"
     )
@@ -79,20 +83,20 @@ def environment(
         **unbound,
         **given,
         **mapping,
-        "PATH": f"{_before_hydra(book.folder / 'shims', path)}{path}:{folder}",
+        "PATH": f"{_before_hydra(ledger.folder / 'shims', path)}{path}:{folder}",
         rendezvous.JOB: job.id,
         "OMPI_MCA_ras": "^slurm,tm",
         "OMPI_MCA_plm": "rsh",
         "OMPI_MCA_plm_rsh_agent": _RSH,
         "OMPI_MCA_orte_launch_agent": f"exec {_DAEMON} orted",
-        "OMPI_MCA_orte_default_hostfile": str(book.folder / HOSTFILE),
+        "OMPI_MCA_orte_default_hostfile": str(ledger.folder / HOSTFILE),
         "PRTE_MCA_ras": "^slurm,pbs",
         "PRTE_MCA_plm": "ssh",
         "PRTE_MCA_plm_ssh_agent": _RSH,
         "PRTE_MCA_prte_launch_agent": f"exec {_DAEMON} prted",
-        "PRTE_MCA_prte_default_hostfile": str(book.folder / HOSTFILE),
-        "HYDRA_HOST_FILE": str(book.folder / _HYDRA_HOSTS),
+        "PRTE_MCA_prte_default_hostfile": str(ledger.folder / HOSTFILE),
+        "HYDRA_HOST_FILE": str(ledger.folder / _HYDRA_HOSTS),
         "HYDRA_LAUNCHER": "rsh",
-        "HYDRA_LAUNCHER_AUTOFORK": "0",  # so that our rsh sees an mpiexec that was not caught
+        "HYDRA_LAUNCHER_AUTOFORK": "0",  # so that our rsh sees any mpiexec that evaded the shim
         "HYDRA_LAUNCHER_EXEC": str(folder / _RSH),
     }

@@ -1,4 +1,4 @@
-"""Leads a job that has a script: starts its agents, runs the script, and ends all at a fault."""
+"""Leads a persistent job: starts its agents, runs the script, and ends all at a fault."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ from osvhpc.job.state.ledger import Job
 from osvhpc.net import connections, messages
 
 _POLL_SECONDS = 0.02
-_LAST_LOOK_SECONDS = 2
-_FAREWELL_SECONDS = 5
+_STARTER_EXIT_SECONDS = 2
+_AGENT_EXIT_SECONDS = 5
 
 
 def describe(
@@ -61,7 +61,7 @@ class Leader:
         self.hosts = [host.name for host in given.hosts]
         self.starters: list[subprocess.Popen[bytes]] = []
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
-        self.lines: dict[str, connections.Connection] = {}
+        self.agent_connections: dict[str, connections.Connection] = {}
         self.script: Script | None = None
         self._shown: set[str] = set()
 
@@ -88,7 +88,7 @@ class Leader:
             waited = time.monotonic() - began
             statuses = [each.poll() for each in self.starters]
             if any(statuses) or None not in [each.poll() for each in remote]:
-                limit = min(limit, waited + _LAST_LOOK_SECONDS)
+                limit = min(limit, waited + _STARTER_EXIT_SECONDS)
             if waited > limit:
                 self.output.seek(0)
                 said = self.output.read().decode(errors="replace").strip()[-500:]
@@ -109,16 +109,16 @@ class Leader:
     async def _await_boot(
         self, host: str, address: connections.Address
     ) -> list[tuple[int, str, int]]:
-        self.lines[host] = line = await messages.call(address, LeadJob())
-        line.break_on_silence()
-        booted = await messages.receive(line, Booted)
+        self.agent_connections[host] = connection = await messages.call(address, LeadJob())
+        connection.break_on_silence()
+        booted = await messages.receive(connection, Booted)
         self._show(booted.notices)
         return booted.guests
 
-    async def _hear_last(self, host: str) -> None:
-        """An agent speaks again only to report a fault, or to answer the order to finish."""
+    async def _await_finished(self, host: str) -> None:
+        """After Booted, an agent sends only an error or the answer to Finish."""
         try:
-            self._show((await messages.receive(self.lines[host], Finished)).notices)
+            self._show((await messages.receive(self.agent_connections[host], Finished)).notices)
         except OsvhpcError:
             if any(guest.node == host for guest in self.ledger.guests()):
                 raise
@@ -131,9 +131,9 @@ class Leader:
             status = await self.script.wait()
         finally:
             checkpoints.cancel()
-        for line in self.lines.values():
-            with contextlib.suppress(connections.ConnectionLostError):  # which _hear_last reports
-                await messages.send(line, Finish())
+        for connection in self.agent_connections.values():
+            with contextlib.suppress(connections.ConnectionLostError):  # reported elsewhere
+                await messages.send(connection, Finish())
         return status
 
     async def _checkpoint_at_intervals(self) -> None:
@@ -149,30 +149,33 @@ class Leader:
         agents = await self._find_agents()
         booted = await together(self._await_boot(host, agents[host]) for host in self.hosts)
         self.ledger.write_roster([guest for node in booted for guest in node])
-        hearing = map(self._hear_last, self.hosts)
-        status, *_ = await together([self._run_script(), *hearing])
+        finishing = map(self._await_finished, self.hosts)
+        status, *_ = await together([self._run_script(), *finishing])
         assert isinstance(status, int)
         return status
 
     async def _clean_up(self) -> None:
-        """Agents end their guests when their lines close, and then close their own ends."""
+        """Agents end their guests when we shut their connections down, and then close them."""
         if self.script:
             await self.script.end()
 
-        async def see_off(line: connections.Connection) -> None:
-            with line, contextlib.suppress(OSError, OsvhpcError):
-                line.socket.shutdown(1)
+        async def await_close(connection: connections.Connection) -> None:
+            with connection, contextlib.suppress(OSError, OsvhpcError):
+                connection.socket.shutdown(1)
                 while True:
-                    await line.read(1)
+                    await connection.read(1)
 
-        waits = [asyncio.create_task(see_off(line)) for line in self.lines.values()]
+        waits = [
+            asyncio.create_task(await_close(connection))
+            for connection in self.agent_connections.values()
+        ]
         if waits:
-            await asyncio.wait(waits, timeout=_FAREWELL_SECONDS)
+            await asyncio.wait(waits, timeout=_AGENT_EXIT_SECONDS)
         for starter in self.starters:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                starter.wait(1 if len(self.lines) == len(self.hosts) else 0)
+                starter.wait(1 if len(self.agent_connections) == len(self.hosts) else 0)
             starter.terminate()
-        deadline = time.monotonic() + _LAST_LOOK_SECONDS
+        deadline = time.monotonic() + _STARTER_EXIT_SECONDS
         for starter in self.starters:
             try:
                 starter.wait(max(deadline - time.monotonic(), 0))

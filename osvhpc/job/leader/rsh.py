@@ -15,11 +15,11 @@ from osvhpc.net import connections
 from plm_osvrest.launch_agent import start_daemon
 
 
-def _agent_of(book: Ledger, host: str) -> connections.Address:
-    for number, (name, _) in book.roster().items():
-        if name == host and (found := book.locate(number)):
+def _agent_of(ledger: Ledger, host: str) -> connections.Address:
+    for number, (name, _) in ledger.roster().items():
+        if name == host and (found := ledger.locate(number)):
             return found.agent
-    for node, address in book.agents().items():
+    for node, address in ledger.agents().items():
         if connections.same_host(node, host):
             return address
     raise OsvhpcError(
@@ -27,8 +27,8 @@ def _agent_of(book: Ledger, host: str) -> connections.Address:
     )
 
 
-def _is_uncaught_hydra(command: str) -> bool:
-    """One that a script named by its path, or put on PATH itself, with no proxy in its words."""
+def _is_unintercepted_hydra(command: str) -> bool:
+    """Whether the caller is an mpiexec that bypassed our shim, and so starts no rank proxies."""
     if "hydra_pmi_proxy" not in command:
         return False
     words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
     try:
         agent = _agent_of(Ledger(Path(folder)), words[0])
         command = " ".join(words[1:])
-        if _is_uncaught_hydra(command):
+        if _is_unintercepted_hydra(command):
             raise UsageError(
                 f"this mpiexec of MPICH's would run its ranks outside the guests, on {words[0]}",
                 "start it with `osvhpc mpirun`; OSVHPC_MPIRUN can name it",

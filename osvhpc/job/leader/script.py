@@ -1,4 +1,4 @@
-"""A job's script: on the host with its mpirun lines caught, or in the first guest."""
+"""A job's script: on the host with its mpirun lines intercepted, or in the first guest."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ _GRACE_SECONDS = 3
 class Script:
     PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
-    def __init__(self, book: Ledger, job: Job, chosen: Settings) -> None:
+    def __init__(self, ledger: Ledger, job: Job, chosen: Settings) -> None:
         given = rank_proxy.given_environment()
         self._others = set(processes.descendants(os.getpid()))
         self._failed = True
         if choose.has_own_system(chosen):
-            first, _ = next(iter(book.roster().values()))
+            first, _ = next(iter(ledger.roster().values()))
             env = given | {rendezvous.JOB: job.id, rendezvous.IN_GUEST: first}
             words = [sys.executable, "-I", "-S", rendezvous.ENTRY, "script", *job.command]
         else:
             find_program(job.command[0])
-            env = interception.environment(book, job, chosen, given)
+            env = interception.environment(ledger, job, chosen, given)
             # As from a shell, a script with no #! line is a shell's.
             words = (
                 ["/usr/bin/env", "--", *job.command] if "=" not in job.command[0] else job.command
@@ -71,16 +71,16 @@ class Script:
             loop.remove_reader(fd)
             os.close(fd)
 
-    def _family(self) -> list[int]:
+    def _processes(self) -> list[int]:
         others = self._others.union(*map(processes.descendants, self._others))
         return [pid for pid in processes.descendants(os.getpid()) if pid not in others]
 
     async def end(self) -> None:
         """After a fault, ends the script and all that it started."""
         for number in (signal.SIGTERM, signal.SIGKILL) if self._failed else ():
-            for pid in self._family():
+            for pid in self._processes():
                 with contextlib.suppress(OSError):
                     os.kill(pid, number)
             deadline = time.monotonic() + _GRACE_SECONDS
-            while self._family() and time.monotonic() < deadline:
+            while self._processes() and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)

@@ -1,4 +1,4 @@
-"""How a node's proxies find their agent. If there is none, the first to come starts it."""
+"""How a node's rank proxies find their agent. If there is none, the first of them starts it."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "entry.py")
 LENGTH = struct.Struct("<I")
-SUFFIX = ".door"
+SUFFIX = ".door"  # of agents' sockets; jobs of earlier releases must still be found
 _BACKLOG = 4096  # the kernel may allow less
 
 JOB = "OSVHPC_JOB"
 """The id of the `osvhpc job run` that a process is part of."""
-# How `osvhpc mpirun` reaches its proxies. Open MPI passes OMPI_* variables to every node.
+# How `osvhpc mpirun` reaches rank proxies. Open MPI passes OMPI_* variables to every node.
 AGENTS = ("OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent")  # Open MPI 4 and 5
 PRIVATE_PREFIX = "OMPI_OSVHPC_"
 GUEST_FLAG = f"{PRIVATE_PREFIX}GUEST"
@@ -32,13 +32,13 @@ VM_FLAG = f"{PRIVATE_PREFIX}VM"
 SETTING_PREFIX = f"{PRIVATE_PREFIX}SET_"
 CWD = f"{PRIVATE_PREFIX}CWD"
 LAUNCH = f"{PRIVATE_PREFIX}LAUNCH"
-"""The id of a lone mpirun."""
+"""The id of a one-shot job."""
 IN_GUEST = f"{PRIVATE_PREFIX}IN_GUEST"
-"""The guest that a launcher's daemon stands for."""
+"""The guest that a launcher's daemon was started for."""
 
 
 def fork_agent(python: str = sys.executable, entry: str = ENTRY) -> dict[str, str]:
-    """The variables that make Open MPI start each rank through a proxy."""
+    """The variables that make Open MPI start each rank through a rank proxy."""
     if " " not in python + entry:
         return dict.fromkeys(AGENTS, f"{python} -I -S {entry} rank")
     # Open MPI splits the command at spaces; `env -S` takes a variable as one word.
@@ -53,11 +53,11 @@ def pack(*message: object) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-def receive(line: socket.socket) -> tuple[tuple[object, ...], list[int]]:
+def receive(connection: socket.socket) -> tuple[tuple[object, ...], list[int]]:
     """The next message and the descriptors sent with it; an empty one if the agent is gone."""
     try:
-        head, fds, _, _ = socket.recv_fds(line, LENGTH.size, 2, socket.MSG_WAITALL)
-        return marshal.loads(line.recv(LENGTH.unpack(head)[0], socket.MSG_WAITALL)), fds
+        head, fds, _, _ = socket.recv_fds(connection, LENGTH.size, 2, socket.MSG_WAITALL)
+        return marshal.loads(connection.recv(LENGTH.unpack(head)[0], socket.MSG_WAITALL)), fds
     except (ConnectionError, struct.error, EOFError):
         return (), []
 
@@ -82,27 +82,27 @@ def has_listener(connection: socket.socket, address: str) -> bool:
 
 
 def connect(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socket | None]:
-    """A line to KEY's agent. If it has none and the caller will STAY, also a listener for one."""
+    """A connection to KEY's agent. If there is none and STAY is set, also a listener for one."""
     running, name = os.path.split(socket_path(key))
     folder = os.open(running, os.O_RDONLY | os.O_DIRECTORY)
     address = f"/proc/self/fd/{folder}/{name}"  # a socket's own path may have only 107 bytes
-    line = socket.socket(socket.AF_UNIX)
+    connection = socket.socket(socket.AF_UNIX)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        if has_listener(line, address):
+        if has_listener(connection, address):
             fcntl.flock(folder, fcntl.LOCK_UN)
-            line.connect_ex(address)  # waits if the queue was full; RHEL 8's holds only 128
-            return line, None
+            connection.connect_ex(address)  # waits if the queue was full; RHEL 8's holds only 128
+            return connection, None
         if not stay:
-            line.close()
+            connection.close()
             return None, None
         if os.path.lexists(address):
             os.unlink(address)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(address)
         listener.listen(_BACKLOG)
-        line.connect(address)
-        return line, listener
+        connection.connect(address)
+        return connection, listener
     finally:
         os.close(folder)
 
@@ -129,11 +129,11 @@ def _fork_agent(listener: socket.socket, serve: Callable[[], object]) -> None:
 
 
 def join(key: str, serve: Callable[[], object] | None = None) -> socket.socket:
-    """A line to the agent for KEY. A new one is a child that calls SERVE, or else a new Python."""
-    line, listener = connect(key, stay=True)
+    """A connection to KEY's agent. A new agent is a fork that calls SERVE, or a new Python."""
+    connection, listener = connect(key, stay=True)
     if listener:
         words = [sys.executable, ENTRY, "agent", socket_path(key)]
         with listener:
             _fork_agent(listener, serve or (lambda: os.execv(sys.executable, words)))
-    assert line
-    return line
+    assert connection
+    return connection

@@ -35,9 +35,9 @@ class Move(NamedTuple):
     pause: float
 
 
-def _agents(book: Ledger) -> dict[str, connections.Address]:
-    if not (agents := book.agents()):
-        job = book.job().id
+def _agents(ledger: Ledger) -> dict[str, connections.Address]:
+    if not (agents := ledger.agents()):
+        job = ledger.job().id
         later = any(save.job == job and save.restartable for save in saves.listed())
         hint = f"submit it again with -vm restore={job}" if later else "`osvhpc ps` lists live jobs"
         raise OsvhpcError(f"job {job} has ended", hint)
@@ -45,33 +45,33 @@ def _agents(book: Ledger) -> dict[str, connections.Address]:
 
 
 @contextlib.asynccontextmanager
-async def _everyone(book: Ledger, request: Message) -> AsyncIterator[list[Connection]]:
-    """An agent whose line closes early puts things back as they were."""
+async def _call_all_agents(ledger: Ledger, request: Message) -> AsyncIterator[list[Connection]]:
+    """Sends REQUEST to every agent. One whose connection closes early undoes its steps."""
     with contextlib.ExitStack() as stack:
 
         async def call(address: connections.Address) -> Connection:
-            line = stack.enter_context(await messages.call(address, request))
-            line.break_on_silence()
-            return line
+            connection = stack.enter_context(await messages.call(address, request))
+            connection.break_on_silence()
+            return connection
 
-        yield await together(map(call, _agents(book).values()))
+        yield await together(map(call, _agents(ledger).values()))
 
 
-async def _hear(agents: list[Connection], answer: type[M]) -> list[M]:
-    return await together(messages.receive(line, answer) for line in agents)
+async def _receive_from_all(agents: list[Connection], answer: type[M]) -> list[M]:
+    return await together(messages.receive(connection, answer) for connection in agents)
 
 
 async def _step(agents: list[Connection], order: Message, answer: type[M]) -> list[M]:
-    return await together(messages.ask(line, order, answer) for line in agents)
+    return await together(messages.ask(connection, order, answer) for connection in agents)
 
 
-async def save(book: Ledger, phase: Phase) -> Save:
-    job = book.job().id
-    _agents(book)
+async def save(ledger: Ledger, phase: Phase) -> Save:
+    job = ledger.job().id
+    _agents(ledger)
     folder = saves.begin(job)
     try:
-        async with _everyone(book, SaveGuests(phase, folder)) as agents:
-            checked = await _hear(agents, Checked)
+        async with _call_all_agents(ledger, SaveGuests(phase, folder)) as agents:
+            checked = await _receive_from_all(agents, Checked)
             reason = next(filter(None, (each.not_restartable for each in checked)), None)
             if reason and phase == "checkpoint":
                 raise OsvhpcError(
@@ -87,10 +87,10 @@ async def save(book: Ledger, phase: Phase) -> Save:
     return saves.find(job)
 
 
-async def resume(book: Ledger) -> None:
-    job = book.job().id
-    async with _everyone(book, ResumeGuests()) as agents:
-        if not any(each.guests for each in await _hear(agents, Loaded)):
+async def resume(ledger: Ledger) -> None:
+    job = ledger.job().id
+    async with _call_all_agents(ledger, ResumeGuests()) as agents:
+        if not any(each.guests for each in await _receive_from_all(agents, Loaded)):
             raise UsageError(f"job {job} is not suspended", "`osvhpc ps` shows its state")
         await _step(agents, Proceed(), Done)
     with contextlib.suppress(OsvhpcError):
@@ -98,27 +98,29 @@ async def resume(book: Ledger) -> None:
             saves.delete(job)
 
 
-def _spare_nodes(book: Ledger) -> list[str]:
+def _spare_nodes(ledger: Ledger) -> list[str]:
     """Nodes that have never had a guest."""
-    hosts, working = book.job().hosts or [], {number >> 8 for number in book.roster()}
-    busy, live = {guest.node for guest in book.guests()}, book.agents()
+    hosts, working = ledger.job().hosts or [], {number >> 8 for number in ledger.roster()}
+    busy, live = {guest.node for guest in ledger.guests()}, ledger.agents()
     unused = [host for index, (host, _) in enumerate(hosts) if index not in working]
     return [host for host in unused if host in live and host not in busy]
 
 
-async def _move(book: Ledger, guest: GuestLocation, target: str, *, alone: bool) -> Move:
-    agents = _agents(book)
-    with await messages.call(guest.agent, SendGuest(guest.name, agents[target], alone)) as line:
-        pause = (await messages.receive(line, Moved)).pause
-    interception.write_hostfile(book, None)
+async def _move(ledger: Ledger, guest: GuestLocation, target: str, *, alone: bool) -> Move:
+    agents = _agents(ledger)
+    with await messages.call(
+        guest.agent, SendGuest(guest.name, agents[target], alone)
+    ) as connection:
+        pause = (await messages.receive(connection, Moved)).pause
+    interception.write_hostfile(ledger, None)
     with contextlib.suppress(OsvhpcError):  # the old node passes frames on for those that miss it
-        async with _everyone(book, ForgetGuest(guest.number)) as told:
-            await _hear(told, Done)
+        async with _call_all_agents(ledger, ForgetGuest(guest.number)) as told:
+            await _receive_from_all(told, Done)
     return Move(guest.name, guest.node, target, pause)
 
 
-def _chosen(book: Ledger, subject: str) -> list[GuestLocation]:
-    guests = book.guests()
+def _chosen(ledger: Ledger, subject: str) -> list[GuestLocation]:
+    guests = ledger.guests()
     if not (
         found := [g for g in guests if g.name == subject or connections.same_host(g.node, subject)]
     ):
@@ -127,14 +129,14 @@ def _chosen(book: Ledger, subject: str) -> list[GuestLocation]:
     return found
 
 
-async def migrate(book: Ledger, subject: str, to: str | None) -> list[Move]:
+async def migrate(ledger: Ledger, subject: str, to: str | None) -> list[Move]:
     """Moves the guest named SUBJECT, or all on the node of that name. By default, to a spare."""
-    agents = _agents(book)
-    if not book.job().system:
-        raise UsageError("a lone mpirun has no nodes to move to", "use vsub or `osvhpc job run`")
-    guests = _chosen(book, subject)
+    agents = _agents(ledger)
+    if not ledger.job().system:
+        raise UsageError("a one-shot job has no nodes to move to", "use vsub or `osvhpc job run`")
+    guests = _chosen(ledger, subject)
     targets = (
-        [node for node in agents if connections.same_host(node, to)] if to else _spare_nodes(book)
+        [node for node in agents if connections.same_host(node, to)] if to else _spare_nodes(ledger)
     )
     if to and not targets:
         raise UsageError(f"{to} is not one of the job's nodes", suggestion(to, sorted(agents)))
@@ -147,7 +149,7 @@ async def migrate(book: Ledger, subject: str, to: str | None) -> list[Move]:
     moves: list[Move] = []
     while len(moves) < len(guests):
         try:
-            moves.append(await _move(book, guests[len(moves)], targets[0], alone=not to))
+            moves.append(await _move(ledger, guests[len(moves)], targets[0], alone=not to))
         except OsvhpcError:
             if not (targets := targets[1:]):
                 raise

@@ -1,7 +1,7 @@
 """Moves a running guest from one node's agent to another's.
 
 The guest is the old node's until the new one has all its state, so a move that fails costs nothing.
-Ranks' proxies stay where their launcher put them, and their lines are carried to the new node.
+Rank proxies stay on the old node, whose agent forwards their connections to the new one.
 """
 
 from __future__ import annotations
@@ -41,17 +41,17 @@ _held: dict[str, dict[int | None, socket.socket]] = {}
 """By move, the connection for each port, and that for the guest's state."""
 
 
-async def hold(_: Node, line: Connection, request: HoldConnection) -> None:
-    _held.setdefault(request.move, {})[request.port] = line.socket.dup()
-    await messages.send(line, Done())
+async def hold(_: Node, connection: Connection, request: HoldConnection) -> None:
+    _held.setdefault(request.move, {})[request.port] = connection.socket.dup()
+    await messages.send(connection, Done())
 
 
-async def forget(node: Node, line: Connection, request: ForgetGuest) -> None:
+async def forget(node: Node, connection: Connection, request: ForgetGuest) -> None:
     node.switch.forget(request.number)
-    await messages.send(line, Done())
+    await messages.send(connection, Done())
 
 
-def _refuse_fixtures(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
+def _refuse_immovable(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
     vm, without = node.settings.vm, "run the job without it"
     ties = (
         (guest.machine.spec.shared_memory or node.whole, "unclot", "run the job with unclot=false"),
@@ -63,21 +63,22 @@ def _refuse_fixtures(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
             raise OsvhpcError(f"{slot.name} is tied to its node by {key}", cure)
 
 
-async def _carry(
-    slot: GuestSlot, guest: RunningGuest, control: Connection, far: dict[int, Connection]
+async def _forward_connections(
+    slot: GuestSlot, guest: RunningGuest, control: Connection, remote: dict[int, Connection]
 ) -> None:
     """Lasts as long as the ranks that were running at the move."""
     splices = [
-        connections.splice(guest.ports.ends[port], line.socket) for port, line in far.items()
+        connections.splice(guest.ports.ends[port], connection.socket)
+        for port, connection in remote.items()
     ]
-    carrying = asyncio.create_task(together(splices))
+    forwarding = asyncio.create_task(together(splices))
     try:
         await slot.until_vacant()
     finally:
-        carrying.cancel()
-        await asyncio.wait([carrying])
-        for line in (control, *far.values()):
-            line.socket.close()
+        forwarding.cancel()
+        await asyncio.wait([forwarding])
+        for connection in (control, *remote.values()):
+            connection.socket.close()
         await guest.close()
 
 
@@ -93,11 +94,11 @@ async def _send_state(guest: RunningGuest, control: Connection, stream: Connecti
         await state.switch_over(guest.machine)
         return stopped
 
-    async def hear() -> float:
+    async def await_peer() -> float:
         await messages.receive(control, StateLoaded)
         return 0
 
-    return max(await together([send(), hear()]))
+    return max(await together([send(), await_peer()]))
 
 
 async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: SendGuest) -> float:
@@ -105,13 +106,13 @@ async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: 
     with contextlib.ExitStack() as unless_moved:
 
         async def call(message: Message) -> Connection:
-            line = unless_moved.enter_context(await messages.call(request.to, message))
-            await messages.receive(line, Done)
-            return line
+            connection = unless_moved.enter_context(await messages.call(request.to, message))
+            await messages.receive(connection, Done)
+            return connection
 
         async with transfer.undisturbed(guest):
             ports = set(guest.ports.ends) - {REST_PORT}
-            far = {port: await call(HoldConnection(move, port)) for port in ports}
+            remote = {port: await call(HoldConnection(move, port)) for port in ports}
             stream = await call(HoldConnection(move, None))
             control = await call(
                 ReceiveGuest(
@@ -125,13 +126,13 @@ async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: 
                     description=await transfer.describe(guest),
                 )
             )
-            for line in (control, stream):
-                line.break_on_silence()
+            for connection in (control, stream):
+                connection.break_on_silence()
             stopped = await _send_state(guest, control, stream)
         unless_moved.pop_all()
     node.move_out(slot)
     await guest.end_machine()
-    node.in_background(_carry(slot, guest, control, far))
+    node.in_background(_forward_connections(slot, guest, control, remote))
     try:
         await messages.ask(control, Proceed(), Done)
     except OsvhpcError as error:
@@ -141,16 +142,16 @@ async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: 
     return time.monotonic() - stopped
 
 
-async def send(node: Node, line: Connection, request: SendGuest) -> None:
+async def send(node: Node, connection: Connection, request: SendGuest) -> None:
     slot = node.slot(request.guest)
     async with slot.working(State.MOVING):
         if not (guest := slot.guest):
             raise OsvhpcError(f"{slot.name} is not running", "try again once it has booted")
-        _refuse_fixtures(node, slot, guest)
+        _refuse_immovable(node, slot, guest)
         await transfer.require_portable(guest, slot.name)
         with slot.phase("migrate", to=request.to.host) as facts:
             facts["pause"] = pause = await _hand_over(node, slot, guest, request)
-    await messages.send(line, Moved(pause))
+    await messages.send(connection, Moved(pause))
 
 
 def _slot_for(node: Node, request: ReceiveGuest) -> GuestSlot:
@@ -177,10 +178,10 @@ async def _load(guest: RunningGuest, control: Connection, stream: socket.socket)
             await transfer.take_state(guest, stream.fileno())
         await messages.send(control, StateLoaded())
 
-    async def hear() -> None:
+    async def await_peer() -> None:
         await messages.receive(control, Proceed)
 
-    await together([take(), hear()])
+    await together([take(), await_peer()])
 
 
 async def receive(node: Node, control: Connection, request: ReceiveGuest) -> None:

@@ -1,5 +1,6 @@
-"""An agent's part in suspending, checkpointing and resuming a job. job.steering leads each step,
-so that no guest is saved before all have stopped, and none runs before all are loaded."""
+"""An agent's part in suspending, checkpointing and resuming a job. The coordinator leads each
+step, so that no guest is saved before all have stopped, and none runs before all are loaded.
+"""
 
 from __future__ import annotations
 
@@ -69,30 +70,32 @@ async def _write(slot: GuestSlot, guest: RunningGuest, folder: Path, disks: bool
     return place | await transfer.describe(guest)
 
 
-async def save(node: Node, line: Connection, request: SaveGuests) -> None:
-    line.break_on_silence()
+async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
+    connection.break_on_silence()
     phase, folder = request.phase, request.folder
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(saves.abandon, folder)
-        seated = await _hold_slots(node, stack)
-        for slot, guest in seated:
+        occupied = await _hold_slots(node, stack)
+        for slot, guest in occupied:
             await transfer.require_portable(guest, slot.name, stays=True)
-        reasons = [await _not_restartable(guest, stack) for _, guest in seated]
-        order = await messages.ask(line, Checked(next(filter(None, reasons), None)), StopGuests)
-        for slot, guest in seated:
+        reasons = [await _not_restartable(guest, stack) for _, guest in occupied]
+        order = await messages.ask(
+            connection, Checked(next(filter(None, reasons), None)), StopGuests
+        )
+        for slot, guest in occupied:
             stack.enter_context(slot.phase(phase))
             await stack.enter_async_context(transfer.undisturbed(guest))
-        await together(_stop(guest) for _, guest in seated)
-        await messages.ask(line, Done(), Proceed)
-        written = await together(_write(*each, folder, order.disks) for each in seated)
-        await messages.ask(line, Written(written), Proceed)
-        for (slot, guest), entry in zip(seated, written, strict=True):
+        await together(_stop(guest) for _, guest in occupied)
+        await messages.ask(connection, Done(), Proceed)
+        written = await together(_write(*each, folder, order.disks) for each in occupied)
+        await messages.ask(connection, Written(written), Proceed)
+        for (slot, guest), entry in zip(occupied, written, strict=True):
             if phase == "suspend":
                 await guest.end_machine()
                 slot.suspended(Suspension(folder, entry))
             else:
                 await transfer.go_on(guest)
-    await messages.send(line, Done())
+    await messages.send(connection, Done())
 
 
 async def load(guest: RunningGuest, entry: SavedGuest, folder: Path) -> None:
@@ -114,23 +117,23 @@ async def _load_again(slot: GuestSlot, guest: RunningGuest) -> None:
     await load(guest, entry, folder)
 
 
-async def resume(node: Node, line: Connection, _: ResumeGuests) -> None:
-    line.break_on_silence()
+async def resume(node: Node, connection: Connection, _: ResumeGuests) -> None:
+    connection.break_on_silence()
     async with contextlib.AsyncExitStack() as stack:
-        seated: Placed = []
+        occupied: Placed = []
         for slot in node.slots:
             if await stack.enter_async_context(slot.resuming()) and slot.guest:
-                seated.append((slot, slot.guest))
+                occupied.append((slot, slot.guest))
                 stack.enter_context(slot.phase("resume"))
         try:
-            await together(_load_again(*each) for each in seated)
-            await messages.ask(line, Loaded(len(seated)), Proceed)
+            await together(_load_again(*each) for each in occupied)
+            await messages.ask(connection, Loaded(len(occupied)), Proceed)
         except BaseException:
-            for _slot, guest in seated:
+            for _slot, guest in occupied:
                 await guest.end_machine()
             raise
-        for slot, guest in seated:
+        for slot, guest in occupied:
             await transfer.wake(guest)
             slot.resumed()
-    await together(_release(guest) for _, guest in seated)
-    await messages.send(line, Done())
+    await together(_release(guest) for _, guest in occupied)
+    await messages.send(connection, Done())

@@ -56,7 +56,7 @@ def own_disks(guest: RunningGuest) -> dict[int, Path]:
 
 
 async def write(guest: RunningGuest, stem: Path, *, disks: bool) -> Files:
-    """The guest must be stopped, with its lines settled. The files' names start with STEM."""
+    """The guest must be stopped, and its ports drained. The files' names start with STEM."""
     ours, theirs = socket.socketpair()
     with theirs:
         await state.start_sending(guest.machine, theirs.fileno(), live=False)

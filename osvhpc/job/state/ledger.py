@@ -1,8 +1,6 @@
 """A job's folder in the user's home: what the job is, where its guests are, and what happened.
 
 It is how a job's nodes find each other, and it holds their tokens, so only its user can read it.
-The job's replacement for ssh runs without site-packages, so `agents`, `locate` and `roster`, which
-it calls, must not need msgspec.
 """
 
 from __future__ import annotations
@@ -16,7 +14,7 @@ import re
 import shutil
 import time
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
@@ -25,6 +23,7 @@ from osvhpc.net.connections import Address
 
 FORMAT = 1
 _MOST_JOBS = 1000
+T = TypeVar("T")
 
 
 class Job(NamedTuple):
@@ -35,7 +34,7 @@ class Job(NamedTuple):
     cwd: str
     started: float
     system: str = ""
-    """The batch system, or "local". Empty for a lone mpirun."""
+    """The batch system, or "local". Empty for a one-shot job."""
     hosts: list[tuple[str, int]] | None = None
     guest: str | None = None
     vm: list[str] | None = None
@@ -72,10 +71,11 @@ def _folder_name(job: str) -> str:
     return re.sub(r"^\.|[^A-Za-z0-9._\[\]-]", "_", job)
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, shape: type[T]) -> T | None:
+    """None if the record is missing or damaged. Its owner may have just ended."""
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        return records.convert(json.loads(path.read_bytes()), shape)
+    except (OSError, ValueError, RecursionError):
         return None
 
 
@@ -114,8 +114,8 @@ class Ledger:
 
     def agents(self) -> dict[str, Address]:
         """By node. An agent removes its record when it ends."""
-        found = filter(None, map(_read, sorted(self.folder.glob("agents/[!.]*"))))
-        return {node: Address(*address) for node, address in found}
+        paths = sorted(self.folder.glob("agents/[!.]*"))
+        return dict(filter(None, (_read(path, tuple[str, Address]) for path in paths)))
 
     def place(self, guest: GuestLocation) -> None:
         write_text(self.folder / "guests" / f"{guest.number}.json", json.dumps(guest))
@@ -125,23 +125,19 @@ class Ledger:
         if not path.exists():
             with contextlib.suppress(OSError):  # NFS remembers that a name was missing
                 os.close(os.open(path.parent, os.O_RDONLY))
-        record = _read(path)
-        return record and GuestLocation(*record)._replace(agent=Address(*record[3]))
+        return _read(path, GuestLocation)
 
     def guests(self) -> list[GuestLocation]:
         """Those whose records can be read, by number."""
-        found = []
-        for path in self.folder.glob("guests/[0-9]*.json"):
-            with contextlib.suppress(ValueError):
-                found.append(records.convert(_read(path), GuestLocation))
-        return sorted(found, key=lambda guest: guest.number)
+        found = (_read(path, GuestLocation) for path in self.folder.glob("guests/[0-9]*.json"))
+        return sorted(filter(None, found), key=lambda guest: guest.number)
 
     def write_roster(self, guests: list[tuple[int, str, int]]) -> None:
         write_text(self.folder / "roster.json", json.dumps(guests))
 
     def roster(self) -> dict[int, tuple[str, int]]:
-        """The name and slots of each guest of a job with a script, by number."""
-        guests = _read(self.folder / "roster.json") or ()
+        """The name and slots of each guest of a persistent job, by number."""
+        guests = _read(self.folder / "roster.json", list[tuple[int, str, int]]) or ()
         return {number: (name, slots) for number, name, slots in guests}
 
     def log(self, node: str, event: str, **facts: object) -> None:
@@ -174,14 +170,14 @@ def user() -> str:
 
 def claim(job: Job) -> tuple[Job, Ledger]:
     """A new ledger. A batch job may be requeued or run two scripts, so its id can recur."""
-    for turn in itertools.count(1):
-        book = Ledger.of(name := f"{job.id}-{turn}" if turn > 1 else job.id)
-        book.create()
+    for attempt in itertools.count(1):
+        job_ledger = Ledger.of(name := f"{job.id}-{attempt}" if attempt > 1 else job.id)
+        job_ledger.create()
         with contextlib.suppress(FileExistsError):
-            (book.folder / "led").mkdir()
+            (job_ledger.folder / "led").mkdir()
             break
-    book.write_job(job := job._replace(id=name, batch_id=job.id))
-    return job, book
+    job_ledger.write_job(job := job._replace(id=name, batch_id=job.id))
+    return job, job_ledger
 
 
 def every() -> list[Ledger]:

@@ -1,4 +1,4 @@
-"""Each agent's private folder on its node, which goes however the agent ends."""
+"""Each agent's private folder on its node, which is removed however the agent ends."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from osvhpc.core import places
 from osvhpc.core.files import short_name
 from osvhpc.job.protocol.rendezvous import SUFFIX, has_listener
 
-_SOCKET_SECONDS = 3600  # a lone launch's door is open only until its ranks have met
+_SOCKET_SECONDS = 3600  # a one-shot agent listens only until all its ranks have connected
 # In a session of its own, it outlives a batch system's SIGKILL. Paths come with NULs between.
-_JANITOR = "exec xargs -0 rm -rf --"
+_CLEANER = "exec xargs -0 rm -rf --"
 
 
 @contextlib.contextmanager
@@ -34,8 +34,8 @@ def _held(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
 def _is_abandoned(socket_path: Path, seconds: float) -> bool:
     if time.time() - socket_path.stat().st_mtime < seconds:
         return False
-    with socket.socket(socket.AF_UNIX) as line, short_name(socket_path) as name:
-        return not has_listener(line, name)
+    with socket.socket(socket.AF_UNIX) as connection, short_name(socket_path) as name:
+        return not has_listener(connection, name)
 
 
 def _sweep(running: Path, socket_seconds: float) -> list[Path]:
@@ -65,8 +65,8 @@ class RunFolder:
         running = Path(places.running())
         self.folder = running / f"job-{os.getpid()}"
         self._paths: list[Path] = []
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR],
+        self._cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANER],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -84,10 +84,10 @@ class RunFolder:
 
     def reclaim_later(self, path: Path) -> None:
         """Call it before making PATH."""
-        assert self._janitor.stdin
+        assert self._cleaner.stdin
         self._paths.append(path)
         with contextlib.suppress(OSError):  # then the next job sweeps up
-            self._janitor.stdin.write(os.fsencode(path) + b"\0")
+            self._cleaner.stdin.write(os.fsencode(path) + b"\0")
 
     def close(self) -> None:
         for path in reversed(self._paths):
@@ -95,6 +95,6 @@ class RunFolder:
             with contextlib.suppress(OSError):
                 path.unlink()
         self._paths.clear()
-        self._janitor.kill()
-        self._janitor.wait()
+        self._cleaner.kill()
+        self._cleaner.wait()
         self._lock.close()
