@@ -61,13 +61,17 @@ def _watch_in_thread(pid: int) -> int:
     # The thread inherits this mask, so it never takes a signal that is meant for a signalfd.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        _thread.start_new_thread(_watch, (pid, stat, writable))
+        # Before 3.11.6, Python can crash if it exits while a thread has yet to start.
+        (started := _thread.allocate_lock()).acquire()
+        _thread.start_new_thread(_watch, (pid, stat, writable, started))
+        started.acquire()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return readable
 
 
-def _watch(pid: int, stat: int | None, writable: int) -> None:
+def _watch(pid: int, stat: int | None, writable: int, started: _thread.LockType) -> None:
+    started.release()
     try:
         try:
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
