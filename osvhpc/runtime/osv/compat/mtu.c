@@ -7,7 +7,7 @@
 #include "compat/osv_symbols.h"
 #include "fs/local/local.h"
 
-#define MARK 1499 /* this MTU and the one below it, which OSv takes, show where it keeps them */
+#define MARK 1499 /* an MTU that OSv accepts, and that is then searched for in its struct ifnet */
 #define INTERFACE_WORDS 64
 #define FRAMES_IN_FLIGHT 8
 

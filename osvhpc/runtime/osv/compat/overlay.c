@@ -20,7 +20,7 @@ struct node {
     uint64_t number;
     mode_t mode;
     bool own; /* a folder of the disk's is not, though it may have entries here */
-    atomic_int vnodes, more_names; /* -1 more names means that it has none */
+    atomic_int vnodes, more_names; /* its count of hard links is 1 + more_names */
     struct timespec accessed, modified;
     struct buffer content;
     struct entry *entries;

@@ -1,4 +1,4 @@
-/* epoll over a rank's own descriptors. */
+/* OSv's epoll knows only OSv's descriptors. This one works on a rank's own. */
 #include <sys/epoll.h>
 
 #include "fs/file.h"
@@ -17,7 +17,7 @@ struct interest {
     unsigned changes; /* when last reported */
 };
 
-struct harvest {
+struct ready_list {
     struct file *epoll;
     int limit;
     struct epoll_event events[MOST_EVENTS];
@@ -142,22 +142,22 @@ long syscall_epoll_ctl(struct task *task, const uint64_t *arg)
 
 static long scan_interests(struct task *task, void *state)
 {
-    struct harvest *harvest = state;
-    struct interest **slot = &harvest->epoll->interests, *interest;
+    struct ready_list *ready_list = state;
+    struct interest **slot = &ready_list->epoll->interests, *interest;
     int count = 0;
-    for (; (interest = *slot) && count < harvest->limit; slot = &interest->next) {
+    for (; (interest = *slot) && count < ready_list->limit; slot = &interest->next) {
         unsigned changes = changes_of(task, interest->file);
         uint32_t events = pending(task, interest);
         if (!events)
             continue;
-        harvest->events[count++] = (struct epoll_event){events, interest->event.data};
+        ready_list->events[count++] = (struct epoll_event){events, interest->event.data};
         interest->reported = true;
         interest->changes = changes;
         interest->disabled = interest->event.events & EPOLLONESHOT;
     }
     if (interest) { /* those that did not fit come first next time */
-        struct interest *first = harvest->epoll->interests;
-        harvest->epoll->interests = interest;
+        struct interest *first = ready_list->epoll->interests;
+        ready_list->epoll->interests = interest;
         *slot = NULL;
         while (interest->next)
             interest = interest->next;
@@ -168,13 +168,13 @@ static long scan_interests(struct task *task, void *state)
 
 long syscall_epoll_wait(struct task *task, const uint64_t *arg)
 {
-    struct harvest harvest;
-    if (!(harvest.epoll = file_get(task, arg[0])))
+    struct ready_list ready_list;
+    if (!(ready_list.epoll = file_get(task, arg[0])))
         return -EBADF;
-    if (harvest.epoll->kind != FILE_EPOLL || (harvest.limit = LESSER((int)arg[2], MOST_EVENTS)) <= 0)
+    if (ready_list.epoll->kind != FILE_EPOLL || (ready_list.limit = LESSER((int)arg[2], MOST_EVENTS)) <= 0)
         return -EINVAL;
-    long count = poll_until(task, scan_interests, &harvest, poll_deadline(arg[3]));
-    return count <= 0 ? count : copy_out(task, arg[1], harvest.events, count * sizeof *harvest.events) ?: count;
+    long count = poll_until(task, scan_interests, &ready_list, poll_deadline(arg[3]));
+    return count <= 0 ? count : copy_out(task, arg[1], ready_list.events, count * sizeof *ready_list.events) ?: count;
 }
 
 long syscall_epoll_pwait(struct task *task, const uint64_t *arg)

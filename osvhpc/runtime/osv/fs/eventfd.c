@@ -1,39 +1,40 @@
-/* A rank's threads wake each other through eventfd, so it is kept in the guest. */
+/* OSv's eventfd cannot be waited for together with a rank's other descriptors, and the host's would
+ * cost a round trip whenever one thread wakes another. So the runtime keeps the counter. */
 #include <sys/eventfd.h>
 
 #include "fs/file.h"
 #include "host/connection.h"
 
-struct wish {
+struct counter_request {
     struct file *file;
     uint64_t amount;
     bool out;
 };
 
-static long possible(struct task *task, void *state)
+static long can_transfer(struct task *task, void *state)
 {
-    const struct wish *wish = state;
+    const struct counter_request *request = state;
     (void)task;
-    return wish->out ? wish->amount < UINT64_MAX - wish->file->counter : wish->file->counter > 0;
+    return request->out ? request->amount < UINT64_MAX - request->file->counter : request->file->counter > 0;
 }
 
 long eventfd_transfer(struct task *task, struct file *file, void *data, size_t size, bool out)
 {
-    struct wish wish = {file, 0, out};
-    if (size < sizeof wish.amount)
+    struct counter_request request = {file, 0, out};
+    if (size < sizeof request.amount)
         return -EINVAL;
-    if (out && (memcpy(&wish.amount, data, sizeof wish.amount), wish.amount == UINT64_MAX))
+    if (out && (memcpy(&request.amount, data, sizeof request.amount), request.amount == UINT64_MAX))
         return -EINVAL;
-    long ready = poll_until(task, possible, &wish, file->flags & O_NONBLOCK ? 0 : NEVER);
+    long ready = poll_until(task, can_transfer, &request, file->flags & O_NONBLOCK ? 0 : NEVER);
     if (ready <= 0)
         return ready ? -ERESTART_IF_ASKED : -EAGAIN;
     if (!out) {
-        wish.amount = file->semaphore ? 1 : file->counter;
-        memcpy(data, &wish.amount, sizeof wish.amount);
+        request.amount = file->semaphore ? 1 : file->counter;
+        memcpy(data, &request.amount, sizeof request.amount);
     }
-    file->counter += out ? wish.amount : -wish.amount;
+    file->counter += out ? request.amount : -request.amount;
     connection_wake_pollers(task->rank->connection);
-    return sizeof wish.amount;
+    return sizeof request.amount;
 }
 
 long syscall_eventfd2(struct task *task, const uint64_t *arg)

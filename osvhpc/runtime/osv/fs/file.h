@@ -1,4 +1,4 @@
-/* A rank's descriptors. Nearly all stand for a descriptor of its proxy on the host. */
+/* A rank's descriptors. Nearly all refer to a descriptor of its rank proxy on the host. */
 #pragma once
 
 #include <fcntl.h>
@@ -89,21 +89,21 @@ void image_start(void);
 void image_add(const char *root);
 const struct image_file *image_find(const struct stat *status);
 
-/* fs/stat_cache.c. A library that the guest knows is opened on the host only if a call needs it there. */
+/* fs/stat_cache.c. A cached library is opened on the host only once a call needs it there. */
 #define NOT_OPENED (-2)
 struct request;
 struct response;
 void stat_cache_receive(const struct request *request, struct response *response);
 const struct stat_cache *stat_cache_latest(void);
 const struct stat *stat_cache_status(struct rank *rank, const char *path);
-bool stat_cache_absent(struct rank *rank, const char *path); /* of libraries alone */
+bool stat_cache_absent(struct rank *rank, const char *path); /* for libraries only */
 long file_reach_host(struct task *task, struct file *file);
 
 /* host/bounce_buffer.c */
 unsigned bounce_generation(uint64_t physical);
-struct mailbox *bounce_mailbox(struct rank *rank, unsigned port); /* NULL once the window is shut */
+struct mailbox *bounce_mailbox(struct rank *rank, unsigned port); /* NULL after bounce_shut */
 void bounce_shut(const struct request *request, struct response *response);
-/* False if the serial line must do it. Otherwise SIZE is cut to what was tried. */
+/* False if the data must go by the serial port. Otherwise SIZE is cut to what was tried. */
 bool bounce_exchange(struct task *task, struct file *file, char *data, size_t *size, long offset,
                      bool out, long *result);
 

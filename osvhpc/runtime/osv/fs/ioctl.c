@@ -1,4 +1,5 @@
-/* An ioctl's argument has no stated size, so only those listed here can be sent to the host. */
+/* On Linux a driver knows the size of its ioctl's argument. The runtime must copy the argument to
+ * the host, so it can forward only the ioctls whose sizes are listed here. */
 #include <net/if.h>
 #include <sys/ioctl.h>
 
@@ -14,7 +15,7 @@
 
 static const struct {
     unsigned code, input, output;
-} known[] = {
+} forwarded[] = {
     {TCGETS, 0, TERMIOS_SIZE}, {TCSETS, TERMIOS_SIZE, 0}, {TCSETSW, TERMIOS_SIZE, 0},
     {TCSETSF, TERMIOS_SIZE, 0}, {TCGETS2_CODE, 0, TERMIOS2_SIZE}, {TCSETS2_CODE, TERMIOS2_SIZE, 0},
     {TCSETS2_CODE + 1, TERMIOS2_SIZE, 0}, {TCSETS2_CODE + 2, TERMIOS2_SIZE, 0},
@@ -57,13 +58,13 @@ long syscall_ioctl(struct task *task, const uint64_t *arg)
         return -ENOTTY;
     if (code == ETHTOOL_CODE) /* Open MPI asks for a link's speed, and does without */
         return -EOPNOTSUPP;
-    for (size_t i = 0; i < COUNT(known); i++) {
-        if (known[i].code != code)
+    for (size_t i = 0; i < COUNT(forwarded); i++) {
+        if (forwarded[i].code != code)
             continue;
-        if (!rank_owns(task->rank, arg[2], known[i].input, PROT_READ))
+        if (!rank_owns(task->rank, arg[2], forwarded[i].input, PROT_READ))
             return -EFAULT;
         return HOST(task, SYS_ioctl, VALUE(file->host), VALUE(code),
-                    {arg[2], (void *)arg[2], (void *)arg[2], known[i].input, known[i].output, true});
+                    {arg[2], (void *)arg[2], (void *)arg[2], forwarded[i].input, forwarded[i].output, true});
     }
     /* On files the rest are hints that a file system may lack; on devices they are the point. */
     return file_can_wait(file) ? rank_refuse(task->rank, "ioctl %#x", code) : -ENOTTY;

@@ -1,5 +1,5 @@
-/* Opening the host's files, and the calls that are answered in the guest where the image has
- * a copy of the file. */
+/* OSv cannot reach the host's files, so the rank proxy opens them. Where the guest's disk has a copy
+ * of a file, the calls that describe it are answered in the guest. */
 #include <unistd.h>
 
 #include "fs/local/local.h"
@@ -10,10 +10,10 @@ long file_open(struct task *task, int host_folder, const char *path, int flags, 
 {
     struct stat status;
     bool as_loader = (flags & ~O_CLOEXEC) == O_RDONLY;
-    const struct stat *known = as_loader ? stat_cache_status(task->rank, path) : NULL;
-    const struct image_file *copy = known ? image_find(known) : NULL;
+    const struct stat *cached = as_loader ? stat_cache_status(task->rank, path) : NULL;
+    const struct image_file *copy = cached ? image_find(cached) : NULL;
     if (copy) {
-        (*file = file_from_host(NOT_OPENED, flags, known))->image = copy;
+        (*file = file_from_host(NOT_OPENED, flags, cached))->image = copy;
         return 0;
     }
     if (as_loader && stat_cache_absent(task->rank, path))
@@ -86,12 +86,12 @@ long syscall_fstat(struct task *task, const uint64_t *arg)
 long syscall_newfstatat(struct task *task, const uint64_t *arg)
 {
     char path[PATH_MAX];
-    const struct stat *known;
+    const struct stat *cached;
     bool is_text = !copy_string(task, path, arg[1], sizeof path);
     if (arg[3] & AT_EMPTY_PATH && (int)arg[0] >= 0 && is_text && !*path)
         return syscall_fstat(task, (uint64_t[6]){arg[0], arg[2]});
-    if (is_text && !(int)arg[3] && (known = stat_cache_status(task->rank, path)))
-        return copy_out(task, arg[2], known, sizeof *known);
+    if (is_text && !(int)arg[3] && (cached = stat_cache_status(task->rank, path)))
+        return copy_out(task, arg[2], cached, sizeof *cached);
     return forward(task, SYS_newfstatat, arg);
 }
 

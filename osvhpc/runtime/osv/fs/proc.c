@@ -1,4 +1,5 @@
-/* The host's /proc would describe the proxy. These files describe the rank and its guest. */
+/* The host's /proc would describe the rank proxy, and OSv's the whole guest. These files describe
+ * the rank, as Linux's would. */
 #include <dirent.h>
 #include <stdio.h>
 

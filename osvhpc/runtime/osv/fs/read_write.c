@@ -1,4 +1,5 @@
-/* Reading and writing. A write returns once the host has the data, so a crash loses none. */
+/* OSv cannot reach the host's files, so the rank proxy reads and writes them. A write returns once
+ * the host has the data, so a crash of the guest loses none. */
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -10,7 +11,7 @@
 #define CURRENT (-1L)
 #define LARGEST_TRANSFER 0x7ffff000UL /* Linux's own limit */
 
-/* The kernel must not fault on its own buffer, so it reads into ours. */
+/* OSv aborts on a page fault inside pread, so it reads into a buffer of the runtime's. */
 static long read_image(struct file *file, char *to, size_t size, uint64_t offset)
 {
     char block[16384];
@@ -23,8 +24,8 @@ static long read_image(struct file *file, char *to, size_t size, uint64_t offset
     return done;
 }
 
-/* Large transfers go in parts. Only a file's reads go on after the first; a stream's give what
- * there is. */
+/* Large transfers go in parts. A read of a pipe or socket stops after the first part, since the
+ * next might wait. */
 static long exchange(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
 {
     bool in_rank = region_at(task->rank, (uint64_t)data);

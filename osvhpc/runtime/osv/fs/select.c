@@ -1,5 +1,5 @@
-/* poll and select. MPI polls in a tight loop, so the proxy reports changes as they happen,
- * and asking costs no trip to the host. */
+/* OSv's poll and select know only OSv's descriptors. These work on a rank's own. MPI polls in a
+ * tight loop, so the rank proxy reports changes as they happen, and a poll never asks the host. */
 #include <poll.h>
 #include <sys/select.h>
 
@@ -71,7 +71,7 @@ static long scan_set(struct task *task, void *state)
     struct pollfd *entry, *end = set->entries + set->count;
     struct file *file;
     long ready = 0;
-    /* Watching sleeps, and may use up a wake-up, so all of it comes before the look. */
+    /* poll_watch may sleep and so consume a wake-up. Events are therefore read only afterwards. */
     for (entry = set->entries; entry < end; entry++)
         if ((file = file_peek(task->rank, entry->fd)))
             poll_watch(task, file, entry->events);

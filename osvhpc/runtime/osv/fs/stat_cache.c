@@ -1,5 +1,5 @@
-/* A program's start is hundreds of questions about its libraries, each a trip to the host.
- * The agent has just asked them all, so it sends the answers ahead of the ranks. */
+/* As a program starts, its loader looks for libraries in hundreds of places. That is cheap on Linux,
+ * but here each look is a round trip to the host. So the agent sends the results in advance. */
 #include "fs/file.h"
 #include "host/connection.h"
 #include "routes.h"
@@ -29,9 +29,9 @@ static unsigned bucket_of(const char *path, size_t size)
     return hash % BUCKETS;
 }
 
-static const struct answer *find(const struct stat_cache *known, const char *path, size_t size)
+static const struct answer *find(const struct stat_cache *cache, const char *path, size_t size)
 {
-    const struct answer *answer = known->buckets[bucket_of(path, size)];
+    const struct answer *answer = cache->buckets[bucket_of(path, size)];
     while (answer && (strncmp(answer->path, path, size) || answer->path[size]))
         answer = answer->next;
     return answer;
@@ -59,7 +59,8 @@ const struct stat_cache *stat_cache_latest(void)
     return latest;
 }
 
-/* Ranks keep their table, so none is freed. A job's launches mostly send the same one. */
+/* A running rank may still use an older cache, so none is freed. A job's launches mostly send the
+ * same one, which is then reused. */
 void stat_cache_receive(const struct request *request, struct response *response)
 {
     (void)response;

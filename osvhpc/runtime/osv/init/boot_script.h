@@ -38,7 +38,7 @@ char **words_split(const char *text); /* NULL if a quote is left open */
 bool streams_start(unsigned port);
 _Noreturn void guest_end(int status);
 
-/* fs/local/nfs_mount.c */
+/* compat/nfs/mount.c */
 char *nfs_attach(const char *url, const char *folder);
 char *nfs_attach_as_fstab(const char *source, const char *folder, char *options);
 const char *outside_name(const char *host);

@@ -88,7 +88,7 @@ static struct rank *start_rank(const struct command *command)
         cpu_install();
     for (char **entry = environ; *entry; entry++)
         words_add(&environment, *entry);
-    *view = (struct view){.alone = true, .networked = true, .cwd_is_local = true, .umask = 022,
+    *view = (struct view){.no_proxy = true, .networked = true, .cwd_is_local = true, .umask = 022,
                           .image_folders = none, .host_folders = none};
     if (!getcwd(view->cwd, sizeof view->cwd) || !local_real_path(command->path, real))
         die("cannot find %s: %s", command->path, strerror(errno));

@@ -11,9 +11,9 @@
 /* Memory that other processes of the host map too lies here, at its physical address. */
 #define DIMM_SPACE (RANK_SPACE - (8UL << 40))
 
-/* Each rank starts to map in a part of its own. A later rank in that part then gets the same
- * addresses, and an emulator need not translate the same libraries again. */
-#define RANK_PART ((24UL << 30) + 37 * PAGE) /* uneven, or ranks' pages would vie for TLB slots */
+/* RANK_SPACE is cut into parts, and each rank's mappings start in a part of its own. A later rank
+ * that reuses the part gets the same addresses, so an emulator keeps its translated libraries. */
+#define RANK_PART ((24UL << 30) + 37 * PAGE) /* uneven, to spread ranks over the TLB's sets */
 #define RANK_PARTS 512
 #define REGION_STEP 256 /* a list of regions grows by this many */
 
@@ -48,6 +48,8 @@ void region_remove(struct task *task, uint64_t start, uint64_t end, bool unmap);
 void region_protect(struct rank *rank, uint64_t start, uint64_t end, int protection);
 uint64_t region_total(struct rank *rank);
 bool rank_owns(struct rank *rank, uint64_t address, uint64_t size, int protection);
+
+/* mm/uaccess.c */
 long copy_in(struct task *task, void *to, uint64_t from, size_t size);
 long copy_out(struct task *task, uint64_t to, const void *from, size_t size);
 long copy_string(struct task *task, char *to, uint64_t from, size_t size);
@@ -59,7 +61,7 @@ long memory_protect(struct task *task, uint64_t address, uint64_t size, int prot
 uint64_t memory_total(void);
 uint64_t memory_free(void);
 
-/* compat/page_tables.c. Shared memory, which has small pages only, must go through these before it is unmapped. */
+/* compat/page_tables.c. Shared memory must go through pages_forget before it is unmapped. */
 void pages_forget(uint64_t start, uint64_t end);
 void pages_forget_shared(struct rank *rank, uint64_t start, uint64_t end);
 uint64_t pages_physical(uint64_t address); /* of a small page, or 0 */

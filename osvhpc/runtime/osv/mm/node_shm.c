@@ -1,5 +1,6 @@
-/* Ranks in different guests share no memory. Where QEMU gives a node's guests one block of it
- * (a DIMM), MPI's segments are placed there, so its shared-memory transport spans the guests. */
+/* On Linux all ranks of a node can share memory; ranks in different guests cannot. If QEMU gives a
+ * node's guests one common block (a DIMM), MPI's segments are placed in it, so that MPI's
+ * shared-memory transport works between the guests. */
 #include <stdio.h>
 #include <sched.h>
 
@@ -9,7 +10,7 @@
 
 #define MOST_SEGMENTS 4096
 
-/* At the start of the block, which is all zeros at first. Users are mappings, in all guests. */
+/* At the start of the block, which is all zeros at first. USERS counts mappings in all guests. */
 struct table {
     atomic_flag lock;
     struct segment {
@@ -50,7 +51,7 @@ static uint64_t find_room(uint64_t size)
     return start + size <= block_size ? start : 0;
 }
 
-/* A rank may map a file before its maker has given it a size, so the mapping's END counts too. */
+/* A rank may map a file before its creator has given it a size, so the mapping's END counts too. */
 static struct segment *take_segment(const struct stat *file, uint64_t end)
 {
     struct segment *unused = NULL;

@@ -4,13 +4,13 @@
 #include "mm/mm.h"
 
 #define LEAST_FREE (1UL << 20)
-#define LOOK_MICROSECONDS 500000
-#define MOST_LOOKS 6
+#define CHECK_MICROSECONDS 500000
+#define MOST_CHECKS 6
 
 static void *watch(void *unused)
 {
-    for (int looks = 0; looks < MOST_LOOKS; looks = memory_free() < LEAST_FREE ? looks + 1 : 0)
-        usleep(LOOK_MICROSECONDS);
+    for (int checks = 0; checks < MOST_CHECKS; checks = memory_free() < LEAST_FREE ? checks + 1 : 0)
+        usleep(CHECK_MICROSECONDS);
     die("out of memory");
     return unused;
 }

@@ -7,7 +7,7 @@
 
 #include "mm/mm.h"
 
-#define SERIAL_BITS 9 /* the rest of an id is its maker's pid, so no other guest has that id */
+#define SERIAL_BITS 9 /* the rest of an id is its creator's pid, so guests' ids differ */
 
 struct sysv {
     struct sysv *next;

@@ -1,4 +1,5 @@
-/* The guest's network interfaces, as Linux's ioctls describe them. */
+/* OSv's ioctls for network interfaces are not Linux's. These describe the guest's interfaces as
+ * Linux would. */
 #include <net/if_arp.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>

@@ -15,7 +15,7 @@ struct option {
 
 static bool has_two_sides(struct rank *rank)
 {
-    return rank->view && rank->view->networked && !rank->view->alone;
+    return rank->view && rank->view->networked && !rank->view->no_proxy;
 }
 
 long syscall_socket(struct task *task, const uint64_t *arg)

@@ -1,5 +1,6 @@
-/* A rank in an image, or on a job network, has some files and sockets that the host knows nothing
- * of. This sends each call to the side that has its subject. */
+/* On Linux one kernel has all of a process's files and sockets. A rank in an image, or on a job
+ * network, has some on the host and some in OSv. This sends each call to the side that has its
+ * descriptor or path. */
 #include "fs/local/local.h"
 
 #include "mm/mm.h"
@@ -122,7 +123,7 @@ long local_route(struct task *task, const struct host_call *call)
     subjects(call->number, &descriptors, &paths);
     if (paths && view->image_folders)
         return route_paths(task, call, descriptors, paths);
-    if (view->alone || (descriptors & 1 && is_local(call->arg[0].value)) ||
+    if (view->no_proxy || (descriptors & 1 && is_local(call->arg[0].value)) ||
         (call->number == SYS_getcwd && view->cwd_is_local))
         return local_perform(task, call);
     return on_host(task, call);

@@ -1,9 +1,10 @@
-/* Calls on the image's files and on NFS, in terms of what OSv's libc has. */
+/* OSv's libc lacks many of Linux's file calls. This builds them from those that it has, for the
+ * files of an image and of NFS mounts. */
 #include <stdio.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
-#include "compat/osv_symbols.h"
-#include "fs/local/libnfs.h"
+#include "compat/descriptors.h"
 #include "fs/local/local.h"
 
 #define BEST_TRANSFER 65536
@@ -33,8 +34,8 @@ long local_status(struct local_file *file, struct stat *status)
     return error;
 }
 
-/* Mappings keep their file's name for good. */
-static const char *lasting(const char *path)
+/* A copy of PATH that is never freed, since a mapping's name outlives its descriptor. */
+static const char *intern(const char *path)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static struct name { struct name *next; char text[]; } *names[256];
@@ -55,7 +56,7 @@ const struct image_file *local_image(struct local_file *file, const struct stat 
 {
     if (status->st_size < (off_t)PAGE || !overlay_is_pristine(status)) /* OSv cannot map those */
         return NULL;
-    file->image = (struct image_file){.path = lasting(file->path), .fd = file->fd};
+    file->image = (struct image_file){.path = intern(file->path), .fd = file->fd};
     return &file->image;
 }
 
@@ -153,11 +154,11 @@ static long do_lseek(struct local_args *call)
     return checked(lseek(FD, whence == SEEK_DATA ? (off_t)call->arg[1] : status.st_size + from_end, SEEK_SET));
 }
 
-/* OSv has no locks. They mean nothing to the only process that can reach a file. */
+/* OSv has no file locks. One is granted only if no other process can reach the file. */
 static long lock(struct local_args *call)
 {
     struct statfs system;
-    bool shared = !call->task->rank->view->alone || fstatfs(FD, &system) || system.f_type == NFS_MAGIC;
+    bool shared = !call->task->rank->view->no_proxy || fstatfs(FD, &system) || system.f_type == NFS_MAGIC;
     return shared ? -ENOLCK : 0;
 }
 
@@ -231,7 +232,7 @@ SIMPLE(readlink, readlink(PATH, (char *)call->more[0], call->more[1]))
 SIMPLE(chmod, call->file ? fchmod(FD, call->more[0] & 07777) : chmod(PATH, call->more[0] & 07777))
 SIMPLE(truncate, call->file ? ftruncate(FD, call->more[0]) : truncate(PATH, call->more[0]))
 SIMPLE(statfs, call->file ? fstatfs(FD, (void *)call->more[0]) : statfs(PATH, (void *)call->more[0]))
-SIMPLE(getdents, osv_read_folder(FD, (void *)call->arg[1], call->arg[2]))
+SIMPLE(getdents, folder_read(FD, (void *)call->arg[1], call->arg[2]))
 SIMPLE(fsync, fsync(FD))
 
 const struct local_call local_file_calls[] = {

@@ -11,9 +11,9 @@
 #define LOCAL_BASE (1 << 24)
 static inline bool is_local(int host) { return host >= LOCAL_BASE; }
 
-/* What of a rank's world is the guest's. A rank that sees only the host has none. */
+/* Which of a rank's files and addresses are the guest's. It is NULL if they are all the host's. */
 struct view {
-    bool alone; /* it has no proxy */
+    bool no_proxy; /* the guest serves all its calls */
     char *hostname;
     bool networked;
     uint32_t subnet, mask; /* in host order */
@@ -81,15 +81,9 @@ void local_claim(const char *path);
 extern const struct local_call local_file_calls[], local_stream_calls[], local_process_calls[];
 long local_status(struct local_file *file, struct stat *status);
 const struct image_file *local_image(struct local_file *file, const struct stat *status);
-/* What a rank with no proxy would have told it, and the wait for the last of that. */
-void alone_hear(struct rank *rank, const struct host_call *call);
-int alone_wait(struct rank *rank);
 
 /* compat/mtu.c */
 void mtu_set(const char *interface, const char *address, const char *mask, unsigned long mtu);
-
-/* compat/socket_close.c */
-void socket_prepare_close(struct local_file *file);
 
 /* net/netdev.c, net/netlink.c */
 struct interface {

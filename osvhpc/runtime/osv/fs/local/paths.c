@@ -79,7 +79,7 @@ static bool within_any(const char *path, char **folders)
 
 static bool is_guests(const struct view *view, const char *path)
 {
-    if (view->alone)
+    if (view->no_proxy)
         return true;
     for (const struct claim *claim = claims; claim; claim = claim->next)
         if (within(path, claim->path))
@@ -123,7 +123,7 @@ long local_locate(struct rank *rank, int folder, const char *path, char full[PAT
     *full = 0;
     if (!path || *path != '/') {
         if (folder != AT_FDCWD && !file)
-            return view->alone ? -EBADF : 0;
+            return view->no_proxy ? -EBADF : 0;
         if (file && !file->path)
             return -ENOTDIR;
         if (!file && (!path || !*path))

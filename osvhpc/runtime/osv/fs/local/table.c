@@ -1,10 +1,11 @@
-/* The descriptors that are OSv's own, and waiting for them. A task sleeps only in task_sleep, so
- * that signals reach it; one thread waits in OSv's epoll for all that sleep. */
+/* A Linux signal interrupts a wait for a descriptor; a rank's signals cannot interrupt OSv's. So
+ * tasks sleep in task_sleep, and one thread waits in OSv's epoll for all the descriptors that are
+ * OSv's own. This is the table of those. */
 #include <poll.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "compat/osv_symbols.h"
+#include "compat/descriptors.h"
 #include "fs/local/local.h"
 
 #define MOST_LOCAL 0x4000 /* OSv's own limit */
@@ -26,7 +27,7 @@ long local_add(struct rank *rank, int fd, enum local_kind kind, mode_t type, int
     *file = (struct local_file){.fd = fd, .kind = kind, .type = type, .owner = rank,
                                 .flags = flags & (O_ACCMODE | O_APPEND | O_NONBLOCK)};
     if (kind == LOCAL_SOCKET)
-        osv_hold_file(fd, &file->socket);
+        file->socket = socket_hold(fd);
     pthread_mutex_lock(&lock);
     table[fd] = file;
     pthread_mutex_unlock(&lock);
@@ -46,10 +47,8 @@ long local_close(int host)
     pthread_mutex_unlock(&lock);
     if (file->registered)
         epoll_ctl(watcher, EPOLL_CTL_DEL, file->fd, NULL);
-    if (file->socket) {
-        socket_prepare_close(file);
-        osv_release_file(file->socket);
-    }
+    if (file->socket)
+        socket_release(file->socket, file->fd, file->listens);
     long result = checked(close(file->fd));
     buffer_free(&file->replies);
     free(file->path);
@@ -74,7 +73,7 @@ static void *watch(void *unused)
     return unused;
 }
 
-/* Asks for one wake-up. OSv looks again as it registers, so no event falls in between. */
+/* Asks for one wake-up. OSv polls the descriptor as it registers it, so no event is missed. */
 static void arm(struct local_file *file, short events)
 {
     pthread_mutex_lock(&lock);
@@ -83,10 +82,10 @@ static void arm(struct local_file *file, short events)
             die("cannot wait for the guest's descriptors: %s", strerror(errno));
         start_thread(watch, NULL, -1);
     }
-    bool news = events & ~file->armed;
+    bool has_new_events = events & ~file->armed;
     struct epoll_event event = {(file->armed |= events) | EPOLLONESHOT, {.fd = file->fd}};
     pthread_mutex_unlock(&lock);
-    if (news)
+    if (has_new_events)
         epoll_ctl(watcher, file->registered ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, file->fd, &event);
     file->registered = true;
 }
@@ -101,7 +100,7 @@ short local_events(struct task *task, struct local_file *file, short events)
     entry.events = (events & (POLLIN | POLLRDNORM) ? POLLIN : 0) | (events & POLLPRI) |
                    (events & (POLLOUT | POLLWRNORM) ? POLLOUT : 0) | POLLHUP | POLLERR;
     if (file->socket)
-        entry.revents = osv_poll_socket(file->socket, entry.events);
+        entry.revents = socket_poll(file->socket, entry.events);
     else
         poll(&entry, 1, 0);
     if (!entry.revents && task->polling)
@@ -110,19 +109,19 @@ short local_events(struct task *task, struct local_file *file, short events)
            (entry.revents & POLLOUT ? POLLWRNORM : 0);
 }
 
-struct wish {
+struct awaited {
     struct local_file *file;
     short events;
 };
 
-static long granted(struct task *task, void *state)
+static long has_events(struct task *task, void *state)
 {
-    const struct wish *wish = state;
-    return local_events(task, wish->file, wish->events) != 0;
+    const struct awaited *awaited = state;
+    return local_events(task, awaited->file, awaited->events) != 0;
 }
 
 long local_await(struct task *task, struct local_file *file, short events, int64_t deadline)
 {
-    long ready = poll_until(task, granted, &(struct wish){file, events}, deadline);
+    long ready = poll_until(task, has_events, &(struct awaited){file, events}, deadline);
     return ready > 0 ? 0 : !ready ? -EAGAIN : deadline == NEVER ? -ERESTART_IF_ASKED : -EINTR;
 }

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "init/boot_script.h"
-#include "fs/local/libnfs.h"
+#include "compat/nfs/libnfs.h"
 #include "fs/local/local.h"
 
 #define LIBRARY "/osvhpc/libnfs.so"

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "init/boot_script.h"
-#include "fs/local/libnfs.h"
+#include "compat/nfs/libnfs.h"
 
 #define LARGEST_PART 65536
 

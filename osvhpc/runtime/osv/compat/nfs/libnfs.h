@@ -6,9 +6,8 @@
 #include <sys/statvfs.h>
 #include <sys/time.h>
 
+#include "compat/descriptors.h"
 #include "compat/osv_vfs.h"
-
-#define NFS_MAGIC 0x6969
 
 struct nfs_url {
     char *server, *path, *file;
@@ -61,6 +60,6 @@ struct export {
     struct remote *root, *remotes;
 };
 
-/* fs/local/nfs_vnops.c */
+/* compat/nfs/vnops.c */
 extern struct vnode_ops nfs_file_ops;
 struct remote *remote_create(struct export *export, char *path);
