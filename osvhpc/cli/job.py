@@ -11,6 +11,8 @@ from typing import TypeVar
 import click
 
 from osvhpc.batch import allocation
+from osvhpc.core.config import scope, settings
+from osvhpc.guests import abilities
 from osvhpc.job.agent import persistent, prologue_agent
 from osvhpc.job.leader import job_leader
 from osvhpc.job.state import run_folders
@@ -25,19 +27,28 @@ def _guest_options(function: F) -> F:
     )
 
 
+def _notify(text: str) -> None:
+    click.echo(f"osvhpc: {text}", err=True)
+
+
 def lead(
     words: list[str],
     guest: str | None,
     vm: list[str],
     nodes: str | None = None,
     name: str | None = None,
+    *,
+    submitted: bool = False,
 ) -> None:
+    """A SUBMITTED job's settings were vetted by vsub, before its wait in the queue."""
+    if not submitted:
+        abilities.vet(settings.load(guest, vm), scope.JOB, _notify)
     given = allocation.detect(os.environ)
     if nodes:
         given = given._replace(hosts=allocation.hosts(nodes))
     logging.disable()
     job = job_leader.describe(given, words, name, guest, vm)
-    sys.exit(job_leader.run(given, job, lambda text: click.echo(f"osvhpc: {text}", err=True)))
+    sys.exit(job_leader.run(given, job, _notify))
 
 
 @click.group("job")
@@ -49,16 +60,18 @@ def command() -> None:
 @_guest_options
 @click.option("--nodes", metavar="HOST:SLOTS,...", help="By default, the batch job's or this one.")
 @click.option("--name", help="The job's name in listings and reports.")
+@click.option("--submitted", is_flag=True, hidden=True)
 @click.argument("words", metavar="COMMAND [ARGS]...", nargs=-1, required=True)
 def run(
     guest: str | None,
     vm: tuple[str, ...],
     nodes: str | None,
     name: str | None,
+    submitted: bool,
     words: tuple[str, ...],
 ) -> None:
     """Boot guests on every node, and run COMMAND with all its mpirun lines in them."""
-    lead(list(words), guest, list(vm), nodes, name)
+    lead(list(words), guest, list(vm), nodes, name, submitted=submitted)
 
 
 @command.command()

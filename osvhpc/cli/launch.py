@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import signal
 
-from osvhpc.core.errors import UsageError
+from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.job.protocol import rendezvous
 
 
 def split_options(arguments: list[str]) -> tuple[str | None, list[str], list[str]]:
@@ -20,10 +21,34 @@ def split_options(arguments: list[str]) -> tuple[str | None, list[str], list[str
     return next(reversed(given["--guest"]), None), given["--vm"], rest[rest[:1] == ["--"] :]
 
 
+def _require_jobs_settings(vm: list[str]) -> None:
+    """Inside a job, `--vm` and OSVHPC_VM may only repeat what the job's guests already have."""
+    job_id, variable = os.environ.get(rendezvous.JOB), os.environ.get("OSVHPC_VM", "")
+    if not job_id or not (vm or variable):
+        return
+    from osvhpc.core.config import scope, settings
+    from osvhpc.job.state.ledger import Ledger
+
+    try:
+        job = Ledger.of(job_id).job()
+    except OsvhpcError:
+        return  # the job has ended, which the rank proxy reports
+    env, flags = job.env or {}, job.vm or []
+    lists = [(variable, "OSVHPC_VM")] if variable != env.get("OSVHPC_VM") else []
+    lists += [(text, "--vm") for text in vm]
+    items = [item for text, place in lists for item in settings.anchored(text, place, ".")]
+    scope.require_same(
+        settings.load(job.guest, [*flags, *items], job.cwd, env=env),
+        settings.load(job.guest, flags, job.cwd, env=env),
+    )
+
+
 def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) -> None:
     from mpirun_shim import guest_commands, kinds, launch
-    from osvhpc.core.config import settings
+    from osvhpc.core.config import scope, settings
+    from osvhpc.guests import abilities
 
+    _require_jobs_settings(vm)
     chosen = settings.load(guest, vm)
     real = launch.find_real(name, chosen.mpirun)
     kind = kinds.identify(real)
@@ -42,6 +67,8 @@ def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) ->
         by_name = shutil.which(base := os.path.basename(real)) == real
         plain = [base if by_name else real, *arguments]
         job.lead(words if kind == kinds.HYDRA else plain, guest, vm)
+    if rendezvous.JOB not in os.environ:
+        abilities.vet(chosen, scope.ONE_SHOT, lambda _: None)  # the agent gives the notices
     launch.start_agent_early(env, [str(guest), *vm, *arguments])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
         signal.signal(number, signal.SIG_DFL)
@@ -61,5 +88,6 @@ def run(verb: str, arguments: list[str]) -> bool:
     else:
         from osvhpc.job.proxy import rank_proxy
 
+        _require_jobs_settings(vm)
         rank_proxy.run(rest, guest, vm)
     return True

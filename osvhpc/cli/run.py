@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import socket
 import sys
 from pathlib import Path
 
 import click
 
+from osvhpc.batch.sizing import MOST_VCPUS
 from osvhpc.cli.compose import notify, set_names, variables
-from osvhpc.core.config import limits, settings
+from osvhpc.core.config import limits, scope, settings
 from osvhpc.core.config.options import Settings
 from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import UsageError
-from osvhpc.guests import boot_disks, layout
+from osvhpc.guests import abilities, boot_disks, layout
 from osvhpc.guests.osv import image_run
 from osvhpc.guests.plan import GuestRequest, Place
 from osvhpc.job.state.run_folders import RunFolder
@@ -48,7 +50,9 @@ def _request(chosen: Settings, folder: Path) -> GuestRequest:
     if notice:
         notify(notice)
     ram = chosen.vm.ram or limits.clamp(chosen, "ram", _USUAL_RAM)
-    vcpus = chosen.vm.vcpus or 1
+    vcpus = chosen.vm.vcpus or limits.clamp(chosen, "vcpus", 1)
+    if vcpus > MOST_VCPUS:
+        raise UsageError(f"a guest cannot have {vcpus} vCPUs", f"give {MOST_VCPUS} or fewer")
     machine = MachineSpec(program, accelerator, vcpus, ram, REST_PORT + 1)
     return GuestRequest(
         (), chosen, layout.Layout(vcpus, (), False), machine, Place("osvhpc"), folder, notify
@@ -69,11 +73,10 @@ def command(
     vm: tuple[str, ...],
 ) -> None:
     """Boot IMAGE and run its boot line, or COMMAND, with this shell's streams and exit status."""
-    chosen = settings.load(None, vm)
-    if any("share=" in text for text in vm):
-        raise UsageError(
-            "`osvhpc run` shows an image none of the host's folders", "use NFS, or mpirun"
-        )
+    chosen = abilities.vet(settings.load(None, vm), scope.RUN, notify)
+    limits.require_host(chosen.site, socket.gethostname())
+    for notice in chosen.notices:
+        notify(notice)
     pool = chosen.cloud.image_pool
     path = (
         boot_disks.find(image, pool)

@@ -16,9 +16,10 @@ from osvhpc.batch.submit import qsub, script, submission, systems
 from osvhpc.batch.submit.submission import PIPED, Request, Submission
 from osvhpc.cli.main import guarded
 from osvhpc.core import files, places, processes
-from osvhpc.core.config import settings
+from osvhpc.core.config import scope, settings
 from osvhpc.core.config.options import SECTIONS, Settings
 from osvhpc.core.errors import UsageError
+from osvhpc.guests import abilities
 
 _HELP = """\
 Usage: vsub [QSUB_OPTIONS] [-vm [KEY=VALUE,...]]... [SCRIPT [ARGS]...]
@@ -65,10 +66,11 @@ def _read(words: qsub.Words) -> tuple[Request, bytes | None]:
 def _checked(request: Request, flags: list[str]) -> Settings:
     chosen = submission.load(flags)
     submission.check(request, chosen)
-    if (name := chosen.vm.img or chosen.vm.distro) and name != "osv":
+    if name := abilities.boot_disk_name(chosen):
         from osvhpc.guests import boot_disks
 
         boot_disks.find(name, chosen.cloud.image_pool)
+    abilities.vet(chosen, scope.VSUB, _notify)
     _notify(*chosen.notices, *submission.cores_notice(request, chosen))
     return chosen
 

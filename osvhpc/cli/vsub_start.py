@@ -58,7 +58,7 @@ def _start(path: str, arguments: list[str]) -> None:
         command = _unpack(task, folder := ledger.folder, arguments)
         if submission.load(task.flags).vm.keep_alive:
             command = ["/bin/sh", "-c", _KEEP_ALIVE, "sh", *command]
-        ours = ["job", "run", *task.flags, f"--name={task.name}", "--"]
+        ours = ["job", "run", "--submitted", *task.flags, f"--name={task.name}", "--"]
         command = [*installation.command(), *ours, *command]
     if nodes.system == "slurm":
         env |= _as_under_torque(nodes, folder)

@@ -5,6 +5,9 @@ A general guest is one that can run any of the host's programs.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from osvhpc.core.config import scope
 from osvhpc.core.config.options import Settings
 
 TYPE_CHECKING = False  # `osvhpc mpirun` imports this module, and plans are slow to import
@@ -31,6 +34,35 @@ def setting_for_rank(rank: RankRequest, flag: str | None) -> str | None:
 def setting_to_repeat(plan: GuestPlan, settings: Settings) -> str:
     """The `guest` setting that gives PLAN's kind again, without its ranks to choose by."""
     return GENERAL if plan.serves_all else settings.guest
+
+
+def possible_kinds(settings: Settings, command: str) -> tuple[str, ...]:
+    """The kinds of guest that COMMAND may boot, as far as that is known without its programs."""
+    vm = settings.vm
+    if command == scope.RUN or (vm.img and vm.distro == "osv"):
+        return (scope.IMAGE,)
+    if vm.img:
+        from osvhpc.guests.osv import image_guest
+
+        return (scope.IMAGE if image_guest.named(settings) else scope.CLOUD,)
+    if vm.distro not in (None, "osv"):
+        return (scope.CLOUD,)
+    if (wanted := vm.distro or settings.guest) == GENERAL:
+        return (scope.BUILTIN,)
+    # A command that the host lacks may be a stored package's, which gets an image.
+    from_store = (scope.IMAGE,) if command == scope.ONE_SHOT else ()
+    return (scope.OSV, *from_store, *((scope.BUILTIN,) if wanted == "auto" else ()))
+
+
+def vet(settings: Settings, command: str, notify: Callable[[str], object]) -> Settings:
+    """For a front end: refuses the settings that can act in none of COMMAND's guests."""
+    return scope.apply(settings, command, possible_kinds(settings, command), notify)
+
+
+def boot_disk_name(settings: Settings) -> str | None:
+    """The path or the name in the pool of the disk that guests boot from, if there is one."""
+    vm = settings.vm
+    return vm.img or (None if vm.distro == "osv" else vm.distro)
 
 
 def may_be_general(settings: Settings) -> bool:

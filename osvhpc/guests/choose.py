@@ -9,16 +9,34 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from osvhpc.composer.check.compatibility import Report, check
+from osvhpc.core.config import scope
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import NotExecutableError, NotFoundError, OsvhpcError, UsageError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.core.stubs import is_stub
+from osvhpc.guests import abilities
 from osvhpc.guests.osv import osv_guest, vector_support
 from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages.kernels import osv_kernels
 
-_NEED_LINUX = ("vm_prologue", "vm_epilogue")
-_NEED_IMAGE = ("metadata", "disk")
+
+def _command(request: GuestRequest) -> str:
+    return scope.JOB if request.place.persistent else scope.ONE_SHOT
+
+
+def _for(request: GuestRequest, *kinds: str) -> GuestRequest:
+    """REQUEST with the settings that can act in one of KINDS. It refuses those that must."""
+    settings = scope.apply(request.settings, _command(request), kinds, request.notify)
+    return replace(request, settings=settings)
+
+
+def _as_vetted(request: GuestRequest) -> GuestRequest:
+    """A job's front end has already refused or reported what none of its guests can do. What is
+    left of that, such as keep_alive, is not the guests' business."""
+    settings = request.settings
+    kinds = abilities.possible_kinds(settings._replace(guest="auto"), scope.JOB)
+    rest = scope.apply(settings._replace(asked=()), scope.JOB, kinds, lambda _: None)
+    return replace(request, settings=rest._replace(asked=settings.asked))
 
 
 def _reports(ranks: Sequence[RankRequest]) -> list[Report]:
@@ -35,11 +53,8 @@ def _reports(ranks: Sequence[RankRequest]) -> list[Report]:
 def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
     """The plan, or why there is none and what would help."""
     use_linux = "run it with --guest auto or --guest linux"
-    for key in _NEED_LINUX:
-        if getattr(request.settings.vm, key):
-            return f"{key} is a script, and OSv has no processes to run it in", use_linux
-    if request.settings.vm.share_by:
-        return "share_by is for Linux guests", use_linux
+    if reason := scope.against(request.settings, _command(request), scope.OSV):
+        return reason, use_linux
     kernel = osv_kernels.choose(request.settings.kernel)
     if not kernel:
         return "there is no OSv kernel", osv_kernels.GET_ONE
@@ -56,7 +71,7 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
     if reason := vector_support.obstacle(request.machine, closures):
         return reason, use_linux
     try:
-        return osv_guest.prepare(request, kernel, closures)
+        return osv_guest.prepare(_for(request, scope.OSV), kernel, closures)
     except UsageError:
         raise
     except OsvhpcError as error:  # the runtime does not compile, or does not fit the kernel
@@ -64,9 +79,8 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
 
 
 def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
-    for key in _NEED_IMAGE:
-        if getattr(request.settings.vm, key):
-            raise UsageError(f"{key} is for cloud images", "give img= too, or leave it out")
+    kinds = {"osv": [scope.OSV], "linux": [scope.BUILTIN], "auto": [scope.OSV, scope.BUILTIN]}
+    request = _for(request, *kinds[wanted])
     for rank in request.ranks:
         if rank.not_found and not request.idle:
             message, hint, status = rank.not_found
@@ -82,7 +96,7 @@ def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
 
         if wanted == "auto":
             request.notify(f"using a Linux guest: {reason}")
-        return builtin.prepare(request)
+        return builtin.prepare(_for(request, scope.BUILTIN))
 
     if not isinstance(outcome, GuestPlan):
         return on_linux(outcome[0])
@@ -104,6 +118,8 @@ def has_own_system(settings: Settings) -> bool:
 
 
 def prepare(request: GuestRequest) -> GuestPlan:
+    if request.place.persistent:
+        request = _as_vetted(request)
     vm, wanted = request.settings.vm, request.settings.guest
     for folder in vm.share:
         if not os.path.isdir(folder):
@@ -112,14 +128,14 @@ def prepare(request: GuestRequest) -> GuestPlan:
         raise UsageError(f"distro={vm.distro} contradicts --guest {wanted}", "leave one out")
     lacking = not request.idle and all(r.not_found or is_stub(r.program) for r in request.ranks)
     if (path := _osv_image(request.settings)) or (lacking and not vm.img):
-        from osvhpc.guests.osv import image_ranks as composed
+        from osvhpc.guests.osv import image_ranks
 
-        if plan := composed.prepare(request, path) if path else composed.from_store(request):
-            return plan
+        if path := path or image_ranks.from_store(request):
+            return image_ranks.prepare(_for(request, scope.IMAGE), path)
     if not vm.img and vm.distro in (None, "osv"):
         return _with_host_software(request, vm.distro or wanted)
     if wanted == "osv" or vm.distro == "osv":
-        raise UsageError(f"{vm.img} is taken for a Linux image", "leave out img=, or ask for Linux")
+        raise UsageError(f"{vm.img} is taken for a cloud disk", "leave out img=, or ask for Linux")
     from osvhpc.guests.cloud import cloud_guest
 
-    return cloud_guest.prepare(request)
+    return cloud_guest.prepare(_for(request, scope.CLOUD))

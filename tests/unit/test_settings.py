@@ -42,7 +42,8 @@ def refusal(text=""):
 def test_every_reader_has_a_field():
     records = {"": Settings, "vm": VmOptions, "site": SiteOptions, "cloud": CloudOptions}
     for section, record in records.items():
-        assert set(record._fields) - {*SECTIONS, "limits", "notices"} == set(SECTIONS[section])
+        others = {*SECTIONS, "limits", "notices", "asked", "users_defaults"}
+        assert set(record._fields) - others == set(SECTIONS[section])
 
 
 def test_ranks(site, user, monkeypatch):

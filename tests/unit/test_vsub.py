@@ -111,8 +111,9 @@ def test_a_comma_in_the_folder_is_kept_from_torque(vsub, tmp_path, monkeypatch):
 
 
 def test_paths_are_taken_from_where_they_were_typed(vsub, tmp_path):
-    (tmp_path / "my, disk").touch()
-    assert vsub("-vm", "disk=my, disk", "job.sh").task.flags == [f"--vm=disk={tmp_path}/my\\, disk"]
+    (tmp_path / "my, script").touch()
+    sent = vsub("-vm", "vm_prologue=my, script", "job.sh")
+    assert sent.task.flags == [f"--vm=vm_prologue={tmp_path}/my\\, script"]
 
 
 @pytest.mark.parametrize(

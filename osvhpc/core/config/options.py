@@ -1,4 +1,4 @@
-"""Every setting, with its default and the reader of its value."""
+"""Every setting, with its default and the reader of its value. scope.py says where each acts."""
 
 from __future__ import annotations
 
@@ -120,7 +120,11 @@ class Settings(NamedTuple):
     cloud: CloudOptions = CloudOptions()
     limits: tuple[Limit, ...] = ()
     notices: tuple[str, ...] = ()
-    """What was asked for and is ignored, for a front end to tell."""
+    """What was asked for and the site has turned off, for a front end to tell."""
+    asked: tuple[str, ...] = ()
+    """The keys that flags or the environment gave. Any other is a default."""
+    users_defaults: tuple[str, ...] = ()
+    """The keys that the user's own file gave."""
 
 
 SPELLINGS = {
@@ -201,10 +205,11 @@ def _addresses(text: str, base: str) -> tuple[str, ...]:
 
 
 def _nfs(text: str, _: str) -> tuple[NfsMount, ...]:
-    lines = [re.fullmatch(r"(\S+:/\S*)\s+(/\S*)\s*(\S*)", line) for line in text.splitlines()]
-    if not all(lines):
-        raise ValueError("a list of SERVER:/EXPORT /FOLDER [OPTIONS]")
-    return tuple(NfsMount(*line.groups()) for line in lines if line)
+    mounts = [line.split() for line in text.splitlines()]
+    for words in mounts:
+        if len(words) not in (2, 3) or ":/" not in words[0][1:] or not words[1].startswith("/"):
+            raise ValueError("a list of SERVER:/EXPORT /FOLDER [OPTIONS]")
+    return tuple(NfsMount(*words) for words in mounts)
 
 
 def _features(text: str, base: str) -> tuple[str, ...]:

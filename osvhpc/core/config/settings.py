@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from osvhpc.core import places
@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 FORMAT = "1"
 _TOP = ""
-_NEXT_KEY = re.compile(r"(?<!\\),(?=[\s,]*(?:[\w-]+\s*=|$))")  # any other comma is a value's own
+# A run of commas ends an item if KEY= or the end comes next. Any other comma is a value's own.
+_COMMAS = re.compile(r"(?<!\\),[\s,]*")
+_KEY_OR_END = re.compile(r"[\w-]+\s*=|$")
 
 
 def _name(section: str, key: str, place: str) -> str:
@@ -41,8 +43,17 @@ def _name(section: str, key: str, place: str) -> str:
     raise UsageError(f"{place}: unknown key {key!r}", hint)
 
 
+def _items(text: str) -> Iterator[str]:
+    start = 0
+    for commas in _COMMAS.finditer(text):
+        if _KEY_OR_END.match(text, commas.end()):
+            yield text[start : commas.start()]
+            start = commas.end()
+    yield text[start:]
+
+
 def _pairs(text: str, place: str) -> Iterator[tuple[str, str]]:
-    for item in filter(str.strip, _NEXT_KEY.split(text)):
+    for item in filter(str.strip, _items(text)):
         key, equals, value = item.partition("=")
         if not equals:
             raise UsageError(f"{place}: {item!r} has no value", "write KEY=VALUE,KEY=VALUE")
@@ -60,10 +71,17 @@ class _Layers:
     def __init__(self) -> None:
         self.values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
         self.limits: list[Limit] = []
+        self._recent: list[str] = []
+
+    def take_recent(self) -> tuple[str, ...]:
+        """The keys that were set since the last call."""
+        names, self._recent = self._recent, []
+        return tuple(sorted({*names}))
 
     def set(self, section: str, key: str, text: str, place: str, base: str) -> None:
         """A relative path is taken from BASE."""
         name = _name(section, key, place)
+        self._recent.append(name)
         try:
             self.values[section][name] = SECTIONS[section][name](text.strip(), base)
         except ValueError as error:
@@ -127,23 +145,30 @@ def of_site() -> Settings:
 
 
 def load(
-    guest: str | None = None, vm: Iterable[str] = (), cwd: str | None = None, *, held: bool = True
+    guest: str | None = None,
+    vm: Iterable[str] = (),
+    cwd: str | None = None,
+    *,
+    held: bool = True,
+    env: Mapping[str, str] = os.environ,
 ) -> Settings:
     """The settings in force, given the `--guest` and `--vm` flags and where they were typed.
     Those who start no guest need not have them HELD within the site's limits."""
     layers, base = _Layers(), cwd or "."
     layers.add_file(places.site_settings(), is_site=True)
     sites_own = layers.settings().vm
+    layers.take_recent()
     layers.add_file(places.user_settings(), is_site=False)
+    users_defaults = layers.take_recent()
     for key in SECTIONS[_TOP]:
-        if text := os.environ.get(variable := f"OSVHPC_{key.upper()}"):
+        if text := env.get(variable := f"OSVHPC_{key.upper()}"):
             layers.set(_TOP, key, text, variable, base)
-    layers.add_vm_list(os.environ.get("OSVHPC_VM", ""), "OSVHPC_VM", base)
+    layers.add_vm_list(env.get("OSVHPC_VM", ""), "OSVHPC_VM", base)
     if guest is not None:
         layers.set(_TOP, "guest", guest, "--guest", base)
     for text in vm:
         layers.add_vm_list(text, "--vm", base)
-    found = layers.settings()
+    found = layers.settings()._replace(asked=layers.take_recent(), users_defaults=users_defaults)
     return limits.apply(found, sites_own, layers.values["vm"].keys()) if held else found
 
 

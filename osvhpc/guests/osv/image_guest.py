@@ -35,7 +35,6 @@ _USER_NETWORK = (
     f"--ip=eth0,{qemu.ADDRESS},255.255.255.0 --defaultgw={qemu.GATEWAY} "
     f"--nameserver={qemu.RESOLVER}"
 )
-_FOR_LINUX = ("disk", "share_by", "vm_prologue", "vm_epilogue")
 
 
 def named(chosen: Settings) -> Path | None:
@@ -117,11 +116,6 @@ def _network(made: record.Record, chosen: Settings) -> UserNetwork:
 def plan(request: GuestRequest, image: ImageFile, *, networked: bool) -> GuestPlan:
     """With no ranks yet. Only a NETWORKED guest gets an adapter that leads out of the job."""
     made, vm = image.record, request.settings.vm
-    for key in _FOR_LINUX:
-        if getattr(vm, key):
-            raise UsageError(
-                f"{key} is for Linux guests, and {image.path} is OSv's", "leave it out"
-            )
     kernel = _kernel(image)
     present = runtime_overlay.with_runtime(image, osv_guest.build_runtime(kernel))
     disks = [Disk(present, "qcow2", backing=(str(image.path.absolute()), image.format))]

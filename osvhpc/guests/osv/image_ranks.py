@@ -86,12 +86,12 @@ def prepare(request: GuestRequest, path: Path) -> GuestPlan:
     return replace(plan, ranks=whole, lifecycle=image_guest.SetUp(steps))
 
 
-def from_store(request: GuestRequest) -> GuestPlan | None:
-    """For ranks whose commands the host lacks. None unless stored packages provide them all."""
+def from_store(request: GuestRequest) -> Path | None:
+    """An image for ranks whose commands the host lacks, if stored packages provide them all."""
     found = [package_store.providers(rank.argv[0])[:1] for rank in request.ranks]
     if not all(found) or request.settings.vm.distro not in (None, "osv"):
         return None
     from osvhpc.guests.osv import composing
 
     names = sorted({each.manifest.name for (each,) in found})
-    return prepare(request, composing.cached(names, request.settings, request.notify))
+    return composing.cached(names, request.settings, request.notify)

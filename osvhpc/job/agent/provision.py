@@ -13,7 +13,7 @@ from osvhpc.batch.sizing import Shape
 from osvhpc.core.config import limits
 from osvhpc.core.config.options import Settings
 from osvhpc.core.descriptors import memory_file
-from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.guests import choose
 from osvhpc.guests.plan import Place
 from osvhpc.job.agent.context import Context
@@ -80,7 +80,7 @@ def wired(context: Context, machine: MachineSpec, number: int, index: int) -> Ma
     vm, prepared, mac = context.settings.vm, context.prepared, addresses.mac(number).hex(":")
     if vm.vrdma:
         if index >= len(devices := context.settings.site.vrdma_devices):
-            raise OsvhpcError(
+            raise UsageError(
                 f"{context.name} offers {len(devices)} vrdma devices, "
                 f"and guest {index + 1} needs one",
                 "lower vms_per_node, or leave vrdma out",
@@ -90,7 +90,7 @@ def wired(context: Context, machine: MachineSpec, number: int, index: int) -> Ma
         machine = machine._replace(passed_through=devices[index])
     if vm.fabric == "tap" or (prepared.taps and not vm.fabric):
         if index >= len(prepared.taps):
-            raise OsvhpcError(
+            raise UsageError(
                 f"no tap device was prepared for guest {index + 1} on {context.name}",
                 "the site's prologue makes them; fabric=switch needs none",
             )
@@ -135,11 +135,14 @@ def plan(
         return Provision(place.number, shape, replace(place, number=0), machine)
 
     sharing = bare._replace(shared_memory=_shared_memory(context.settings, sizing.guests))
-    networked = spans_nodes or len(sizing.guests) > 1
+    vm, asked = context.settings.vm, context.settings.asked
+    # A job's only guest needs no adapter, unless the user asks for a device.
+    wants_device = (vm.vrdma and "vrdma" in asked) or (vm.fabric == "tap" and "fabric" in asked)
+    networked = spans_nodes or len(sizing.guests) > 1 or wants_device
     slots = tuple(
         provide(index, shape, sharing, networked=networked)
         for index, shape in enumerate(sizing.guests)
     )
     if not sizing.whole or places[0].hostname:  # then the launcher has each guest as a node
         return NodePlan(slots)
-    return NodePlan(slots, provide(0, sizing.whole, bare, networked=spans_nodes))
+    return NodePlan(slots, provide(0, sizing.whole, bare, networked=spans_nodes or wants_device))

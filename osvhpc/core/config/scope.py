@@ -1,0 +1,255 @@
+"""Where each setting acts: under which commands, and in which kinds of guest.
+
+A setting that was asked for and cannot act is refused. One that is only a default from a config
+file is left out instead, since that file serves every kind of job.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from osvhpc.core.config import limits
+from osvhpc.core.config.options import SECTIONS, Settings
+from osvhpc.core.errors import UsageError
+
+ONE_SHOT, JOB, VSUB, RUN = COMMANDS = ("one-shot", "job", "vsub", "run")
+"""ONE_SHOT is `osvhpc exec`, and an `osvhpc mpirun` that does not have to start a job."""
+OSV, IMAGE, BUILTIN, CLOUD = KINDS = ("osv", "image", "builtin", "cloud")
+"""OSv with the host's software, a composed image, the built-in Linux guest, and a cloud disk."""
+
+_LAUNCHES, _SCRIPTS, _NOWHERE = (ONE_SHOT, JOB, VSUB), (JOB, VSUB), ()
+_ON_OSV, _ON_LINUX = (OSV, IMAGE), (BUILTIN, CLOUD)
+_UNSET = Settings()
+
+
+def _value(settings: Settings, key: str) -> object:
+    return getattr(settings.vm if key in SECTIONS["vm"] else settings, key)
+
+
+class Rule:
+    """KEYS act only under COMMANDS in KINDS, and under the command ALSO_UNDER. The rule concerns
+    a key that differs from its built-in default, in settings for which WHEN is true."""
+
+    def __init__(
+        self,
+        keys: str,
+        reason: str,
+        cure: str,
+        *,
+        commands: Collection[str] = COMMANDS,
+        kinds: Collection[str] = KINDS,
+        also_under: str | None = None,
+        when: Callable[[Settings], object] = lambda _: True,
+    ) -> None:
+        self.keys, self.reason, self.cure = keys.split(), reason, cure
+        self.commands, self.kinds, self.also_under, self.when = commands, kinds, also_under, when
+
+    def allows(self, command: str, kinds: Collection[str]) -> bool:
+        fits = command in self.commands and any(kind in self.kinds for kind in kinds)
+        return fits or command == self.also_under
+
+
+def _lacks_iocm(settings: Settings) -> bool:
+    return not settings.vm.iocm and "iocm" not in settings.site.features_off
+
+
+def _lacks_unclot(settings: Settings) -> bool:
+    vm = settings.vm
+    is_off = vm.unclot is False or (vm.unclot is None and vm.vms_per_node != 1)
+    return is_off and "unclot" not in settings.site.features_off
+
+
+_RUN_ALONE = "`osvhpc run` boots one guest, outside any job"
+_USE_IMG = "use `osvhpc exec --vm img=IMAGE` or `osvhpc mpirun --vm img=IMAGE`"
+_USE_LINUX = "give --guest linux, or a cloud disk as img="
+_USE_CLOUD_JOB = "use vsub or `osvhpc job run`, with a cloud disk as img="
+_USE_JOB = "use vsub or `osvhpc job run`"
+
+EVERYWHERE = ("ram", "vcpus", "arch", "hypervisor", "accel", "qemu", "boot_timeout")
+"""The keys that act under every command and in every guest."""
+RESOURCES = (
+    *("kernel", "linux_kernel", "mpirun", "image_timeout"),
+    *("cache_size", "repositories", "sample_interval", "batch"),
+)
+"""The keys that ask nothing of a job. Each describes one thing, and acts whenever that is used."""
+RULES = (
+    # `osvhpc run`
+    Rule("img", "`osvhpc run` boots the image that is its argument", _USE_IMG, commands=_LAUNCHES),
+    Rule(
+        "guest",
+        "`osvhpc run` boots a composed image, which is OSv",
+        "use `osvhpc exec`",
+        commands=_LAUNCHES,
+        when=lambda s: s.guest != "osv",
+    ),
+    Rule(
+        "distro",
+        "`osvhpc run` boots a composed image, which is OSv",
+        "use `osvhpc exec`",
+        commands=_LAUNCHES,
+        when=lambda s: s.vm.distro != "osv",
+    ),
+    Rule(
+        "share",
+        "`osvhpc run` shows an image none of the host's folders",
+        f"use NFS, or {_USE_IMG}",
+        commands=_LAUNCHES,
+    ),
+    Rule(
+        "vms_per_node fabric vrdma unclot_shmem iocm iocm_min_cores iocm_max_cores",
+        _RUN_ALONE,
+        _USE_IMG,
+        commands=_LAUNCHES,
+    ),
+    Rule("unclot", _RUN_ALONE, _USE_IMG, commands=_LAUNCHES, when=lambda s: s.vm.unclot),
+    Rule(
+        "vcpu_pinning",
+        _RUN_ALONE,
+        _USE_IMG,
+        commands=_LAUNCHES,
+        when=lambda s: s.vm.vcpu_pinning != "off",
+    ),
+    # Jobs with a script
+    Rule(
+        "checkpoint restore",
+        "only a job script that runs on a cloud disk can be saved for a later job",
+        _USE_CLOUD_JOB,
+        commands=_SCRIPTS,
+        kinds=(CLOUD,),
+    ),
+    Rule(
+        "fs_type",
+        "only a job script's cloud disks have files to put on a ram disk",
+        _USE_CLOUD_JOB,
+        commands=_SCRIPTS,
+        kinds=(CLOUD,),
+        when=lambda s: s.vm.fs_type == "ramdisk",
+    ),
+    Rule(
+        "spare_nodes orted",
+        "it needs guests that are up before mpirun starts",
+        f"{_USE_JOB}, or `osvhpc mpirun` with no list of hosts and no cloud disk",
+        commands=_SCRIPTS,
+    ),
+    Rule("keep_alive", "it holds a submitted job open", "use vsub", commands=(VSUB,)),
+    # Kinds of guest
+    Rule(
+        "orted",
+        "neither the built-in Linux guest nor a composed image can run Open MPI's daemon",
+        "give --guest osv, without img=",
+        kinds=(OSV, CLOUD),
+    ),
+    Rule(
+        "network",
+        "a rank on OSv opens its sockets on the host",
+        _USE_LINUX,
+        kinds=_ON_LINUX,
+        also_under=RUN,  # which has no rank proxy
+        when=lambda s: s.network == "none",
+    ),
+    Rule("share_by", "it is for Linux guests", _USE_LINUX, kinds=_ON_LINUX),
+    Rule(
+        "vm_prologue vm_epilogue",
+        "it is a script, and OSv has no processes to run it in",
+        _USE_LINUX,
+        kinds=_ON_LINUX,
+    ),
+    Rule("metadata", "it is for cloud disks and images", "give img= too", kinds=(IMAGE, CLOUD)),
+    Rule("disk", "it is for cloud disks", "give one as img=", kinds=(CLOUD,)),
+    Rule(
+        "fabric",
+        "only ranks on OSv can use the host's sockets as the job's network",
+        "give --guest osv",
+        kinds=_ON_OSV,
+        when=lambda s: s.vm.fabric == "host",
+    ),
+    Rule(
+        "unclot unclot_shmem",
+        "Linux guests share no memory with each other",
+        "give --guest osv or vms_per_node=1",
+        kinds=_ON_OSV,
+        when=lambda s: s.vm.unclot and s.vm.vms_per_node != 1,
+    ),
+    # Keys that depend on another
+    Rule(
+        "iocm_min_cores iocm_max_cores",
+        "iocm is off",
+        "give iocm=true too",
+        commands=_NOWHERE,
+        when=_lacks_iocm,
+    ),
+    Rule(
+        "unclot_shmem",
+        "unclot is off",
+        "give unclot=true too",
+        commands=_NOWHERE,
+        when=_lacks_unclot,
+    ),
+    Rule(
+        "share",
+        "share_by=none shares no folders",
+        "give another share_by",
+        commands=_NOWHERE,
+        when=lambda s: s.vm.share_by == "none",
+    ),
+    Rule(
+        "vrdma",
+        "with fabric=host, guests have no adapter for the job's network",
+        "give another fabric",
+        commands=_NOWHERE,
+        when=lambda s: s.vm.fabric == "host",
+    ),
+)
+
+
+def _broken(settings: Settings, command: str, kinds: Collection[str]) -> Iterator[tuple[str, Rule]]:
+    for rule in RULES:
+        if not rule.allows(command, kinds):
+            for key in rule.keys:
+                if _value(settings, key) != _value(_UNSET, key) and rule.when(settings):
+                    yield key, rule
+
+
+def _without(settings: Settings, key: str) -> Settings:
+    default: dict[str, Any] = {key: _value(_UNSET, key)}
+    if key in SECTIONS["vm"]:
+        return settings._replace(vm=settings.vm._replace(**default))
+    return settings._replace(**default)
+
+
+def _words(settings: Settings, key: str, rule: Rule) -> str:
+    return f"{key}={limits.shown(key, _value(settings, key))} cannot act here: {rule.reason}"
+
+
+def apply(
+    settings: Settings, command: str, kinds: Collection[str], notify: Callable[[str], object]
+) -> Settings:
+    """SETTINGS without the defaults that cannot act under COMMAND in any of KINDS. It refuses such
+    a key that was asked for, and tells NOTIFY of one from the user's own file."""
+    while found := next(_broken(settings, command, kinds), None):
+        key, rule = found
+        if key in settings.asked:
+            raise UsageError(_words(settings, key, rule), f"leave it out, or {rule.cure}")
+        if key in settings.users_defaults:
+            notify(f"your config.yaml's {_words(settings, key, rule)}")
+        settings = _without(settings, key)
+    return settings
+
+
+def against(settings: Settings, command: str, kind: str) -> str | None:
+    """Why another kind of guest should be chosen in place of KIND, if there is a choice."""
+    for key, rule in _broken(settings, command, (kind,)):
+        if key in settings.asked or key in SECTIONS["vm"]:
+            return f"{key}={limits.shown(key, _value(settings, key))} is set, and {rule.reason}"
+    return None
+
+
+def require_same(wanted: Settings, jobs: Settings) -> None:
+    """For a launch inside a job, whose guests already have the JOBS settings."""
+    for key in SECTIONS["vm"]:
+        if (value := _value(wanted, key)) != _value(jobs, key):
+            raise UsageError(
+                f"{key}={limits.shown(key, value)} cannot act here: the job's guests are up",
+                "leave it out, or give it to vsub or `osvhpc job run`",
+            )
