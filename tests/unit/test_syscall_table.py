@@ -1,6 +1,8 @@
 """The one table of system calls, and all that is made from it."""
 
+import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -29,8 +31,10 @@ def test_each_row_is_consistent():
     for call in TABLE:
         assert call.server in syscalls.SERVERS, call.name
         assert call.support in syscalls.SUPPORT, call.name
-        assert (call.server == "nobody") == (call.support in ("absent", "refused")), call.name
-        assert call.note or call.support in ("full", "absent"), call.name
+        assert (call.server == "nobody") == (call.support in ("absent", "denied", "refused")), (
+            call.name
+        )
+        assert call.note or call.support in ("full", "absent", "denied"), call.name
         if call.server != "both":
             assert (call.arguments is not None) == (call.server == "host"), call.name
 
@@ -48,7 +52,7 @@ def test_every_handler_has_its_row():
     sources = "".join(path.read_text() for path in toolchain.files_of("osv"))
     handlers = set(re.findall(r"^(?:long syscall_|SAME_SYSCALL\(|TRANSFER\()(\w+)", sources, re.M))
     served = {c.name for c in TABLE if c.server in ("guest", "both") and c.support != "ignored"}
-    assert handlers - {"ignored", "absent", "refused", "forwarded", "serve"} == served
+    assert handlers - {"ignored", "absent", "denied", "refused", "forwarded", "serve"} == served
 
 
 def test_the_manual_is_up_to_date():
@@ -63,3 +67,9 @@ def test_check_refuses_what_the_runtime_would(function, tmp_path):
     subprocess.run(command, input=source, text=True, check=True)
     (problem,) = check(str(tmp_path / "program"), {}, "/").problems
     assert problem.message.startswith(f"calls {function}: ")
+
+
+@pytest.mark.parametrize("name", ["hostname", "date", "gzip"])
+def test_check_passes_everyday_programs(name):
+    """They import sethostname, clock_settime and futimesat."""
+    assert check(os.path.realpath(shutil.which(name)), {}, "/").problems == ()

@@ -10,7 +10,7 @@ import pytest
 
 from tests.vm.harness import Job, lines, processes_under, run
 
-LOADED = "\0-incoming\0fd:"
+LOADED = "\0-incoming\0f"  # fd: or file:
 
 
 @pytest.fixture

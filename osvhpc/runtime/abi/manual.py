@@ -19,6 +19,7 @@ _SECTIONS = {
     "partial": ("Partly supported", "A use that is refused ends the job, as below."),
     "ignored": ("Accepted without effect", "They return 0, and do not check their arguments."),
     "absent": ("Absent", "They fail with `ENOSYS`, as on a Linux that is built without them."),
+    "denied": ("Denied", "They fail with `EPERM`, as they do for an ordinary user on Linux."),
     "refused": (
         "Refused",
         "The job ends with status 125 and the call's name. `check` sends a program that calls one"

@@ -30,6 +30,12 @@ long syscall_absent(struct task *task, const uint64_t *arg)
     return -ENOSYS;
 }
 
+long syscall_denied(struct task *task, const uint64_t *arg)
+{
+    (void)task, (void)arg;
+    return -EPERM;
+}
+
 long syscall_refused(struct task *task, const uint64_t *arg)
 {
     (void)arg;
