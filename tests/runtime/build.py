@@ -50,8 +50,9 @@ class Runtime:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(lambda to: _run(*self._compile, "-c", sources[to], "-o", to), sources))
         _run("ar", "rcs", self._archive, *sources)
-        # The OSv runtime has its own of these, which power the guest off.
-        _run("objcopy", "--localize-symbol=exit", "--localize-symbol=_exit", self._archive)
+        # The OSv runtime has its own of these, for programs that OSv's loader runs.
+        own = ("exit", "_exit", "__libc_start_main")
+        _run("objcopy", *(f"--localize-symbol={name}" for name in own), self._archive)
 
     def link(self, *sources, wrap=(), flags=()):
         """Links files of c/ with the runtime. Calls to each NAME in WRAP go to __wrap_NAME."""

@@ -64,6 +64,9 @@ struct task *fake_rank_start(void)
     static struct rank_record record;
     struct rank *rank = allocate(sizeof *rank);
     *rank = (struct rank){.record = &record, .pid = getpid(), .uid = getuid(), .lock = PTHREAD_MUTEX_INITIALIZER};
+    rank->actions = signal_default_actions();
+    rank->limits[RLIMIT_SIGPENDING].rlim_cur = RLIM_INFINITY;
+    rank->limits_known = 1 << RLIMIT_SIGPENDING;
     rank->supervisor = task_create(rank, 0);
     rank->tasks = task_create(rank, rank->pid);
     rank->connection = connection_open(rank, 2);
@@ -89,5 +92,6 @@ void fake_rank_end(struct task *task)
         free(each->cpu.xstate);
         free(each);
     }
+    free(rank->actions);
     free(rank);
 }

@@ -1,6 +1,7 @@
 /* OSv's signal frames are its own. These are Linux's, which glibc, backtraces and C++ unwinding
  * read, and they carry the signal that Linux would send for each fault. */
 #include "mm/mm.h"
+#include "sys/timer.h"
 
 #define RED_ZONE 128
 #define USER_RFLAGS 0xcd5 /* the arithmetic flags and the direction */
@@ -96,6 +97,7 @@ long syscall_rt_sigreturn(struct task *task, const uint64_t *arg)
     cpu->regs = context.regs;
     cpu->regs.rflags = (context.regs.rflags & USER_RFLAGS) | DEFAULT_RFLAGS;
     signal_set_mask(task, context.mask);
+    timers_handler_returned(task);
     return cpu->regs.rax;
 }
 

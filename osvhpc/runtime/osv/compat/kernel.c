@@ -48,11 +48,6 @@ bool kernel_handle_interrupt(unsigned irq, uint32_t (*handler)(void *))
     return !osv_take_interrupt(irq, handler, NULL);
 }
 
-int native_program_run(const char *path, char **arguments, int count)
-{
-    return osv_run_app(path, arguments, count);
-}
-
 bool native_program_start(char **arguments, long *thread)
 {
     return !osv_execve(arguments[0], arguments, environ, thread, -1) || !errno;

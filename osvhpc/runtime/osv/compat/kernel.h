@@ -1,6 +1,7 @@
 /* Services of the OSv kernel that POSIX has no name for. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -18,11 +19,13 @@ uint64_t kernel_physical_address(void *memory);
 /* HANDLER runs in a kernel thread, whose TLB may be stale: it must never touch a rank's memory. */
 bool kernel_handle_interrupt(unsigned irq, uint32_t (*handler)(void *));
 
-/* Native programs are those that use OSv's own loader and libc. The first runs one in this thread
- * and gives its status. The second starts one in an ELF namespace of its own. */
-int native_program_run(const char *path, char **arguments, int count);
+/* Native programs are those that use OSv's own loader and libc. This starts one in an ELF namespace
+ * of its own. */
 bool native_program_start(char **arguments, long *thread);
 bool native_program_finished(long thread);
+
+/* compat/libc_start.c: runs a native program in this thread, which may end with it. */
+void native_program_run(const char *path, char **arguments, int count, atomic_int *status);
 
 /* compat/interrupt_table.c: puts arch/entry.S in front of OSv's handlers on the current CPU. */
 void interrupt_table_install_here(void);

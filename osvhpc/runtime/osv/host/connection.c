@@ -162,6 +162,11 @@ struct connection *connection_open(struct rank *rank, unsigned port)
     return NULL;
 }
 
+bool connection_has_proxy(struct connection *connection)
+{
+    return connection->port;
+}
+
 bool connection_await_host(struct connection *connection)
 {
     return !connection->port || port_await_host(connection->port);
@@ -318,9 +323,12 @@ bool connection_take_signal(struct connection *connection, siginfo_t *info)
         memcpy(&from, connection->signals.data, sizeof from);
         buffer_drop(&connection->signals, sizeof from);
         *info = (siginfo_t){.si_signo = from.ssi_signo, .si_code = from.ssi_code};
-        info->si_pid = from.ssi_code == SI_TIMER ? from.ssi_tid : from.ssi_pid;
-        info->si_uid = from.ssi_code == SI_TIMER ? from.ssi_overrun : from.ssi_uid;
-        info->si_ptr = (void *)from.ssi_ptr;
+        info->si_pid = from.ssi_pid;
+        info->si_uid = from.ssi_uid;
+        if (from.ssi_signo == SIGCHLD && from.ssi_code > 0)
+            info->si_status = from.ssi_status;
+        else
+            info->si_ptr = (void *)from.ssi_ptr;
     }
     pthread_mutex_unlock(&connection->lock);
     return found;

@@ -35,6 +35,7 @@ struct host_call {
 struct connection *connection_open(struct rank *rank, unsigned port);
 bool connection_await_host(struct connection *connection);
 void connection_close(struct connection *connection);
+bool connection_has_proxy(struct connection *connection);
 bool connection_broken(struct connection *connection);
 
 /* Goes to the proxy, unless fs/local/dispatch.c finds that the call is about the guest's own files. */

@@ -97,7 +97,7 @@ static struct rank *start_rank(const struct command *command)
         .record = allocate(sizeof *rank->record), .pid = last_pid, .uid = boot_uid, .gid = boot_gid,
         .program = duplicate(real), .argv = command->words, .envp = environment ?: none,
         .redirects = redirects, .affinity = ~0UL >> (64 - cpu_count), .home_cpu = last_pid % cpu_count,
-        .stack_size = STACK_SIZE, .view = view,
+        .stack_size = STACK_SIZE, .view = view, .actions = signal_default_actions(),
     };
     *rank->record = (struct rank_record){.pid = rank->pid, .status = RUNNING, .rank = rank};
     for (int fd = 0; fd < 3; fd++)
@@ -116,9 +116,13 @@ static void *run_on_osv(void *argument)
     void *library = command->only_main ? dlopen(command->path, RTLD_LAZY) : NULL;
     if (library)
         start = dlsym(library, "main");
-    int status = start ? start(count, command->words) : native_program_run(command->path, command->words, count);
-    fflush(NULL);
-    command->status = status & 0xff;
+    if (start) {
+        int status = start(count, command->words);
+        fflush(NULL);
+        command->status = status & 0xff;
+    } else {
+        native_program_run(command->path, command->words, count, &command->status);
+    }
     return NULL;
 }
 

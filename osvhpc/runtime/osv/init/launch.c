@@ -62,7 +62,7 @@ void rank_launch(struct rank_record *record, const struct request *request,
         .record = record, .pid = record->pid, .uid = uid, .gid = gid, .program = duplicate(program),
         .argv = http_list(request, "arg"), .envp = http_list(request, "env"),
         .redirects = http_list(request, "redirect"),
-        .affinity = cpus, .home_cpu = cpu, .stack_size = stack,
+        .affinity = cpus, .home_cpu = cpu, .stack_size = stack, .actions = signal_default_actions(),
     };
     rank->bounce = http_number(request, "window_at", &address) ? bounce_generation(address) : 0;
     if (http_number(request, "shared_at", &address))

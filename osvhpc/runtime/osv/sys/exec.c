@@ -8,7 +8,6 @@
 
 #define MAX_SEGMENTS 64
 #define AUXV_SIGNAL_FRAME 51 /* AT_MINSIGSTKSZ, which older headers lack */
-#define STACK_GUARD (1UL << 20)
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
 struct object {
@@ -115,17 +114,15 @@ static long build_stack(struct task *task, const struct object *program, uint64_
 {
     struct rank *rank = task->rank;
     size_t text_size = list_size(rank->argv) + list_size(rank->envp);
-    uint64_t size = ROUND_UP(rank->stack_size + 16 * text_size, PAGE), argc = 0;
+    uint64_t argc = 0;
     char random[16];
-    long bottom = memory_map(task, 0, STACK_GUARD + size, PROT_NONE, ANONYMOUS | MAP_STACK, NULL, 0);
-    long error = bottom < 0 ? bottom : HOST(task, SYS_getrandom, OUTPUT(random, 16), VALUE(16));
+    /* Each byte of text may be a string with a pointer to it. */
+    long end = stack_create(task, PATH_MAX + PAGE + 9 * text_size, program->executable_stack);
+    long error = end < 0 ? end : HOST(task, SYS_getrandom, OUTPUT(random, 16), VALUE(16));
     if (error < 0)
         return error;
-    memory_protect(task, bottom + STACK_GUARD, size,
-                   PROT_READ | PROT_WRITE | (program->executable_stack ? PROT_EXEC : 0));
-    region_at(rank, bottom + STACK_GUARD)->name = "[stack]";
 
-    uint64_t top = bottom + STACK_GUARD + size - 8;
+    uint64_t top = end - 8;
     uint64_t name = push(&top, rank->program, strlen(rank->program) + 1);
     char *text = (char *)(top -= text_size);
     uint64_t platform = push(&top, "x86_64", 7), seed = push(&top, random, sizeof random);

@@ -106,6 +106,8 @@ long syscall_futex(struct task *task, const uint64_t *arg)
     bool with_bits = operation == FUTEX_WAIT_BITSET || operation == FUTEX_WAKE_BITSET;
     uint32_t bits = with_bits ? arg[5] : ~0U, value;
     int64_t deadline;
+    if (arg[0] % 4 || !bits)
+        return -EINVAL;
     switch (operation) {
     case FUTEX_WAIT:
     case FUTEX_WAIT_BITSET:

@@ -9,6 +9,8 @@
 #include "mm/mm.h"
 
 #define MASK_SIZE sizeof(uint64_t) /* OSv has at most 64 CPUs */
+#define DEFAULT_TIMER_SLACK 50000
+#define HIGHEST_PRIORITY 99
 #define TILE_DATA_COMPONENT 18
 
 enum { GET_OFFERED_XSTATE = 0x1021, GET_PERMITTED_XSTATE, REQUEST_XSTATE }; /* new in Linux 5.16 */
@@ -62,7 +64,8 @@ long syscall_arch_prctl(struct task *task, const uint64_t *arg)
 
 long syscall_prctl(struct task *task, const uint64_t *arg)
 {
-    switch (arg[0]) {
+    struct rank *rank = task->rank;
+    switch ((int)arg[0]) {
     case PR_SET_NAME:
         if (copy_string(task, task->name, arg[1], sizeof task->name) == -EFAULT)
             return -EFAULT;
@@ -70,14 +73,27 @@ long syscall_prctl(struct task *task, const uint64_t *arg)
         return 0;
     case PR_GET_NAME:
         return copy_out(task, arg[1], task->name, sizeof task->name);
-    case PR_SET_PTRACER:
-    case PR_SET_DUMPABLE:
-    case PR_SET_PDEATHSIG: /* the proxy already ends with its parent */
-    case PR_SET_TIMERSLACK:
-    case PR_SET_THP_DISABLE:
+    case PR_SET_PTRACER: /* the ranks of a guest may always read each other's memory */
+        return 0;
+    case PR_SET_DUMPABLE: /* no rank dumps core or can be traced, whatever this says */
+        if (arg[1] > 1)
+            return -EINVAL;
+        rank->undumpable = !arg[1];
         return 0;
     case PR_GET_DUMPABLE:
-        return 1;
+        return !rank->undumpable;
+    case PR_SET_PDEATHSIG: /* the proxy gets the signal, and passes it on */
+        if (arg[1] > SIGNAL_COUNT)
+            return -EINVAL;
+        rank->parent_death_signal = arg[1];
+        return HOST(task, SYS_prctl, VALUE(arg[0]), VALUE(arg[1]));
+    case PR_GET_PDEATHSIG:
+        return copy_out(task, arg[1], &rank->parent_death_signal, sizeof(int));
+    case PR_SET_TIMERSLACK: /* it allows a later wake-up, and OSv never makes use of that */
+        task->timer_slack = arg[1];
+        return 0;
+    case PR_GET_TIMERSLACK:
+        return task->timer_slack ?: DEFAULT_TIMER_SLACK;
     case PR_CAPBSET_READ:
         return HOST(task, SYS_prctl, VALUE(arg[0]), VALUE(arg[1]));
     default:
@@ -95,7 +111,7 @@ long syscall_sched_getaffinity(struct task *task, const uint64_t *arg)
     struct task *subject = chosen_task(task, arg[0]);
     if (!subject)
         return -ESRCH;
-    if ((unsigned)arg[1] < MASK_SIZE)
+    if ((unsigned)arg[1] < MASK_SIZE || arg[1] % MASK_SIZE)
         return -EINVAL;
     return copy_out(task, arg[2], &subject->affinity, MASK_SIZE) ?: (long)MASK_SIZE;
 }
@@ -124,15 +140,55 @@ long syscall_getcpu(struct task *task, const uint64_t *arg)
     return arg[1] ? copy_out(task, arg[1], &node, sizeof node) : 0;
 }
 
+static long find_subject(struct task *task, int tid, struct task **subject)
+{
+    return tid < 0 ? -EINVAL : (*subject = chosen_task(task, tid)) ? 0 : -ESRCH;
+}
+
 long syscall_sched_getparam(struct task *task, const uint64_t *arg)
 {
-    return copy_out(task, arg[1], &(int){0}, sizeof(int));
+    struct task *subject;
+    if (!arg[1])
+        return -EINVAL;
+    return find_subject(task, arg[0], &subject) ?: copy_out(task, arg[1], &(int){0}, sizeof(int));
+}
+
+long syscall_sched_getscheduler(struct task *task, const uint64_t *arg)
+{
+    struct task *subject;
+    return find_subject(task, arg[0], &subject) ?: subject->policy;
+}
+
+/* OSv has one policy, which serves for SCHED_BATCH too. The others fail as they do for a user who
+ * may not have them. */
+static long set_policy(struct task *task, struct task *subject, int policy, uint64_t parameters)
+{
+    int priority, plain = policy & ~SCHED_RESET_ON_FORK;
+    bool real_time = plain == SCHED_FIFO || plain == SCHED_RR;
+    if (!parameters)
+        return -EINVAL;
+    if (copy_in(task, &priority, parameters, sizeof priority))
+        return -EFAULT;
+    if (real_time ? priority < 1 || priority > HIGHEST_PRIORITY : priority != 0)
+        return -EINVAL;
+    if (real_time || plain == SCHED_IDLE)
+        return -EPERM;
+    if (plain != SCHED_OTHER && plain != SCHED_BATCH)
+        return -EINVAL;
+    subject->policy = policy;
+    return 0;
 }
 
 long syscall_sched_setscheduler(struct task *task, const uint64_t *arg)
 {
-    (void)task;
-    return arg[1] == SCHED_FIFO || arg[1] == SCHED_RR ? -EPERM : 0;
+    struct task *subject;
+    return find_subject(task, arg[0], &subject) ?: set_policy(task, subject, arg[1], arg[2]);
+}
+
+long syscall_sched_setparam(struct task *task, const uint64_t *arg)
+{
+    struct task *subject;
+    return find_subject(task, arg[0], &subject) ?: set_policy(task, subject, subject->policy, arg[1]);
 }
 
 long syscall_sysinfo(struct task *task, const uint64_t *arg)

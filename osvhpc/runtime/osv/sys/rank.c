@@ -5,10 +5,11 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "fs/file.h"
+#include "fs/local/local.h"
 #include "host/connection.h"
 #include "mm/mm.h"
 #include "routes.h"
+#include "sys/timer.h"
 
 static _Atomic(struct rank *) ranks; /* newest first */
 
@@ -79,6 +80,27 @@ static void report_end(struct rank *rank)
     host_tell(rank->connection, &call);
 }
 
+/* What the rank was started with. A persistent guest may serve thousands of ranks in turn. */
+static void free_launch(struct rank *rank)
+{
+    struct view *view = rank->view;
+    if (view && view->image_folders) {
+        http_free_list(view->image_folders);
+        http_free_list(view->host_folders);
+    }
+    if (view)
+        free(view->hostname);
+    free(view);
+    free(rank->program);
+    free(rank->node_shm);
+    http_free_list(rank->argv);
+    http_free_list(rank->envp);
+    http_free_list(rank->redirects);
+    rank->view = NULL;
+    rank->program = rank->node_shm = NULL;
+    rank->argv = rank->envp = rank->redirects = NULL;
+}
+
 static void clean_up(struct task *supervisor)
 {
     struct rank *rank = supervisor->rank;
@@ -100,8 +122,19 @@ static void clean_up(struct task *supervisor)
     descriptors_forget(supervisor);
     signal_forget(&rank->signals);
     atomic_flag_clear(&parts_taken[rank->part]);
+    if (connection_has_proxy(rank->connection))
+        free_launch(rank);
     connection_close(rank->connection);
     rank->connection = NULL;
+    free(rank->descriptors);
+    rank->descriptors = NULL;
+    rank->descriptor_count = 0;
+    free(rank->regions);
+    rank->regions = NULL;
+    free(rank->actions);
+    rank->actions = NULL;
+    task_free(supervisor);
+    rank->supervisor = NULL;
 }
 
 static void *supervise(void *argument)
@@ -113,12 +146,13 @@ static void *supervise(void *argument)
     while (rank->tasks) {
         siginfo_t info;
         while (connection_take_signal(rank->connection, &info))
-            signal_send(rank, NULL, &info);
+            signal_from_proxy(rank, &info);
         if (connection_broken(rank->connection))
             rank_end(rank, SIGKILL);
-        task_sleep(supervisor, NEVER);
+        task_sleep(supervisor, timers_expire(rank));
     }
     rank->ending = true;
+    timers_forget(rank);
     clean_up(supervisor);
     pthread_mutex_unlock(&rank->lock);
     return NULL;

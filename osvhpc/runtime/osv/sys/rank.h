@@ -24,6 +24,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "arch/cpu.h"
 #include "syscall_numbers.h"
@@ -35,6 +36,7 @@
 #define ROUND_DOWN(value, unit) ((value) & ~((unit) - 1))
 #define NEVER INT64_MAX
 #define BILLION 1000000000L
+#define SIGNAL_COUNT 64
 #define SIGNAL_BIT(number) (1UL << ((number) - 1))
 
 /* A signal broke into the call. The first starts again under SA_RESTART; the second does not. */
@@ -54,7 +56,9 @@ struct task {
     char name[16];
     clockid_t cpu_clock;
     uint64_t affinity, applied_affinity;
-    uint64_t tid_to_clear;
+    uint64_t tid_to_clear, robust_list;
+    int policy;           /* as sched_getscheduler gives it */
+    uint64_t timer_slack; /* 0 for the default */
     atomic_bool in_rank_code;
     bool exiting;
     bool in_vfork; /* it waits while a child runs in its memory */
@@ -103,8 +107,18 @@ struct rank {
     int status; /* as wait gives it */
     char unserved[96];
 
-    struct signal_action actions[64];
+    struct signal_action *actions; /* one for each of the 64 signals */
     struct queued_signal *signals;
+    struct timer *timers;
+    unsigned timers_made;
+
+    struct rlimit limits[RLIM_NLIMITS];
+    unsigned limits_known; /* a bit for each that has been fetched from the proxy */
+    /* The first thread's stack may be used from bottom up. Its limit counts from base, above which
+     * are the arguments, and it can grow as far as lowest. */
+    struct { uint64_t lowest, bottom, base; } stack;
+    bool undumpable;
+    int parent_death_signal, nice; /* nice is kept here only if there is no proxy */
 
     struct descriptor *descriptors;
     unsigned descriptor_count;
@@ -126,10 +140,12 @@ long rank_load(struct task *loader, struct task *first);
 void rank_end(struct rank *rank, int status);
 /* Ends the rank, and so the job, over a call that cannot be served. */
 long rank_refuse(struct rank *rank, const char *format, ...) __attribute__((format(printf, 2, 3)));
-struct rank *rank_find(int pid); /* ranks are never freed */
+/* An ended rank keeps its struct, with its lock and totals, but nothing that it points to. */
+struct rank *rank_find(int pid);
 
 /* sys/task.c */
 struct task *task_create(struct rank *rank, int tid);
+void task_free(struct task *task);
 void task_start(struct task *task, int cpu);
 struct task *task_find(struct rank *rank, int tid);
 int task_next_cpu(struct rank *rank, uint64_t affinity);
@@ -169,6 +185,16 @@ void vdso_forget_rate(void);   /* the guest may be on another host */
 /* sys/futex.c */
 long futex_wake(struct task *task, uint64_t address, int count, uint32_t bits);
 
+/* sys/robust_list.c */
+void robust_list_abandon(struct task *task);
+
+/* sys/limits.c */
+rlim_t limit_of(struct task *task, int resource); /* the soft one; it may sleep */
+
+/* sys/stack.c */
+long stack_create(struct task *task, uint64_t arguments_size, bool executable); /* gives its top */
+void stack_set_limit(struct task *task, uint64_t limit);
+
 /* sys/exec.c */
 long load_program(struct task *loader, struct task *first);
 
@@ -179,12 +205,14 @@ void spawn_give_back(struct rank *child);
 
 /* sys/signal.c, arch/sigframe.c */
 void signal_send(struct rank *rank, struct task *task, const siginfo_t *info); /* no task: any */
+void signal_from_proxy(struct rank *rank, const siginfo_t *info);
 void signal_raise(struct task *task, int number);
 void signal_force(struct task *task, int number, int code, uint64_t address);
 void signal_from_fault(struct task *task);
 void signal_deliver(struct task *task, long call);
 void signal_set_mask(struct task *task, uint64_t mask);
 long signal_mask_for_call(struct task *task, uint64_t address);
+struct signal_action *signal_default_actions(void);
 void signal_forget(struct queued_signal **queue);
 size_t signal_frame_size(void); /* the largest */
 bool signal_enter_handler(struct task *task, const struct signal_action *, const siginfo_t *);

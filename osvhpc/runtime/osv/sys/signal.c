@@ -2,6 +2,7 @@
  * its own mask and queue. */
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "sys/timer.h"
 
 #define FIRST_REALTIME 32
 #define UNBLOCKABLE (SIGNAL_BIT(SIGKILL) | SIGNAL_BIT(SIGSTOP))
@@ -17,7 +18,13 @@
 struct queued_signal {
     struct queued_signal *next;
     siginfo_t info;
+    struct timer *timer; /* that waits for it to be taken, or NULL */
 };
+
+struct signal_action *signal_default_actions(void)
+{
+    return allocate(SIGNAL_COUNT * sizeof(struct signal_action));
+}
 
 static uint64_t queued(const struct queued_signal *queue)
 {
@@ -38,6 +45,8 @@ static bool take_from(struct queued_signal **queue, uint64_t set, siginfo_t *inf
     struct queued_signal *found = *queue;
     *info = found->info;
     *queue = found->next;
+    if (found->timer)
+        timer_signal_taken(found->timer, info);
     free(found);
     return true;
 }
@@ -58,6 +67,33 @@ void signal_forget(struct queued_signal **queue)
     discard(queue, ~0UL);
 }
 
+static void discard_everywhere(struct rank *rank, uint64_t set)
+{
+    discard(&rank->signals, set);
+    for (struct task *task = rank->tasks; task; task = task->next)
+        discard(&task->signals, set);
+}
+
+static void withdraw_from(struct queued_signal **queue, const struct timer *timer)
+{
+    while (*queue && (*queue)->timer != timer)
+        queue = &(*queue)->next;
+    struct queued_signal *found = *queue;
+    if (found && found->info.si_code == SI_TIMER) {
+        *queue = found->next;
+        free(found);
+    } else if (found) { /* the signal of alarm or setitimer stays pending, as on Linux */
+        found->timer = NULL;
+    }
+}
+
+void signal_withdraw(struct rank *rank, const struct timer *timer)
+{
+    withdraw_from(&rank->signals, timer);
+    for (struct task *task = rank->tasks; task; task = task->next)
+        withdraw_from(&task->signals, timer);
+}
+
 static bool ignored(struct rank *rank, int number)
 {
     uint64_t handler = rank->actions[number - 1].handler;
@@ -69,53 +105,104 @@ static bool accepts(struct task *task, uint64_t set)
     return set & (~task->blocked | task->awaited);
 }
 
-static void interrupt_one_taker(struct rank *rank, uint64_t set)
+static struct task *find_taker(struct rank *rank, uint64_t set)
 {
     struct task *task = rank->tasks;
     while (task && !accepts(task, set))
         task = task->next;
-    if (task)
-        task_interrupt(task);
+    return task;
+}
+
+static bool is_fatal(struct rank *rank, int number)
+{
+    return !rank->actions[number - 1].handler && !(SIGNAL_BIT(number) & (IGNORED_BY_DEFAULT | STOPPING));
+}
+
+bool signal_send_for_timer(struct rank *rank, struct task *target, struct task *favourite,
+                           const siginfo_t *info, struct timer *timer)
+{
+    int number = info->si_signo;
+    struct queued_signal **queue = target ? &target->signals : &rank->signals;
+    struct task *first = target ?: rank->tasks ?: rank->supervisor; /* which has the mask to start with */
+    if (number < 1 || number > SIGNAL_COUNT || rank->ending) /* the number may come from outside */
+        return false;
+    uint64_t bit = SIGNAL_BIT(number);
+    if (number == SIGCONT || bit & STOPPING)
+        discard_everywhere(rank, number == SIGCONT ? STOPPING : SIGNAL_BIT(SIGCONT));
+    if (ignored(rank, number) && !(first->blocked & bit))
+        return false;
+    struct task *taker = target ? target : favourite && accepts(favourite, bit) ? favourite : find_taker(rank, bit);
+    /* The rank ends now, since the taker may be in a call that no signal interrupts. */
+    if (number == SIGKILL || (taker && !(taker->blocked & bit) && is_fatal(rank, number))) {
+        rank_end(rank, number);
+        return false;
+    }
+    if (number < FIRST_REALTIME && !(timer && info->si_code == SI_TIMER) && queued(*queue) & bit)
+        return false;
+    while (*queue)
+        queue = &(*queue)->next;
+    *queue = allocate(sizeof **queue);
+    **queue = (struct queued_signal){.info = *info, .timer = timer};
+    if (taker && accepts(taker, bit))
+        task_interrupt(taker);
+    return true;
 }
 
 void signal_send(struct rank *rank, struct task *task, const siginfo_t *info)
 {
-    int number = info->si_signo;
-    struct queued_signal **queue = task ? &task->signals : &rank->signals;
-    struct task *receiver = task ? task : rank->tasks;
-    if (number < 1 || number > 64) /* it may have come from outside the guest */
-        return;
-    if (number == SIGKILL)
-        rank_end(rank, SIGKILL);
-    if (!receiver || (ignored(rank, number) && !(receiver->blocked & SIGNAL_BIT(number))))
-        return;
-    if (number < FIRST_REALTIME && queued(*queue) & SIGNAL_BIT(number))
-        return;
-    while (*queue)
-        queue = &(*queue)->next;
-    *queue = allocate(sizeof **queue);
-    (*queue)->info = *info;
-    if (!task)
-        interrupt_one_taker(rank, SIGNAL_BIT(number));
-    else if (accepts(task, SIGNAL_BIT(number)))
-        task_interrupt(task);
+    signal_send_for_timer(rank, task, NULL, info, NULL);
 }
 
-static long send_from(struct task *sender, struct task *target, int number, int code)
+/* When a rank signals its own process group, these reach it through its proxy. For the others it
+ * does not wait for that, since they must be delivered before kill returns. */
+static bool left_to_proxy(int number)
 {
-    if (number < 0 || number > 64)
+    return number == SIGXFSZ || number == SIGKILL || (number > 0 && number <= SIGNAL_COUNT && SIGNAL_BIT(number) & STOPPING);
+}
+
+void signal_from_proxy(struct rank *rank, const siginfo_t *info)
+{
+    if (info->si_code != SI_USER || info->si_pid != rank->pid || left_to_proxy(info->si_signo))
+        signal_send(rank, NULL, info);
+}
+
+static uint64_t length_of(const struct queued_signal *queue)
+{
+    uint64_t length = 0;
+    for (; queue; queue = queue->next)
+        length++;
+    return length;
+}
+
+/* Sends INFO within the sender's rank: to the thread TID or, with 0, to any. */
+static long send_within(struct task *sender, int tid, const siginfo_t *info)
+{
+    struct rank *rank = sender->rank;
+    int number = info->si_signo;
+    bool counts = number >= FIRST_REALTIME && number <= SIGNAL_COUNT && info->si_code != SI_USER;
+    rlim_t most = counts ? limit_of(sender, RLIMIT_SIGPENDING) : RLIM_INFINITY;
+    struct task *target = tid ? task_find(rank, tid) : NULL;
+    if (tid && !target)
+        return -ESRCH;
+    if (number < 0 || number > SIGNAL_COUNT)
         return -EINVAL;
+    if (counts && length_of(rank->signals) + (target ? length_of(target->signals) : 0) >= most)
+        return -EAGAIN;
+    signal_send(rank, target, info);
+    return 0;
+}
+
+static long send_from(struct task *sender, int tid, int number, int code)
+{
     siginfo_t info = {.si_signo = number, .si_code = code};
     info.si_pid = sender->rank->pid;
     info.si_uid = sender->rank->uid;
-    if (number)
-        signal_send(sender->rank, target, &info);
-    return 0;
+    return send_within(sender, tid, &info);
 }
 
 void signal_raise(struct task *task, int number)
 {
-    send_from(task, task, number, SI_USER);
+    send_from(task, task->tid, number, SI_USER);
 }
 
 /* A fault cannot be put off: if it is blocked or ignored, it ends the rank. */
@@ -135,8 +222,11 @@ void signal_set_mask(struct task *task, uint64_t mask)
     task->blocked = mask & ~UNBLOCKABLE;
     if ((for_any | queued(task->signals)) & ~task->blocked)
         task->cpu.attention = 1;
-    if (for_any & newly_blocked)
-        interrupt_one_taker(task->rank, for_any & newly_blocked);
+    for (uint64_t rest = for_any & newly_blocked; rest; rest &= rest - 1) {
+        struct task *taker = find_taker(task->rank, rest & -rest);
+        if (taker)
+            task_interrupt(taker);
+    }
 }
 
 long signal_mask_for_call(struct task *task, uint64_t address)
@@ -217,11 +307,9 @@ long syscall_rt_sigaction(struct task *task, const uint64_t *arg)
     struct signal_action *action = &rank->actions[number - 1], old = *action;
     if (arg[1] && copy_in(task, action, arg[1], sizeof *action))
         return -EFAULT;
-    if (arg[1] && ignored(rank, number)) {
-        discard(&rank->signals, SIGNAL_BIT(number));
-        for (struct task *other = rank->tasks; other; other = other->next)
-            discard(&other->signals, SIGNAL_BIT(number));
-    }
+    action->mask &= ~UNBLOCKABLE;
+    if (arg[1] && ignored(rank, number))
+        discard_everywhere(rank, SIGNAL_BIT(number));
     return arg[2] ? copy_out(task, arg[2], &old, sizeof old) : 0;
 }
 
@@ -244,7 +332,7 @@ long syscall_rt_sigprocmask(struct task *task, const uint64_t *arg)
 long syscall_rt_sigpending(struct task *task, const uint64_t *arg)
 {
     uint64_t set = (queued(task->signals) | queued(task->rank->signals)) & task->blocked;
-    return copy_out(task, arg[0], &set, sizeof set);
+    return arg[1] > sizeof set ? -EINVAL : copy_out(task, arg[0], &set, arg[1]);
 }
 
 long syscall_pause(struct task *task, const uint64_t *arg)
@@ -257,6 +345,8 @@ long syscall_pause(struct task *task, const uint64_t *arg)
 
 long syscall_rt_sigsuspend(struct task *task, const uint64_t *arg)
 {
+    if (arg[1] != sizeof task->blocked)
+        return -EINVAL;
     return arg[0] ? signal_mask_for_call(task, arg[0]) ?: syscall_pause(task, arg) : -EFAULT;
 }
 
@@ -265,13 +355,17 @@ long syscall_rt_sigtimedwait(struct task *task, const uint64_t *arg)
     uint64_t set;
     int64_t deadline;
     siginfo_t info;
+    if (arg[3] != sizeof set)
+        return -EINVAL;
     long result = copy_in(task, &set, arg[0], sizeof set)
                       ?: clock_deadline(task, arg[2], CLOCK_MONOTONIC, false, &deadline);
     if (result)
         return result;
     task->awaited = set & ~UNBLOCKABLE;
-    while (!result && !take(task, task->awaited, &info))
-        result = task_interrupted(task) ? -EINTR : task_sleep(task, deadline) ? 0 : -EAGAIN;
+    for (bool in_time = true; !result && !take(task, task->awaited, &info);) {
+        result = !in_time ? -EAGAIN : task_interrupted(task) ? -EINTR : 0;
+        in_time = result || task_sleep(task, deadline);
+    }
     task->awaited = 0;
     if (!result && arg[1])
         result = copy_out(task, arg[1], &info, sizeof info);
@@ -281,19 +375,25 @@ long syscall_rt_sigtimedwait(struct task *task, const uint64_t *arg)
 /* Another rank's pid is its proxy's, which passes the signal on. */
 long syscall_kill(struct task *task, const uint64_t *arg)
 {
-    if ((int)arg[0] == task->rank->pid)
-        return send_from(task, NULL, arg[1], SI_USER);
-    return HOST(task, SYS_kill, VALUE(arg[0]), VALUE(arg[1]));
+    int pid = arg[0], number = arg[1];
+    if (pid == task->rank->pid)
+        return send_from(task, 0, number, SI_USER);
+    bool own_group = !pid || (pid < -1 && -(long)pid == HOST(task, SYS_getpgrp, VALUE(0)));
+    if (own_group && !connection_has_proxy(task->rank->connection))
+        return send_from(task, 0, number, SI_USER);
+    long error = HOST(task, SYS_kill, VALUE(pid), VALUE(number));
+    return !error && own_group && !left_to_proxy(number) ? send_from(task, 0, number, SI_USER) : error;
 }
 
 long syscall_tkill(struct task *task, const uint64_t *arg)
 {
-    struct task *target = task_find(task->rank, arg[0]);
-    return target ? send_from(task, target, arg[1], SI_TKILL) : -ESRCH;
+    return (int)arg[0] > 0 ? send_from(task, arg[0], arg[1], SI_TKILL) : -EINVAL;
 }
 
 long syscall_tgkill(struct task *task, const uint64_t *arg)
 {
+    if ((int)arg[0] <= 0 || (int)arg[1] <= 0)
+        return -EINVAL;
     return (int)arg[0] == task->rank->pid ? syscall_tkill(task, arg + 1) : -ESRCH;
 }
 
@@ -304,9 +404,17 @@ long syscall_rt_sigqueueinfo(struct task *task, const uint64_t *arg)
         return -EFAULT;
     if ((int)arg[0] != task->rank->pid)
         return HOST(task, SYS_rt_sigqueueinfo, VALUE(arg[0]), VALUE(arg[1]), INPUT(&info, sizeof info));
-    if ((info.si_signo = arg[1]) < 0 || info.si_signo > 64)
+    info.si_signo = arg[1];
+    return send_within(task, 0, &info);
+}
+
+long syscall_rt_tgsigqueueinfo(struct task *task, const uint64_t *arg)
+{
+    siginfo_t info;
+    if (copy_in(task, &info, arg[3], sizeof info))
+        return -EFAULT;
+    if ((int)arg[0] <= 0 || (int)arg[1] <= 0)
         return -EINVAL;
-    if (info.si_signo)
-        signal_send(task->rank, NULL, &info);
-    return 0;
+    info.si_signo = arg[2];
+    return (int)arg[0] == task->rank->pid ? send_within(task, arg[1], &info) : -ESRCH;
 }

@@ -5,6 +5,7 @@
 #include "fs/file.h"
 #include "compat/kernel.h"
 #include "mm/mm.h"
+#include "sys/timer.h"
 
 #define THREAD_FLAGS (CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD)
 
@@ -22,6 +23,14 @@ struct task *task_create(struct rank *rank, int tid)
     pthread_cond_init(&task->wake_up, &attributes);
     pthread_mutex_init(&task->sleep_lock, NULL);
     return task;
+}
+
+void task_free(struct task *task)
+{
+    pthread_cond_destroy(&task->wake_up);
+    pthread_mutex_destroy(&task->sleep_lock);
+    free(task->cpu.xstate);
+    free(task);
 }
 
 struct task *task_find(struct rank *rank, int tid)
@@ -56,6 +65,8 @@ bool task_sleep(struct task *task, int64_t deadline)
     if (error) /* or the rank's clock might not show the deadline as passed */
         vdso_read_clock();
     pthread_mutex_lock(&task->rank->lock);
+    if (error && deadline) /* a timer that was due earlier must not seem to come later */
+        timers_expire(task->rank);
     return !error;
 }
 
@@ -123,6 +134,7 @@ static void run_once(struct task *task)
 static void finish(struct task *task)
 {
     struct rank *rank = task->rank;
+    robust_list_abandon(task);
     if (task->tid_to_clear && !copy_out(task, task->tid_to_clear, &(int){0}, sizeof(int)))
         futex_wake(task, task->tid_to_clear, 1, ~0U);
     signal_set_mask(task, ~0UL); /* hands the rank's pending signals to another task */
@@ -134,10 +146,7 @@ static void finish(struct task *task)
     *slot = task->next;
     if (!rank->tasks)
         task_wake(rank->supervisor);
-    pthread_cond_destroy(&task->wake_up);
-    pthread_mutex_destroy(&task->sleep_lock);
-    free(task->cpu.xstate);
-    free(task);
+    task_free(task);
 }
 
 static void *run(void *argument)
@@ -159,6 +168,8 @@ void task_start(struct task *task, int cpu)
     while (*slot)
         slot = &(*slot)->next;
     *slot = task;
+    if (task->rank->timers) /* its CPU clock may now run faster */
+        task_wake(task->rank->supervisor);
     start_thread(run, task, cpu);
 }
 
@@ -198,6 +209,8 @@ long syscall_clone(struct task *task, const uint64_t *arg)
     child->tid_to_clear = flags & CLONE_CHILD_CLEARTID ? arg[3] : 0;
     child->blocked = task->blocked;
     child->affinity = task->affinity;
+    child->policy = task->policy & ~SCHED_RESET_ON_FORK;
+    child->timer_slack = task->timer_slack;
     task_start(child, task_next_cpu(task->rank, child->affinity));
     return tid;
 }

@@ -1,27 +1,35 @@
 /* OSv sets its date to the whole second, and counts CPU time for the whole guest.
  * Here the date is the host's, and CPU time is a rank's own. */
-#include <sys/resource.h>
 #include <sys/time.h>
+#include <sys/timerfd.h>
 #include <sys/times.h>
 
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "sys/timer.h"
 
 #define TICK (BILLION / 100)
+#define FAR_OFF (NEVER / 3) /* 97 years: a sum of three such times does not overflow */
+#define CPU_CLOCK_STEP 1000000L /* how closely a timer follows a CPU clock; Linux takes a tick */
+
+/* A negative clockid_t holds the complement of a pid or a thread id, and then these bits. */
+enum { CLOCK_TYPE = 3, CLOCK_OF_THREAD = 4, CLOCK_OWNER_SHIFT = 3 };
 
 _Atomic int64_t clock_date_offset;
 
-static int64_t nanoseconds(struct timespec time)
+int64_t timespec_to_nanoseconds(struct timespec time)
 {
-    return time.tv_sec >= NEVER / BILLION / 2 ? NEVER / 2 : time.tv_sec * BILLION + time.tv_nsec;
+    if (time.tv_sec < 0 || time.tv_nsec < 0 || time.tv_nsec >= BILLION)
+        return -EINVAL;
+    return time.tv_sec >= FAR_OFF / BILLION ? FAR_OFF : time.tv_sec * BILLION + time.tv_nsec;
 }
 
 static int64_t read_osv_clock(clockid_t clock)
 {
     struct timespec now = {0};
     clock_gettime(clock, &now);
-    return nanoseconds(now);
+    return timespec_to_nanoseconds(now);
 }
 
 int64_t clock_now(void)
@@ -54,7 +62,7 @@ void clock_adjust(struct task *task)
 {
     struct timespec date;
     if (!HOST(task, SYS_clock_gettime, VALUE(CLOCK_REALTIME), OUTPUT(&date, sizeof date)))
-        clock_set_date(nanoseconds(date));
+        clock_set_date(timespec_to_nanoseconds(date));
 }
 
 static bool is_date(clockid_t clock)
@@ -68,19 +76,65 @@ static bool is_steady(clockid_t clock)
            clock == CLOCK_MONOTONIC_COARSE || clock == CLOCK_BOOTTIME;
 }
 
-static int64_t read_clock(struct task *task, clockid_t clock)
+/* Gives -ESRCH for the CPU clock of another process. */
+static long identify(struct task *task, clockid_t id, struct clock *clock)
 {
-    if (is_date(clock) || is_steady(clock))
-        return vdso_read_clock() + (is_date(clock) ? clock_date_offset : 0);
-    if (clock == CLOCK_THREAD_CPUTIME_ID)
-        return clock_of_thread(task);
-    if (clock == CLOCK_PROCESS_CPUTIME_ID)
-        return clock_of_rank(task->rank);
-    /* A negative id holds a pid or, with bit 2, a thread id. */
-    struct task *subject = ~clock >> 3 ? task_find(task->rank, ~clock >> 3) : task;
-    if (clock >= 0 || !subject)
+    int owner = id < 0 ? ~id >> CLOCK_OWNER_SHIFT : 0;
+    *clock = (struct clock){.kind = is_date(id) ? DATE_CLOCK : STEADY_CLOCK};
+    if (id < 0 && (id & CLOCK_TYPE) == CLOCK_TYPE) /* a device's clock */
         return -EINVAL;
-    return clock & 4 ? clock_of_thread(subject) : clock_of_rank(task->rank);
+    if (id == CLOCK_THREAD_CPUTIME_ID || (id < 0 && id & CLOCK_OF_THREAD)) {
+        *clock = (struct clock){THREAD_CPU_CLOCK, owner ?: task->tid};
+        return task_find(task->rank, clock->tid) ? 0 : -EINVAL;
+    }
+    if (id == CLOCK_PROCESS_CPUTIME_ID || id < 0) {
+        clock->kind = RANK_CPU_CLOCK;
+        return !owner || owner == task->rank->pid || owner == task->tid ? 0 : -ESRCH;
+    }
+    return is_date(id) || is_steady(id) ? 0 : -EINVAL;
+}
+
+int64_t clock_read(struct rank *rank, struct clock clock)
+{
+    if (!is_cpu_clock(clock))
+        return vdso_read_clock() + (clock.kind == DATE_CLOCK ? clock_date_offset : 0);
+    if (clock.kind == RANK_CPU_CLOCK)
+        return clock_of_rank(rank);
+    struct task *task = task_find(rank, clock.tid);
+    return task ? clock_of_thread(task) : -EINVAL;
+}
+
+static int64_t read_clock(struct task *task, clockid_t id)
+{
+    struct clock clock;
+    struct timespec time;
+    long error = identify(task, id, &clock);
+    if (error != -ESRCH)
+        return error ?: clock_read(task->rank, clock);
+    return HOST(task, SYS_clock_gettime, VALUE(id), OUTPUT(&time, sizeof time)) ?: timespec_to_nanoseconds(time);
+}
+
+long clock_to_wait_on(struct task *task, clockid_t id, struct clock *clock)
+{
+    if (id == CLOCK_MONOTONIC_RAW || id == CLOCK_MONOTONIC_COARSE || id == CLOCK_REALTIME_COARSE)
+        return -EOPNOTSUPP;
+    long error = identify(task, id, clock);
+    if (error != -ESRCH)
+        return error;
+    return read_clock(task, id) < 0 ? -EINVAL : rank_refuse(task->rank, "a wait on another process's CPU clock");
+}
+
+int64_t clock_next_look(struct rank *rank, struct clock clock, int64_t remaining)
+{
+    int tasks = 0;
+    if (clock.kind == RANK_CPU_CLOCK) { /* it runs as many times faster as there are busy threads */
+        for (struct task *task = rank->tasks; task; task = task->next)
+            tasks++;
+        remaining /= GREATER(tasks, 1);
+    }
+    if (clock.kind == DATE_CLOCK) /* it jumps when a suspended guest goes on */
+        remaining = LESSER(remaining, BILLION);
+    return clock_now() + (is_cpu_clock(clock) ? GREATER(remaining, CPU_CLOCK_STEP) : remaining);
 }
 
 long clock_deadline(struct task *task, uint64_t from, clockid_t clock, bool absolute, int64_t *to)
@@ -91,23 +145,20 @@ long clock_deadline(struct task *task, uint64_t from, clockid_t clock, bool abso
         return 0;
     if (copy_in(task, &time, from, sizeof time))
         return -EFAULT;
-    if (time.tv_sec < 0 || time.tv_nsec < 0 || time.tv_nsec >= BILLION)
-        return -EINVAL;
+    int64_t given = timespec_to_nanoseconds(time);
+    if (given < 0)
+        return given;
     if (absolute)
-        *to = GREATER(nanoseconds(time) - (is_date(clock) ? clock_date_offset : 0), 0);
+        *to = GREATER(given - (is_date(clock) ? clock_date_offset : 0), 0);
     else
-        *to = nanoseconds(time) ? nanoseconds(time) + clock_now() : 0;
+        *to = given ? given + clock_now() : 0;
     return 0;
 }
 
 static long put_timespec(struct task *task, uint64_t to, int64_t time)
 {
-    return copy_out(task, to, &(struct timespec){time / BILLION, time % BILLION}, 16);
-}
-
-static struct timeval to_timeval(int64_t time)
-{
-    return (struct timeval){time / BILLION, time % BILLION / 1000};
+    struct timespec converted = to_timespec(time);
+    return copy_out(task, to, &converted, sizeof converted);
 }
 
 long syscall_clock_gettime(struct task *task, const uint64_t *arg)
@@ -139,18 +190,25 @@ long syscall_time(struct task *task, const uint64_t *arg)
 
 long syscall_clock_nanosleep(struct task *task, const uint64_t *arg)
 {
-    int64_t deadline;
+    struct rank *rank = task->rank;
+    struct clock clock;
+    struct timespec time;
     bool absolute = arg[1] & TIMER_ABSTIME;
-    if (!is_date(arg[0]) && !is_steady(arg[0]))
-        return rank_refuse(task->rank, "clock_nanosleep on a CPU-time clock");
-    long error = arg[2] ? clock_deadline(task, arg[2], arg[0], absolute, &deadline) : -EFAULT;
+    long error = clock_to_wait_on(task, arg[0], &clock) ?: copy_in(task, &time, arg[2], sizeof time);
     if (error)
         return error;
-    while (!task_interrupted(task))
-        if (!task_sleep(task, deadline))
-            return 0;
-    int64_t left = deadline - clock_now();
-    if (!absolute && arg[3] && put_timespec(task, arg[3], GREATER(left, 0)))
+    int64_t end = timespec_to_nanoseconds(time), now;
+    if (end < 0 || (clock.kind == THREAD_CPU_CLOCK && clock.tid == task->tid))
+        return -EINVAL;
+    if (!absolute && clock.kind == DATE_CLOCK)
+        clock.kind = STEADY_CLOCK;
+    if (!absolute)
+        end += clock_read(rank, clock);
+    while ((now = clock_read(rank, clock)) < end && !task_interrupted(task))
+        task_sleep(task, now < 0 ? NEVER : clock_next_look(rank, clock, end - now));
+    if (now >= end)
+        return 0;
+    if (!absolute && arg[3] && put_timespec(task, arg[3], end - now))
         return -EFAULT;
     return -ERESTART_IF_UNHANDLED;
 }
@@ -170,6 +228,8 @@ long syscall_getrusage(struct task *task, const uint64_t *arg)
 {
     struct rusage used = {0};
     int who = arg[0];
+    if (who != RUSAGE_SELF && who != RUSAGE_THREAD && who != RUSAGE_CHILDREN)
+        return -EINVAL;
     if (who != RUSAGE_CHILDREN) {
         used.ru_utime =
             to_timeval(who == RUSAGE_THREAD ? clock_of_thread(task) : clock_of_rank(task->rank));
@@ -178,53 +238,23 @@ long syscall_getrusage(struct task *task, const uint64_t *arg)
     return copy_out(task, arg[1], &used, sizeof used);
 }
 
-/* Timers run in the proxy, whose signals reach the rank. Its CPU time is not the rank's. */
-long syscall_setitimer(struct task *task, const uint64_t *arg)
-{
-    struct itimerval wanted = {0}, old;
-    if (arg[0] != ITIMER_REAL)
-        return rank_refuse(task->rank, "setitimer on CPU time");
-    if (arg[1] && copy_in(task, &wanted, arg[1], sizeof wanted))
-        return -EFAULT;
-    return HOST(task, SYS_setitimer, VALUE(arg[0]), INPUT(&wanted, sizeof wanted),
-                OUTPUT(&old, sizeof old)) ?: arg[2] ? copy_out(task, arg[2], &old, sizeof old) : 0;
-}
-
-long syscall_timer_create(struct task *task, const uint64_t *arg)
-{
-    struct sigevent event = {0};
-    int timer;
-    if (arg[1] && copy_in(task, &event, arg[1], sizeof event))
-        return -EFAULT;
-    if ((!is_date(arg[0]) && !is_steady(arg[0])) || event.sigev_notify & SIGEV_THREAD_ID)
-        return rank_refuse(task->rank, "timer_create on CPU time or for a thread");
-    return HOST(task, SYS_timer_create, VALUE(arg[0]), INPUT(&event, arg[1] ? sizeof event : 0),
-                OUTPUT(&timer, sizeof timer)) ?: copy_out(task, arg[2], &timer, sizeof timer);
-}
-
-/* The host's monotonic clock has another origin, so an absolute time is sent as a relative one. */
-static long arm_timer(struct task *task, int call, int timer, const uint64_t *arg)
-{
-    struct itimerspec wanted, old;
-    if (copy_in(task, &wanted, arg[2], sizeof wanted))
-        return -EFAULT;
-    int64_t time = nanoseconds(wanted.it_value);
-    if (arg[1] & TIMER_ABSTIME && time) {
-        time -= clock_now() + (time > clock_date_offset / 2 ? clock_date_offset : 0);
-        time = GREATER(time, 1);
-        wanted.it_value = (struct timespec){time / BILLION, time % BILLION};
-    }
-    return HOST(task, call, VALUE(timer), VALUE(0), INPUT(&wanted, sizeof wanted),
-                OUTPUT(&old, sizeof old)) ?: arg[3] ? copy_out(task, arg[3], &old, sizeof old) : 0;
-}
-
-long syscall_timer_settime(struct task *task, const uint64_t *arg)
-{
-    return arm_timer(task, SYS_timer_settime, arg[0], arg);
-}
-
+/* A timerfd is the proxy's. The host's monotonic clock has another origin, so an absolute time on
+ * that clock is sent as a relative one. A date is told from it by its size. */
 long syscall_timerfd_settime(struct task *task, const uint64_t *arg)
 {
+    struct itimerspec wanted, old;
     struct file *file = file_get(task, arg[0]);
-    return file ? arm_timer(task, SYS_timerfd_settime, file->host, arg) : -EBADF;
+    int flags = arg[1];
+    if (copy_in(task, &wanted, arg[2], sizeof wanted))
+        return -EFAULT;
+    if (!file || file->kind != FILE_HOST)
+        return file ? -EINVAL : -EBADF;
+    int64_t time = timespec_to_nanoseconds(wanted.it_value);
+    if (flags & TFD_TIMER_ABSTIME && time > 0 && time < clock_date_offset / 2) {
+        time -= clock_now();
+        wanted.it_value = to_timespec(GREATER(time, 1));
+        flags &= ~TFD_TIMER_ABSTIME;
+    }
+    return HOST(task, SYS_timerfd_settime, VALUE(file->host), VALUE(flags), INPUT(&wanted, sizeof wanted),
+                OUTPUT(&old, sizeof old)) ?: arg[3] ? copy_out(task, arg[3], &old, sizeof old) : 0;
 }

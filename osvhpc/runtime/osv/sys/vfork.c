@@ -27,21 +27,47 @@ static void copy_descriptors(struct rank *child, struct rank *parent)
     }
 }
 
+static char **duplicate_list(char **list)
+{
+    size_t count = 0;
+    while (list[count])
+        count++;
+    char **copy = allocate((count + 1) * sizeof *copy);
+    while (count--)
+        copy[count] = duplicate(list[count]);
+    return copy;
+}
+
+static struct view *duplicate_view(const struct view *view)
+{
+    struct view *copy = allocate(sizeof *copy);
+    *copy = *view;
+    copy->hostname = view->hostname ? duplicate(view->hostname) : NULL;
+    if (view->image_folders) {
+        copy->image_folders = duplicate_list(view->image_folders);
+        copy->host_folders = duplicate_list(view->host_folders);
+    }
+    return copy;
+}
+
+/* The child may outlast its parent, so it gets copies of all that is freed with a rank. */
 static struct rank *copy_rank(struct task *task, int pid)
 {
     struct rank *parent = task->rank, *child = allocate(sizeof *child);
     *child = (struct rank){
         .record = allocate(sizeof *child->record), .pid = pid, .uid = parent->uid, .gid = parent->gid,
-        .program = parent->program, .argv = parent->argv, .envp = parent->envp,
-        .redirects = parent->redirects, .node_shm = parent->node_shm, .stat_cache = parent->stat_cache,
+        .program = duplicate(parent->program), .argv = duplicate_list(parent->argv),
+        .envp = duplicate_list(parent->envp), .redirects = duplicate_list(parent->redirects),
+        .node_shm = parent->node_shm ? duplicate(parent->node_shm) : NULL,
+        .view = parent->view ? duplicate_view(parent->view) : NULL,
+        .actions = signal_default_actions(), .limits_known = parent->limits_known, .stat_cache = parent->stat_cache,
         .affinity = task->affinity,
         .stack_size = parent->stack_size, .home_cpu = task_next_cpu(parent, task->affinity),
         .vfork_parent = task, .region_count = parent->region_count,
     };
     *child->record = (struct rank_record){.pid = pid, .status = RUNNING, .rank = child};
-    memcpy(child->actions, parent->actions, sizeof child->actions);
-    if (parent->view)
-        *(child->view = allocate(sizeof *child->view)) = *parent->view;
+    memcpy(child->actions, parent->actions, SIGNAL_COUNT * sizeof *child->actions);
+    memcpy(child->limits, parent->limits, sizeof child->limits);
     copy_descriptors(child, parent);
     child->regions = allocate((parent->region_count + REGION_STEP) * sizeof *child->regions);
     for (size_t i = 0; i < parent->region_count; i++) {
@@ -123,6 +149,9 @@ long syscall_execve(struct task *task, const uint64_t *arg)
                  ?: copy_list(task, arg[1], &argv) ?: copy_list(task, arg[2], &envp);
     if (error)
         return error;
+    free(rank->program);
+    http_free_list(rank->argv);
+    http_free_list(rank->envp);
     rank->program = duplicate(path);
     rank->argv = argv;
     rank->envp = envp;
@@ -133,11 +162,11 @@ long syscall_execve(struct task *task, const uint64_t *arg)
     for (unsigned fd = 0; fd < rank->descriptor_count; fd++)
         if (rank->descriptors[fd].close_on_exec)
             syscall_serve(task, SYS_close, (uint64_t[]){fd});
-    for (size_t i = 0; i < COUNT(rank->actions); i++)
+    for (size_t i = 0; i < SIGNAL_COUNT; i++)
         if (rank->actions[i].handler != (uint64_t)SIG_IGN)
             rank->actions[i] = (struct signal_action){0};
     task->cpu.regs = (struct registers){.rflags = DEFAULT_RFLAGS};
-    task->cpu.fs = 0;
+    task->cpu.fs = task->robust_list = 0;
     xstate_reset(task->cpu.xstate);
     return rank_load(task, task);
 }
