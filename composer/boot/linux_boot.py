@@ -113,7 +113,7 @@ def initramfs(kernel: LinuxKernel, drivers: Sequence[str], files: Mapping[str, s
         with path.open("wb") as out:
             cpio.write(contents | modules(kernel, drivers), out)
 
-    # The cache touches its files, so one of those is known by its name alone.
+    # The name of a file in the cache tells its contents, however often it is made again.
     sources = [
         (n, s if s.startswith(places.cache()) else Identity.of(s)) for n, s in sorted(files.items())
     ]

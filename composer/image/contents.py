@@ -22,6 +22,7 @@ from osvhpc.packages.mpm import cmdline
 from osvhpc.packages.mpm.file_tree import Item, follow
 from osvhpc.packages.mpm.manifest import Notify
 from osvhpc.packages.resolve import config_sets, recipe_catalog, tree_merge
+from osvhpc.packages.store import integrity, package_store
 
 _SMALLEST_IMAGE = 1 << 20
 _DIGESTS_KEPT = 1 << 20
@@ -54,6 +55,9 @@ def boot_line(sets: Sequence[str]) -> str:
 def of_packages(root: Path | Sequence[str], notify: Notify) -> Contents:
     resolution = recipe_build.resolve(root, notify)
     packages = resolution.packages
+    for package in packages:
+        if package.sha256 and (stored := package_store.find(package.name, package.sha256)):
+            integrity.require(stored)
     return Contents(
         resolution,
         tree_merge.merge(resolution, notify),

@@ -24,7 +24,7 @@ from osvhpc.packages.mpm import archive_reader, archive_writer, digests, package
 from osvhpc.packages.mpm.manifest import MANIFEST, silent
 from osvhpc.packages.mpm.yaml_keys import Keys
 from osvhpc.packages.resolve import lockfile, recipe_catalog
-from osvhpc.packages.store import capstan, importer, package, package_store
+from osvhpc.packages.store import capstan, importer, integrity, package, package_store
 
 _PATH = click.Path(path_type=Path)
 
@@ -104,6 +104,7 @@ def build(word: str, target: Path | None) -> None:
     for stored in built:
         output.announce("stored", stored.manifest.label, stored.sha256)
     if target:
+        integrity.require(built[-1])
         with replacing(target) as partial:
             shutil.copyfile(built[-1].archive, partial)
 

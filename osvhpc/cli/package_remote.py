@@ -16,7 +16,7 @@ from osvhpc.core.errors import UsageError
 from osvhpc.packages.mpm import archive_reader, archive_writer
 from osvhpc.packages.mpm.manifest import Manifest
 from osvhpc.packages.remote import repository_index
-from osvhpc.packages.store import importer, package, package_store
+from osvhpc.packages.store import importer, integrity, package, package_store
 
 _from_option = click.option(
     "--from",
@@ -70,10 +70,14 @@ def search(text: str, addresses: tuple[str, ...], as_json: bool) -> None:
     output.table(rows, columns, as_json=as_json, if_empty=f"no such package in {remote}")
 
 
+def _intact(stored: package_store.Stored) -> tuple[Manifest, Path]:
+    integrity.require(stored)
+    return stored.manifest, stored.archive
+
+
 def _archive(word: str, scratch: Path) -> tuple[Manifest, Path]:
     if not subjects.is_path(word):
-        stored = subjects.stored(word)
-        return stored.manifest, stored.archive
+        return _intact(subjects.stored(word))
     path = Path(word)
     if path.is_dir():
         archive_writer.write(package.entries(package.from_folder(path, notify), notify), scratch)
@@ -86,7 +90,7 @@ def _requirements(word: str, manifest: Manifest) -> list[tuple[Manifest, Path]]:
     root = Path(word) if is_folder else [str(each) for each in manifest.require]
     found = recipe_build.resolve(root, notify).packages
     kept = (package_store.find(each.name, each.sha256) for each in found if each.sha256)
-    return [(each.manifest, each.archive) for each in kept if each]
+    return [_intact(each) for each in kept if each]
 
 
 @click.command()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 
 class OsvhpcError(Exception):
     """osvhpc itself failed."""
@@ -37,8 +39,23 @@ class NotFoundError(OsvhpcError):
     status = 127
 
 
+def _deleted_working_folder() -> str | None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
+    return None
+
+
 def from_os_error(error: OSError) -> OsvhpcError:
     """Words for a failure of the host that no closer code expected."""
+    # The error of getcwd has no path, and that of a relative path blames the wrong thing.
+    is_relative = isinstance(error, FileNotFoundError) and not str(error.filename).startswith("/")
+    if is_relative and (folder := _deleted_working_folder()):
+        return OsvhpcError(
+            f"the working folder {folder} has been deleted",
+            "change to a folder that exists; if this one was made again, enter it again",
+        )
     place = f"{error.filename}: " if error.filename else ""
     return OsvhpcError(
         f"{place}{error.strerror or error}",

@@ -49,6 +49,7 @@ async def keep(spec: MachineSpec, folder: Path, path: Path) -> None:
             await state.start_writing(machine, file.fileno())
             await state.reach(machine, "completed")
             os.fsync(file.fileno())
+        cache.seal(path)
     finally:
         await machine.close()
     cache.prune(path.parent, _KEPT)

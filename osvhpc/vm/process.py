@@ -10,12 +10,20 @@ from pathlib import Path
 from typing import BinaryIO
 
 from osvhpc.core.descriptors import memory_file
+from osvhpc.core.files import Identity
 from osvhpc.core.processes import die_with_parent
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import capabilities, qemu
 from osvhpc.vm.spec import MachineSpec
 
 QEMU_LOG = "qemu.log"
+
+
+def _identities(spec: MachineSpec) -> list[Identity | None]:
+    """Those of the files that QEMU opens as it starts. A missing file has none."""
+    boot = (spec.boot.kernel, spec.boot.initramfs) if spec.boot else ()
+    paths = filter(None, (spec.qemu, *boot, *(disk.path for disk in spec.disks)))
+    return [Identity.of(path) if os.path.exists(path) else None for path in paths]
 
 
 class Process:
@@ -38,6 +46,7 @@ class Process:
     ) -> None:
         self.spec, self.folder, self.secret = spec, folder, secret or os.urandom(24).hex()
         self.booted = booted
+        self._inputs = _identities(spec)
         folder.mkdir(0o700, exist_ok=True)
         self.monitor, its_monitor = socket.socketpair()
         self.lan, its_lan = socket.socketpair()
@@ -87,6 +96,10 @@ class Process:
                 preexec_fn=die_with_parent(),
             )
         self.children.append(self.qemu)
+
+    def is_current(self) -> bool:
+        """Whether QEMU still runs, and none of the files that it opened has been replaced."""
+        return self.qemu.poll() is None and self._inputs == _identities(self.spec)
 
     def peak_memory(self) -> int:
         """The most host memory that QEMU has held, in bytes; 0 once it has ended."""

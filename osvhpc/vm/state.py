@@ -16,8 +16,9 @@ _POLL_SECONDS = 0.005
 _UNLIMITED = 1 << 40
 _LONGEST_PAUSE = 2_000_000
 _CURES = {
-    "VirtFS": "QEMU cannot save a mounted 9p folder; use OSv, or an image with share_by=none",
-    "vhost-user-fs": "QEMU cannot save virtiofs; use OSv, or an image with share_by=none",
+    "VirtFS": "QEMU cannot save a mounted 9p folder; use OSv, share_by=fuse, "
+    "or a cloud disk with share_by=none",
+    "vhost-user-fs": "QEMU cannot save virtiofs; use OSv, or a cloud disk with share_by=none",
 }
 
 

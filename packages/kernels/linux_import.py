@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.staging import staging
 from osvhpc.packages.kernels import distro_archives, linux_kernels
 from osvhpc.packages.kernels.linux_kernels import LinuxKernel
+from osvhpc.packages.mpm import digests
 
 _VERSION = r"[0-9][\w.+~-]*"
 _KEPT = re.compile(
@@ -47,7 +48,8 @@ def add(packages: Sequence[Path], scratch: Path) -> LinuxKernel:
             f"{packages[0]} holds no usable kernel: {problem.replace(f'{root}/', '')}",
             _WHICH_PACKAGES,
         )
-    (root / linux_kernels.RECORD).write_text(json.dumps({"format": linux_kernels.FORMAT}) + "\n")
+    fields = {"files": digests.of_folder(root)}
+    records.save(root / linux_kernels.RECORD, linux_kernels.FORMAT, fields)
     target = linux_kernels.store_folder() / found[0].version
     if target.exists():
         shutil.move(target, scratch / "replaced")

@@ -11,6 +11,7 @@ import msgspec
 
 from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.packages.mpm import digests
 
 FORMAT = 1
 RECORD = "linux.json"
@@ -25,7 +26,7 @@ BY_9P = ("9pnet_virtio", "9p")
 BY_FUSE = ("fuse",)
 NETWORK = "virtio_net"
 _MODULE_ROOTS = ("lib/modules", "usr/lib/modules")
-_MODULE = re.compile(r"([^/]+)\.ko(\.\w+)?$")
+_MODULE = re.compile(r"(?<![^/])([^/]+)\.ko(\.\w+)?$")
 # Where those drivers and all that they depend on lie, under lib/modules/VERSION/kernel.
 MODULE_FOLDERS = (
     *("drivers/virtio", "drivers/char", "drivers/net", "drivers/block"),
@@ -36,6 +37,11 @@ MODULE_FOLDERS = (
 def module_name(path: str) -> str | None:
     match = _MODULE.search(path)
     return match[1].replace("-", "_") if match else None
+
+
+class _Record(msgspec.Struct):
+    files: dict[str, str] = {}
+    """The digest of each file. The first release recorded none."""
 
 
 class LinuxKernel(msgspec.Struct, frozen=True):
@@ -111,8 +117,11 @@ def store_folder() -> Path:
 def stored() -> list[LinuxKernel]:
     found = []
     for record in store_folder().glob(f"[!.]*/{RECORD}"):
-        with records.reading(record, "remove its folder, and pull again"):
-            records.versioned(record.read_bytes(), record, FORMAT)
+        cure = "remove its folder, and pull again"
+        with records.reading(record, cure):
+            files = records.load(record.read_bytes(), _Record, record, FORMAT).files
+        with records.reading(f"the Linux kernel in {record.parent}", cure):
+            digests.require_unchanged(record.parent, files)
         found += under(record.parent, "store")
     return sorted(found, key=_preference, reverse=True)
 

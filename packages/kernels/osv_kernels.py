@@ -12,6 +12,7 @@ import msgspec
 from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.core.staging import staging as store_staging
+from osvhpc.packages.mpm import digests
 
 FORMAT = 1
 RECORD = "kernel.json"
@@ -26,6 +27,8 @@ class _Record(msgspec.Struct):
     version: str
     sha256: str
     size: int
+    files: dict[str, str] = {}
+    """The digest of each file. The first release recorded only the ELF file's, as SHA256."""
 
 
 class Kernel(msgspec.Struct, frozen=True):
@@ -66,6 +69,7 @@ def _open(folder: Path) -> Kernel:
             raise ValueError(f"{RECORD} has no valid version")
         if size != record.size:
             raise ValueError(f"{ELF} has {size} bytes, not {record.size}")
+        digests.require_unchanged(folder, record.files | {ELF: record.sha256})
     return Kernel(folder.name, record.version, record.sha256, folder)
 
 
@@ -115,7 +119,8 @@ def staging() -> AbstractContextManager[Path]:
 def commit(folder: Path, name: str, version: str, sha256: str) -> Kernel:
     """Moves FOLDER, which is inside the staging folder, into the store."""
     size = (folder / ELF).stat().st_size
-    records.save(folder / RECORD, FORMAT, {"version": version, "sha256": sha256, "size": size})
+    record = _Record(version, sha256, size, digests.of_folder(folder))
+    records.save(folder / RECORD, FORMAT, msgspec.structs.asdict(record))
     target = _root() / check_name(name)
     if os.path.lexists(target):
         os.rename(target, folder.with_name("replaced"))

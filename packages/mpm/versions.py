@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from osvhpc.core.errors import UsageError
 
 LONGEST = 100
+_LONGEST_REQUIREMENT = 2000
 _NAME = re.compile(r"\w[\w.+-]*")
-_CLAUSE = re.compile(r"\s*(==|!=|<=|>=|~=|[<>=@])?\s*([^\s,<>=!~@][^\s,<>=!]*)\s*,?")
+_CLAUSE = re.compile(r"\s*(?:(==|!=|<=|>=|~=|[<>=@])\s*)?([^\s,<>=!~@][^\s,<>=!]*)\s*,?")
 _EARLY = ("snapshot", "dev", "alpha", "beta", "pre", "rc")
 _BEFORE, _END, _WORD, _NUMBER = range(4)
 _ZERO = (_NUMBER, 0, "")
@@ -92,9 +93,11 @@ class Requirement:
 
 def requirement(text: str) -> Requirement:
     """Reads `openmpi`, `openmpi >=4.1,<5`, `openmpi ==4.*`, `openmpi ~=4.1` or `openmpi@4.1.4`."""
-    wrong = UsageError(
-        f"{text!r} is not a requirement", "write a name, or a name and a range: `openmpi >=4.1,<5`"
-    )
+    cure = "write a name, or a name and a range: `openmpi >=4.1,<5`"
+    if len(text) > _LONGEST_REQUIREMENT:
+        problem = f"is not a requirement: it has more than {_LONGEST_REQUIREMENT} characters"
+        raise UsageError(f"{text[:60]!r}... {problem}", cure)
+    wrong = UsageError(f"{text!r} is not a requirement", cure)
     text = text.strip()
     name = _NAME.match(text)
     if not name or not is_name(name[0]):

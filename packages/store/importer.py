@@ -13,7 +13,7 @@ from osvhpc.core.files import Identity
 from osvhpc.packages.mpm import archive_reader, archive_writer, digests
 from osvhpc.packages.mpm.file_tree import Item
 from osvhpc.packages.mpm.manifest import Notify
-from osvhpc.packages.store import package_store
+from osvhpc.packages.store import integrity, package_store
 from osvhpc.packages.store.package_store import Stored
 
 
@@ -51,6 +51,8 @@ def add(
             contents.manifest, digest, size, origin, release, recipe_inputs, time.time_ns()
         )
         package_store.commit(folder, stored)
+        if not folder.exists():  # or the store kept the copy that it already had
+            integrity.require(stored, just_unpacked=True)
     return stored
 
 

@@ -58,7 +58,7 @@ def test_a_file_system_without_locks_still_serves(monkeypatch):
 
 
 def test_the_least_recently_used_goes_first():
-    used, unused = (cache.cached("a", key, making("")) for key in (1, 2))
+    used, unused = (cache.cached("a", key, making("\0" * 100)) for key in (1, 2))
     aged(used, 3)
     aged(unused, 2)
     cache.cached("a", 1, making(""))

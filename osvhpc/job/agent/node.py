@@ -14,7 +14,7 @@ from osvhpc.core.ranks import RankRequest
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job.agent.acceptor import explain
 from osvhpc.job.agent.context import Context
-from osvhpc.job.agent.provision import NodePlan, Provision
+from osvhpc.job.agent.provision import NodePlan, Provision, suits
 from osvhpc.job.agent.sampling import Sampler
 from osvhpc.job.agent.slot import GuestSlot
 from osvhpc.job.state.run_folders import RunFolder
@@ -125,9 +125,7 @@ class Node:
 
     def take_preboot(self, wanted: MachineSpec) -> Process | None:
         guess, self._preboot = self._preboot, None
-        if guess and not self.settings.vm.ram and guess.spec.ram * 0.9 < wanted.ram:
-            wanted = wanted._replace(ram=guess.spec.ram)  # the free memory is never quite the same
-        if guess and guess.spec != wanted:
+        if guess and not (suits(guess.spec, wanted, self.settings) and guess.is_current()):
             guess.kill()
             return None
         return guess

@@ -1,20 +1,21 @@
 """Boots a guest while mpirun is still starting, on the guess that a job is like its last run.
 
-The guess is only used if the job's own plan turns out to be the very same.
+The guest is used only if it is what the job's own plan asks for: see provision.suits.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from osvhpc.core import cache
+from osvhpc.core import cache, places
 from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.files import write_text
+from osvhpc.core.files import Identity, write_text
 from osvhpc.net.addresses import guest_name
 from osvhpc.vm import booted, spec
 from osvhpc.vm.process import Process
@@ -28,7 +29,10 @@ class Preboot:
     """With no COMMAND, the agent started with its first rank, and this does nothing."""
 
     def __init__(self, command: str, launcher: int) -> None:
-        self._note = cache.entry("guesses", (_FORMAT, command)) if command else None
+        # COMMAND covers the flags and the environment. Another config file makes another command.
+        files = (places.site_settings(), places.user_settings())
+        key = (_FORMAT, command, [Identity.of(path) for path in files if os.path.exists(path)])
+        self._note = cache.entry("guesses", key) if command else None
         self._launcher = exit_descriptor(launcher) if launcher else None
         self.guess: Process | None = None
 
@@ -40,7 +44,7 @@ class Preboot:
                 self.guess = Process(
                     machine,
                     folder / guest_name(socket.gethostname(), 1),
-                    booted=state if state and state.exists() else None,
+                    booted=state if state and cache.is_intact(state) else None,
                 )
 
     async def remember(self, machine: spec.MachineSpec, folder: Path, *, boots_alike: bool) -> None:
@@ -56,7 +60,7 @@ class Preboot:
             if not self.guess or self.guess.spec != machine:
                 write_text(self._note, json.dumps(spec.to_json(machine)))
                 cache.prune(self._note.parent, _KEPT)
-            elif boots_alike and (state := booted.place(machine)) and not state.exists():
+            elif boots_alike and (state := booted.place(machine)) and not cache.is_intact(state):
                 saving = booted.keep(machine, folder / "booted", state)
                 await asyncio.wait_for(saving, _SAVING_SECONDS)
 

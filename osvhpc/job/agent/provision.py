@@ -12,6 +12,7 @@ from osvhpc.batch import sizing
 from osvhpc.batch.sizing import Shape
 from osvhpc.core.config import limits
 from osvhpc.core.config.options import Settings
+from osvhpc.core.config.values import MIB
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.guests import choose
@@ -23,6 +24,7 @@ from osvhpc.vm import accel, capabilities, qemu
 from osvhpc.vm.spec import MOST_PORTS, Lan, MachineSpec
 
 _PERSISTENT_PORTS = 16
+_RAM_TOLERANCE, _MOST_EXTRA_RAM = 0.05, 128 * MIB
 
 
 class Provision(NamedTuple):
@@ -96,6 +98,18 @@ def wired(context: Context, machine: MachineSpec, number: int, index: int) -> Ma
             )
         return machine._replace(lan=Lan(mac, "tap", prepared.taps[index], prepared.mtu))
     return machine._replace(lan=Lan(mac, mtu=switch.MTU))
+
+
+def suits(booted: MachineSpec, wanted: MachineSpec, settings: Settings) -> bool:
+    """Whether a machine that was BOOTED on a guess is the one that is WANTED. Memory that comes
+    from what the node has free may differ a little, as that is never twice the same."""
+    is_at_limit = any(
+        limit.key == "ram" and wanted.ram in (limit.least, limit.most) for limit in settings.limits
+    )
+    margin = 0 if settings.vm.ram or is_at_limit else wanted.ram * _RAM_TOLERANCE
+    is_near = -margin <= booted.ram - wanted.ram <= min(margin, _MOST_EXTRA_RAM)
+    is_allowed = limits.allows(settings, "ram", booted.ram)
+    return is_near and is_allowed and booted == wanted._replace(ram=booted.ram)
 
 
 def _shared_memory(settings: Settings, guests: Sequence[Shape]) -> tuple[str, int] | None:
