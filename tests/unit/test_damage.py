@@ -135,7 +135,7 @@ def test_a_damaged_package_is_named(cli, tmp_path, name, damage, words):
         cli("package", "publish", "app", "--to", tmp_path / "repository")
 
 
-@pytest.mark.parametrize("words", ["exec true", "mpirun true", "job run true", "check ./a"])
+@pytest.mark.parametrize("words", ["exec true", "mpirun true", "job run true", "check /bin/true"])
 def test_a_deleted_working_folder_is_named(tmp_path, words):
     (folder := tmp_path.resolve() / "gone").mkdir()
     script = f'rmdir "$PWD"; exec "$0" -I -m osvhpc {words}'
