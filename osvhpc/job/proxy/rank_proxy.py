@@ -231,9 +231,8 @@ def run(
     except _Ended as ended:
         status = ended.status
     if number := status & 0x7F:
+        from osvhpc.job.proxy import signals
+
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it would be Python's core
-        if number != signal.SIGKILL:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-        os.kill(os.getpid(), number)
+        signals.die_by(number)
     os._exit(128 + number if number else status >> 8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import ctypes
 import os
 import select
 import signal
@@ -11,27 +10,12 @@ import socket
 import struct
 
 from osvhpc.core import scheduler_slice
-from osvhpc.job.proxy import host_calls
+from osvhpc.job.proxy import host_calls, signals
 from osvhpc.job.proxy.host_calls import Call
 from osvhpc.runtime.abi import wire
 
-_CANCEL_SIGNAL = signal.SIGRTMAX
-# The guest raises SIGPIPE itself. Stops from the terminal must stop the proxy, like any job.
-_NOT_FORWARDED = {_CANCEL_SIGNAL, signal.SIGPIPE, signal.SIGTTIN, signal.SIGTTOU}
 _RETRY_MILLISECONDS = 10
 _FINAL = select.POLLHUP | select.POLLERR | select.POLLNVAL
-
-
-def _signal_descriptor() -> int:
-    """From now on, signals sent to the proxy are read from the returned descriptor."""
-    forwarded = set(range(1, 65)) - _NOT_FORWARDED - {32, 33}
-    signal.signal(_CANCEL_SIGNAL, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, forwarded)
-    mask = struct.pack("Q120x", sum(1 << number - 1 for number in forwarded))
-    fd: int = host_calls.libc.signalfd(-1, mask, os.O_CLOEXEC)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
 
 
 class Relay:
@@ -39,7 +23,7 @@ class Relay:
         self._connection, self._mailbox = connection, mailbox
         self._in_mailbox = (0, b"")  # the tag and the messages that are in the mailbox
         self._changes = 0
-        self._signals = _signal_descriptor()
+        self._signals = signals.Receiver()
         self._received = bytearray()
         self._lock = _thread.RLock()  # guards sending, and the fields below
         self._watched: dict[int, int] = {}  # descriptor: the events asked for
@@ -59,21 +43,25 @@ class Relay:
                     return call
                 self._dispatch(call)
             poller = select.poll()
-            for fd in (connection, self._signals, self._wake_up, *others):
+            for fd in (connection, self._signals.pending, self._wake_up, *others):
                 poller.register(fd, select.POLLIN)
             with self._lock:
                 for fd, events in self._watched.items():
                     if not self._told[fd] & _FINAL:
                         poller.register(fd, events & ~self._told[fd])
                 # A signal that comes just before a call is lost on it, so it is repeated.
-                self._cancelled &= self._waiting.keys()
+                if self._cancelled:
+                    self._cancelled &= self._waiting.keys()
+                    self._signals.take_cancel()  # it was this loop's own
                 for tag in self._cancelled:
-                    signal.pthread_kill(self._waiting[tag], _CANCEL_SIGNAL)
+                    signal.pthread_kill(self._waiting[tag], signals.CANCEL)
+            if not self._cancelled:
+                poller.register(self._signals.handled, select.POLLIN)
             ready = dict(poller.poll(_RETRY_MILLISECONDS if self._cancelled else None))
-            if self._signals in ready:
-                self._send(
-                    wire.MESSAGE_SIGNAL, 0, 0, [os.read(self._signals, wire.SIGNAL_INFO_SIZE)]
-                )
+            if self._signals.pending in ready and (info := self._signals.take()):
+                self._send(wire.MESSAGE_SIGNAL, 0, 0, [info])
+            if self._signals.handled in ready and (info := self._signals.take_cancel()):
+                self._send(wire.MESSAGE_SIGNAL, 0, 0, [info])
             if self._wake_up in ready:
                 os.eventfd_read(self._wake_up)
             if not ready.keys().isdisjoint(self._watched):
@@ -97,7 +85,7 @@ class Relay:
             self._send(wire.MESSAGE_REPLY, call.tag, pid, [struct.pack("<I", port)])
             return None
         self._connection.close()
-        os.close(self._signals)
+        self._signals.close()
         os.close(self._wake_up)
         return Relay(connection)
 
@@ -121,6 +109,7 @@ class Relay:
         elif call.may_wait():
             with self._lock:
                 self._waiting[call.tag] = _thread.start_new_thread(self._wait_for, (call,))
+            signals.block()
         else:
             if call.number == wire.CALL_CLOSE and subject in self._watched:
                 with self._lock:
@@ -129,7 +118,9 @@ class Relay:
             self._reply(call, *host_calls.perform(call))
 
     def _wait_for(self, call: Call) -> None:
+        signals.block(cancellable=True)
         result = host_calls.perform(call)
+        signals.block()
         with self._lock:
             del self._waiting[call.tag]
             before = self._changes

@@ -1,0 +1,52 @@
+"""What needs a process of its own: signals from outside, a flood of them, and a program's end."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.vm import composing
+from tests.vm.harness import Job, run, wait_until
+
+PROGRAMS = Path(__file__).parent / "programs"
+# The rank proxy obeys these itself.
+STOPPING = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTTIN, signal.SIGTTOU}
+
+
+def build(name, folder):
+    command = ["cc", "-fPIE", "-pie", "-pthread", PROGRAMS / f"{name}.c", "-o", folder / name]
+    subprocess.run(command, check=True)
+    return folder / name
+
+
+def test_every_signal_reaches_the_rank_and_the_last_ends_it(quick_guest, tmp_path):
+    numbers = sorted(set(range(1, 65)) - STOPPING)
+    with Job(quick_guest, tmp_path / "job", build("listener", tmp_path), verb="exec") as job:
+        job.await_files("ready", "listening")
+        for number in numbers:
+            os.kill(job.process.pid, number)
+            job.await_files(f"got-{number}")
+        (job.folder / "unblock").touch()
+        os.kill(job.process.pid, 32)
+        status, output, errors = job.finish()
+    assert (status, errors) == (-32, "")
+    assert list(map(int, output.split())) == numbers
+
+
+def test_a_fast_timer_leaves_the_rank_time_to_work_and_to_end(osv, tmp_path):
+    with Job(osv, tmp_path / "job", build("flood", tmp_path), verb="exec") as job:
+        job.await_files("worked")
+        job.process.terminate()
+        wait_until(lambda: job.process.poll() is not None)
+        assert job.finish() == (-signal.SIGTERM, b"", "")
+
+
+@pytest.mark.parametrize("status", [0, 9])
+def test_a_program_without_glibc_has_the_status_that_main_returns(osv, tmp_path, status):
+    program = build("returns", tmp_path)
+    app = composing.folder(tmp_path / "app", files={"returns": program})
+    image = composing.compose(osv, app, tmp_path / "app.img", "--run", f"/returns {status}")
+    bare, guest = run([program, status], tmp_path / "app"), composing.osvhpc(osv, "run", image)
+    assert (guest.returncode, guest.stdout) == (bare.status, bare.stdout) == (status, b"2 words")
