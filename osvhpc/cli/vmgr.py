@@ -63,11 +63,12 @@ def show_config() -> None:
         record, indent = (getattr(chosen, section), "  ") if section else (chosen, "")
         click.echo(f"{section}:\n" if section else "", nl=False)
         for key in keys:
-            click.echo(f"{indent}{key}: {_yaml(key, getattr(record, key))}".rstrip())
+            click.echo(os.fsencode(f"{indent}{key}: {_yaml(key, getattr(record, key))}".rstrip()))
     click.echo("limits:")
     for limit in chosen.limits:
         ends = "..".join(_yaml(limit.key, end) for end in (limit.least, limit.most))
-        click.echo(f"  {limit.key}: {_yaml(limit.key, limit.allowed) if limit.allowed else ends}")
+        shown = _yaml(limit.key, limit.allowed) if limit.allowed else ends
+        click.echo(os.fsencode(f"  {limit.key}: {shown}"))
 
 
 @show.command("example")

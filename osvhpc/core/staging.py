@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,8 @@ from osvhpc.core.files import PARTIAL, locked
 
 @contextlib.contextmanager
 def staging(store: Path) -> Iterator[Path]:
+    import tempfile  # slow to import, and a launch only reads the stores
+
     with locked(store / ".lock") as alone:
         for abandoned in store.glob(f"{PARTIAL}*") if alone else ():
             shutil.rmtree(abandoned, ignore_errors=True)

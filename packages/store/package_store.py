@@ -128,15 +128,30 @@ def current(name: str) -> list[Stored]:
     return list(latest.values())
 
 
+def _says_it_provides(name: str, command: str) -> bool:
+    """For a damaged package, as far as its records can still be read."""
+    for sha256 in _listing(root() / name):
+        path = root() / name / sha256 / RECORD
+        with contextlib.suppress(OSError, records.DamagedError), records.reading(path, ""):
+            record = records.load(path.read_bytes(), _Record, path, FORMAT)
+            if command in Manifest.from_json(record["manifest"]).provides:
+                return True
+    return False
+
+
 def providers(command: str) -> list[Stored]:
-    """The stored packages that provide COMMAND, newest first. Damaged ones are passed over.
+    """The stored packages that provide COMMAND, newest first. A damaged one that should provide
+    it is an error, and other damaged ones are passed over.
 
     The program's path in a guest is `.manifest.provides[command]`; on the host it is under `.root`.
     """
     found = []
     for name in names():
-        with contextlib.suppress(records.DamagedError):
+        try:
             found += [each for each in current(name) if command in each.manifest.provides]
+        except records.DamagedError:
+            if _says_it_provides(name, command):
+                raise
     return sorted(found, key=_age, reverse=True)
 
 

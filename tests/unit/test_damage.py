@@ -135,6 +135,18 @@ def test_a_damaged_package_is_named(cli, tmp_path, name, damage, words):
         cli("package", "publish", "app", "--to", tmp_path / "repository")
 
 
+def test_a_cut_package_is_named_to_whoever_wants_its_command(cli, tmp_path):
+    cli("package", "init", tmp_path / "app")
+    (tmp_path / "app/solve").touch()
+    with (tmp_path / "app/meta/package.yaml").open("a") as manifest:
+        manifest.write("provides: {solve: /solve}\n")
+    cli("package", "import", tmp_path / "app")
+    cut(package_store.providers("solve")[0].archive)
+    assert package_store.providers("other") == []
+    with pytest.raises(DamagedError, match="packages/app/"):
+        package_store.providers("solve")
+
+
 @pytest.mark.parametrize("words", ["exec true", "mpirun true", "job run true", "check /bin/true"])
 def test_a_deleted_working_folder_is_named(tmp_path, words):
     (folder := tmp_path.resolve() / "gone").mkdir()

@@ -194,3 +194,19 @@ def test_a_launch_in_a_job_cannot_change_its_guests(tmp_path, flags, variable, r
     env = {rendezvous.JOB: "7", "OSVHPC_VM": variable}
     done = osvhpc(tmp_path, "exec", *flags.split(), "true", **env)
     assert ("the job's guests are up" if refused else "job 7 has no agent") in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("vm", "words"), [("fabric=tap", "no tap device"), ("vrdma=yes", "0 vrdma")]
+)
+def test_a_jobs_only_guest_gets_the_device_that_is_asked_for(tmp_path, vm, words):
+    done = osvhpc(tmp_path, "exec", "--vm", vm, "true")
+    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+
+
+def test_a_path_in_a_file_is_found_in_an_ascii_locale(tmp_path):
+    (tmp_path / "müller").write_text("not a list of CPUs")
+    Path(places.user_settings()).write_bytes(f"vm: {{vcpu_pinning: {tmp_path}/müller}}".encode())
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = osvhpc(tmp_path, "exec", "true", **ascii_only)
+    assert "müller: 'notalistofCPUs' is not a list of CPUs" in done.stderr

@@ -61,8 +61,9 @@ def _pairs(text: str, place: str) -> Iterator[tuple[str, str]]:
 
 
 def _lines(key: str, node: YamlNode) -> str:
+    """Decoded as a flag would be, so that a path names the same file in every locale."""
     items = node.value if isinstance(node.value, list) else [node]
-    return "\n".join(item.text(key) for item in items)
+    return os.fsdecode("\n".join(item.text(key) for item in items).encode())
 
 
 class _Layers:
