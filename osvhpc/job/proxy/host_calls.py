@@ -117,6 +117,14 @@ def _stat_names(folder: int, names: bytes) -> tuple[int, list[bytes]]:
     return len(results), results
 
 
+def _write_changes(fd: int, data: bytes, changed: bytes, offset: int) -> None:
+    changed += b"\0"
+    start = changed.find(1)
+    while start >= 0:
+        end = changed.find(0, start)
+        start = changed.find(1, start + os.pwrite(fd, data[start:end], offset + start))
+
+
 def map_bounce_buffer(fd: int, port: int) -> memoryview:
     """Maps memory that the guest has too, and returns PORT's mailbox for replies."""
     import mmap
@@ -147,6 +155,9 @@ def perform(call: Call) -> tuple[int, list[bytes]]:
             return 0, []
         if call.number == wire.CALL_STAT_NAMES:
             return _stat_names(call.values[0], call.inputs[1])
+        if call.number == wire.CALL_WRITE_CHANGES:
+            _write_changes(call.values[0], call.inputs[1], call.inputs[2], call.values[3])
+            return 0, []
         if call.number == wire.CALL_LOAD:
             data = os.pread(call.values[0], call.output_sizes[1], call.values[3])
             data = b"" if data == bytes(len(data)) else data.rstrip(b"\0")

@@ -62,6 +62,7 @@ CALL_WRITE_BOUNCE = 1009  # the same
 CALL_REPEAT = 1010  # the tag of a call whose reply must come by the serial port after all
 CALL_FLUSH = 1011  # descriptor: closes a copy of it, which is when NFS reports a failed write
 CALL_STAT_NAMES = 1012  # folder, names each ended by a NUL, buffer: an lstat for each, or zeros
+CALL_WRITE_CHANGES = 1020  # descriptor, data, a 1 or 0 for each byte, offset: writes those with 1
 
 # A message from the proxy. SIZE bytes follow it.
 MESSAGE = Record(
