@@ -18,7 +18,7 @@ _LOGS_KEPT = 32 << 20
 _CAUSE = re.compile(
     r"^(osvhpc runtime: .*|qemu-(system|kvm)\S*: (?!.*warning:).*|No bootable device"
     r"|.*Out of memory.*|.*Kernel panic.*|Assertion failed: .*|.*System halted"
-    r"|.*(?=\s+(Halting\.|\[backtrace\])))",
+    r"|.*\S(?=\s+(Halting\.|\[backtrace\])))",
     re.MULTILINE,
 )
 # OSv's page pool can fault on a failed refill before anything says that memory ran out.
