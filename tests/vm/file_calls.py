@@ -9,7 +9,9 @@ import fcntl
 import mmap
 import os
 import random
+import select
 import signal
+import socket
 import struct
 import sys
 
@@ -72,6 +74,19 @@ def interrupted(call, *arguments):
     signal.signal(signal.SIGALRM, give_up)
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     return call(*arguments)
+
+
+def ready(fd):
+    watcher = select.poll()
+    watcher.register(fd)
+    return [events for _, events in watcher.poll(0)]
+
+
+def connect_to(address, timeout=None):
+    client = socket.socket(socket.AF_INET if isinstance(address, tuple) else socket.AF_UNIX)
+    client.settimeout(timeout)
+    client.connect(address)
+    return client
 
 
 def shuffle(seed, count):

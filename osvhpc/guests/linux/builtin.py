@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 SMALLEST_RAM = 128 * MIB
 _ROOT, _SOFTWARE = "/host", "/software"  # where the runtime's init/root.c mounts the host's root
+_TAGS = ("host", "software")  # of the 9p shares for those mounts
 _CACHED = ("/usr", "/opt", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 _GUESTS_OWN = ("/dev", "/proc", "/sys")
 
@@ -76,11 +77,21 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
                 yield f"{_SOFTWARE}{copy}", f"{_ROOT}{real}"
 
 
+def _has_shm_files() -> bool:
+    for path in Path("/dev/shm").glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            if path.lstat().st_uid == os.getuid():
+                return True
+    return False
+
+
 class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
-    def __init__(self, request: GuestRequest, way: str) -> None:
+    def __init__(self, request: GuestRequest, sharing: host_files.Sharing) -> None:
         super().__init__(request)
         # Only 9p makes the guest's kernel check access too, which host_rights turns off.
-        self.host_rights, self.has_file_proxy = way == "9p", way == "fuse"
+        self.host_rights = "9p" in sharing
+        self.has_file_proxy = sharing.working == "fuse"
+        self.sharing = sharing
 
     async def set_up(self, client: RestClient, machine: Machine) -> None:
         await super().set_up(client, machine)
@@ -91,6 +102,11 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
             fields.append(("file_port", await host_files.start_proxy(machine)))
         else:
             fields.append(("folder", str(self.request.folder.resolve())))
+        if self.sharing.software == "9p":
+            fields.append(("software_by_9p", 1))
+        # The runtime then sees every unlink, which costs time, so it is asked only if need be.
+        if self.request.place.persistent or _has_shm_files():
+            fields.append(("host_shm_in_use", 1))
         if network:
             own = ipaddress.IPv4Interface((qemu.ADDRESS, qemu.PREFIX))
             numbers = (own.ip, own.netmask, ipaddress.IPv4Address(qemu.GATEWAY))
@@ -106,18 +122,20 @@ def prepare(request: GuestRequest) -> GuestPlan:
         raise UsageError(
             "a Linux guest needs more memory", f"give ram={SMALLEST_RAM // MIB}M or more"
         )
-    kernel, way = host_files.for_builtin(request)
-    lifecycle = _BuiltinLifecycle(request, way)
+    kernel, sharing = host_files.for_builtin(request)
+    lifecycle = _BuiltinLifecycle(request, sharing)
     network = linux_guest.has_network(request)
     adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
-    drivers = (*linux_kernels.VIRTIO, *host_files.DRIVERS[way], *adapters)
+    drivers = (*linux_kernels.VIRTIO, *sharing.drivers, *adapters)
     machine = linux_guest.machine(request)._replace(
         boot=DirectBoot(
             linux_boot.kernel_file(kernel, pvh=capabilities.of(request.machine.qemu).pvh),
             " ".join(_command_line(request.machine.accel)),
             linux_boot.initramfs(kernel, drivers, linux_guest.runtime_files()),
         ),
-        shares=(Share("host", "/"), Share("software", "/")) if way == "9p" else (),
+        shares=tuple(
+            Share(tag, "/") for tag, way in zip(_TAGS, sharing, strict=True) if way == "9p"
+        ),
         ports=min(request.machine.ports + lifecycle.has_file_proxy, MOST_PORTS),
         network=UserNetwork(outbound=True) if network else None,
     )

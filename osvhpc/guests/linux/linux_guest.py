@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from osvhpc.composer.elf import elf_file
 from osvhpc.core.config import settings
+from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import mpi, toolchain
@@ -89,6 +90,7 @@ def ranks(request: GuestRequest, *, host_rights: bool) -> tuple[tuple[Field, ...
             *process_fields(rank, rank.argv, env),
             *_user_fields(rank, host_rights=host_rights),
         )
+        process += (("ram_mib", request.machine.ram // MIB),)
         result.append(
             (*rank_fields(rank, seat), *process, *tunnels, ("launched", int(rank.launched)))
         )

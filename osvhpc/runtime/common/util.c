@@ -86,7 +86,7 @@ void buffer_free(struct buffer *buffer)
 
 bool buffer_read_file(struct buffer *buffer, const char *path)
 {
-    int fd = open(path, O_RDONLY);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     char block[4096];

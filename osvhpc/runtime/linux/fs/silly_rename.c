@@ -1,25 +1,15 @@
 /* QEMU's 9p server finds an open file by its path, so fstat and ftruncate fail once it is unlinked.
- * As an NFS client does, this renames such a file instead, and removes it after its last close.
- * A seccomp filter brings the calls here, so static programs are served too. */
+ * As an NFS client does, this renames such a file instead, and removes it after its last close. */
 #include <dirent.h>
 #include <inttypes.h>
-#include <limits.h>
-#include <linux/audit.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <poll.h>
-#include <semaphore.h>
 #include <stdio.h>
-#include <sys/ioctl.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
-#include <sys/uio.h>
 
 #include "guest.h"
 
 #define PREFIX ".osvhpc-unlinked-"
-#define OWN_CALL 0x6f737668 /* as an unused argument, it takes a call past the filter */
 #define MOST_HIDDEN 4096
 #define SWEEP_MILLISECONDS 1000
 #define FIRST_REUSED_PID 300
@@ -32,15 +22,6 @@ static const char *_Atomic private_folder;
 void unlinked_keep_in(const char *folder)
 {
     private_folder = duplicate(folder);
-}
-
-static bool path_of(int fd, char path[PATH_MAX])
-{
-    char link[32];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    ssize_t size = readlink(link, path, PATH_MAX - 1);
-    path[GREATER(size, 0)] = '\0';
-    return size > 0;
 }
 
 static void list_files_of(int process, struct buffer *paths)
@@ -94,7 +75,7 @@ static void sweep(const char *folder)
         if (!(rest && *rest == '/') && is_among(&in_use, path))
             continue;
         if (strstr(path, "/" PREFIX))
-            syscall(SYS_unlinkat, AT_FDCWD, path, 0, 0, 0, OWN_CALL);
+            syscall(SYS_unlinkat, AT_FDCWD, path, 0, 0, 0, NOT_INTERCEPTED);
         close(hidden[i]);
         hidden[i] = hidden[--hidden_count];
     }
@@ -107,15 +88,15 @@ void unlinked_sweep(void)
     sweep(NULL);
 }
 
-static void remove_all(const struct request *request, struct response *response)
+int unlinked_sweep_milliseconds(void)
 {
-    (void)request, (void)response;
-    sweep("");
+    return hidden_count ? SWEEP_MILLISECONDS : -1;
 }
 
-const struct route unlinked_routes[] = {{"DELETE", "/unlinked", remove_all}, {0}};
-
-#ifdef SECCOMP_USER_NOTIF_FLAG_CONTINUE
+void unlinked_remove_all(void)
+{
+    sweep("");
+}
 
 /* The guest's private folder is best, since it is removed however the job ends. If that is on another
  * file system, the file stays in its own folder. */
@@ -172,33 +153,12 @@ static bool hide(int folder, const char *name)
     return moved;
 }
 
-/* The path that a call names, spelled so that it means the same here. */
-static bool read_path(const struct seccomp_notif *call, char *to, size_t size)
+/* Any call that fails is left to the kernel, which gives the right error. */
+long unlinked_remove(char *path, int flags)
 {
-    bool at = call->data.nr == SYS_unlinkat;
-    int folder = at ? (int)call->data.args[0] : AT_FDCWD;
-    char given[PATH_MAX];
-    struct iovec ours = {given, sizeof given}, theirs = {(void *)call->data.args[at], sizeof given};
-    ssize_t got = process_vm_readv(call->pid, &ours, 1, &theirs, 1, 0);
-    if (got <= 0 || !memchr(given, '\0', got) || after(given, "/proc/") || after(given, "/dev/"))
-        return false;
-    if (*given == '/' || folder == AT_FDCWD)
-        snprintf(to, size, "/proc/%d/%s/%s", call->pid, *given == '/' ? "root" : "cwd", given);
-    else
-        snprintf(to, size, "/proc/%d/fd/%d/%s", call->pid, folder, given);
-    return *given;
-}
-
-/* True if the call is done; else the kernel does it, and so gives every error. */
-static bool serve(const struct seccomp_notif *call)
-{
-    char path[PATH_MAX + 64], real[PATH_MAX];
-    int flags = call->data.nr == SYS_rmdir      ? AT_REMOVEDIR
-                : call->data.nr == SYS_unlinkat ? (int)call->data.args[2]
-                                                : 0;
-    if ((flags && (flags != AT_REMOVEDIR || !hidden_count)) || !read_path(call, path, sizeof path))
-        return false;
-    char *name = strrchr(path, '/');
+    char real[PATH_MAX], *name = strrchr(path, '/');
+    if (flags && !hidden_count)
+        return LEFT_TO_KERNEL;
     if (!flags)
         *name++ = '\0';
     int folder = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
@@ -206,53 +166,5 @@ static bool serve(const struct seccomp_notif *call)
     if (flags && path_of(folder, real))
         sweep(real);
     close(folder);
-    return done;
+    return done ? 0 : LEFT_TO_KERNEL;
 }
-
-static sem_t filter_is_set;
-static int listener;
-
-static void *listen_for_calls(void *unused)
-{
-    while (sem_wait(&filter_is_set))
-        continue;
-    while (listener >= 0) {
-        struct seccomp_notif call = {0};
-        struct pollfd news = {.fd = listener, .events = POLLIN};
-        if (poll(&news, 1, hidden_count ? SWEEP_MILLISECONDS : -1) <= 0) {
-            sweep(NULL);
-        } else if (!ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &call)) {
-            struct seccomp_notif_resp answer = {
-                .id = call.id, .flags = serve(&call) ? 0 : SECCOMP_USER_NOTIF_FLAG_CONTINUE};
-            ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &answer); /* the caller may be dead */
-        }
-    }
-    return unused;
-}
-
-#define LOAD(field) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, field))
-#define SKIP(value, if_equal, if_not) BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, if_equal, if_not)
-#define WAIT_KILLABLE_RECV (1UL << 5) /* Linux 5.19: a signal does not undo a call being served */
-
-/* The filter is the calling thread's, and so that of all the processes that it starts. */
-void unlinked_start(void)
-{
-    struct sock_filter steps[] = {
-        LOAD(arch), SKIP(AUDIT_ARCH_X86_64, 0, 7),
-        LOAD(nr), SKIP(SYS_unlink, 4, 0), SKIP(SYS_rmdir, 3, 0), SKIP(SYS_unlinkat, 0, 3),
-        LOAD(args[5]), SKIP(OWN_CALL, 1, 0),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_USER_NOTIF),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    unsigned long flags =
-        SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW | WAIT_KILLABLE_RECV;
-    MUST(sem_init(&filter_is_set, 0, 0));
-    start_thread(listen_for_calls, NULL, -1);
-    listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags,
-                       &(struct sock_fprog){COUNT(steps), steps}); /* an older kernel refuses */
-    sem_post(&filter_is_set);
-}
-
-#else
-void unlinked_start(void) {}
-#endif

@@ -33,6 +33,8 @@ static struct fuse_attr convert(const struct volume *volume, const struct stat *
  * them, which the kernel detaches if a process is killed while it checks the name. */
 static uint64_t name_lifetime(const struct volume *volume, const struct node *parent, mode_t mode)
 {
+    if (S_ISFIFO(mode)) /* each open must come with a lookup */
+        return 0;
     if (volume->cached || (S_ISDIR(mode) && parent == &volume->root))
         return FOREVER;
     return S_ISDIR(mode) && volume->protocol >= RECHECKS_BEFORE_MKDIR ? FOLDER_SECONDS : 0;
@@ -46,6 +48,18 @@ struct node *describe_entry(struct volume *volume, struct node *parent, const ch
         .nodeid = node_id(node), .entry_valid = name_lifetime(volume, parent, status->st_mode),
         .attr_valid = volume->cached ? FOREVER : 0, .attr = convert(volume, status)};
     return node;
+}
+
+static uint32_t as_regular_file(uint32_t mode)
+{
+    return S_IFREG | (mode & ~S_IFMT);
+}
+
+void describe_fifo_end(struct node *parent, const char *name, const struct stat *status, struct fuse_entry_out *entry)
+{
+    *entry = (struct fuse_entry_out){.nodeid = node_id(node_for_fifo_end(parent, name, status)),
+                                     .attr = convert(parent->volume, status)};
+    entry->attr.mode = as_regular_file(entry->attr.mode);
 }
 
 /* A file can be mapped only through the page cache, so even working files pass through it. Two
@@ -83,6 +97,8 @@ static long reply_attributes(struct operation *operation, const struct location 
         return -ESTALE;
     *out = (struct fuse_attr_out){.attr_valid = operation->volume->cached ? FOREVER : 0,
                                   .attr = convert(operation->volume, status)};
+    if (operation->node->is_fifo_end)
+        out->attr.mode = as_regular_file(out->attr.mode);
     return sizeof *out;
 }
 

@@ -13,8 +13,13 @@ long do_read(struct operation *operation)
 {
     const struct fuse_read_in *in = operation->in;
     size_t size = LESSER(in->size, WIRE_MAX_DATA);
-    return transfer(CALL(SYS_pread64, NUMBER(HANDLE(in)->descriptor->number),
-                         OUTPUT_UP_TO(operation->out, size), NUMBER(size), NUMBER(in->offset)), size);
+    long got = transfer(CALL(SYS_pread64, NUMBER(HANDLE(in)->descriptor->number),
+                             OUTPUT_UP_TO(operation->out, size), NUMBER(size), NUMBER(in->offset)), size);
+    if (got >= 0 && !(in->read_flags & FUSE_READ_LOCKOWNER)) { /* only a direct read has that flag */
+        memset((char *)operation->out + got, 0, size - got);
+        shadow_record(operation->node, in->offset, operation->out, size);
+    }
+    return got;
 }
 
 /* Only the host knows where a file ends, so an append must be one there too. */
@@ -37,33 +42,65 @@ static _Noreturn void lose_mapped_data(const struct node *node, long error)
         node_path(node, NULL, path) ? "an unlinked file" : path, strerror(-error));
 }
 
+/* Sets DONE to how much was written, also after an error. */
+static long write_range(struct descriptor *descriptor, const char *data, size_t size, uint64_t offset, size_t *done)
+{
+    for (*done = 0; *done < size;) {
+        size_t rest = size - *done;
+        long part = transfer(CALL(SYS_pwrite64, NUMBER(descriptor->number), INPUT(data + *done, rest), NUMBER(rest),
+                                  NUMBER(offset + *done)), rest);
+        if (part <= 0)
+            return part ?: -EIO;
+        *done += part;
+    }
+    return 0;
+}
+
 long do_write(struct operation *operation)
 {
     const struct fuse_write_in *in = operation->in;
+    const char *data = (const char *)(in + 1);
     struct fuse_write_out *out = operation->out;
     struct handle *handle = HANDLE(in);
     struct descriptor *descriptor = handle->descriptor;
-    bool from_mapping = in->write_flags & FUSE_WRITE_CACHE;
-    uint32_t done = 0;
+    size_t done = 0;
     pthread_mutex_lock(&descriptor->writing);
-    long error = set_appending(descriptor, in->flags & O_APPEND && !from_mapping);
-    while (!error && done < in->size) {
-        size_t size = in->size - done;
-        long part = transfer(CALL(SYS_pwrite64, NUMBER(descriptor->number), INPUT((const char *)(in + 1) + done, size),
-                                  NUMBER(size), NUMBER(in->offset + done)), size);
-        if (part > 0)
-            done += part;
-        else
-            error = part ?: -EIO;
-    }
+    long error = set_appending(descriptor, in->flags & O_APPEND) ?: write_range(descriptor, data, in->size, in->offset, &done);
     pthread_mutex_unlock(&descriptor->writing);
     handle->written = true;
-    if (error && from_mapping)
-        lose_mapped_data(operation->node, error);
-    if (handle->direct && !from_mapping)
+    if (!(in->write_flags & FUSE_WRITE_LOCKOWNER)) /* only a direct write has that flag */
+        shadow_record(operation->node, in->offset, data, done);
+    if (handle->direct)
         drop_cached_data(operation->node, in->offset); /* a mapping must show what was written */
     *out = (struct fuse_write_out){.size = done};
     return error && !done ? error : (long)sizeof *out;
+}
+
+/* An array of numbers has a run of changed bytes for nearly every element, so one call takes them all. */
+static long write_changes(struct descriptor *descriptor, const char *data, const bool *changed, size_t size,
+                          uint64_t offset)
+{
+    if (!memchr(changed, true, size))
+        return 0;
+    return proxy_wait(CALL(CALL_WRITE_CHANGES, NUMBER(descriptor->number), INPUT(data, size), INPUT(changed, size),
+                           NUMBER(offset)));
+}
+
+long do_write_back(struct operation *operation)
+{
+    const struct fuse_write_in *in = operation->in;
+    const char *data = (const char *)(in + 1);
+    struct descriptor *descriptor = HANDLE(in)->descriptor;
+    bool *changed = operation->out;
+    shadow_compare(operation->node, in->offset, data, in->size, changed);
+    pthread_mutex_lock(&descriptor->writing);
+    long error = set_appending(descriptor, false) ?: write_changes(descriptor, data, changed, in->size, in->offset);
+    pthread_mutex_unlock(&descriptor->writing);
+    if (error < 0)
+        lose_mapped_data(operation->node, error);
+    HANDLE(in)->written = true;
+    *(struct fuse_write_out *)operation->out = (struct fuse_write_out){.size = in->size};
+    return sizeof(struct fuse_write_out);
 }
 
 long do_fsync(struct operation *operation)
@@ -76,8 +113,11 @@ long do_fsync(struct operation *operation)
 long do_fallocate(struct operation *operation)
 {
     const struct fuse_fallocate_in *in = operation->in;
-    return proxy_wait(CALL(SYS_fallocate, NUMBER(HANDLE(in)->descriptor->number), NUMBER(in->mode),
-                           NUMBER(in->offset), NUMBER(in->length)));
+    long error = proxy_wait(CALL(SYS_fallocate, NUMBER(HANDLE(in)->descriptor->number), NUMBER(in->mode),
+                                 NUMBER(in->offset), NUMBER(in->length)));
+    if (!error && in->mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))
+        shadow_record_hole(operation->node, in->offset, in->length);
+    return error;
 }
 
 /* Only for SEEK_DATA and SEEK_HOLE. Nothing else uses the position of a file's descriptor. */

@@ -6,7 +6,7 @@
 /* The flags that still matter after an open. Opens that agree in them can share a descriptor. */
 #define STATUS_FLAGS (O_ACCMODE | O_SYNC | O_NOATIME | UNSHARED)
 
-static void path_of(const struct descriptor *descriptor, char path[PATH_MAX])
+static void proc_path(const struct descriptor *descriptor, char path[PATH_MAX])
 {
     snprintf(path, PATH_MAX, "/proc/self/fd/%d", descriptor->number);
 }
@@ -21,7 +21,7 @@ long locate(struct node *node, struct location *location)
     pthread_mutex_unlock(&nodes_lock);
     if (!location->descriptor)
         return node_path(node, NULL, location->path);
-    path_of(location->descriptor, location->path);
+    proc_path(location->descriptor, location->path);
     return 0;
 }
 
@@ -90,7 +90,7 @@ struct descriptor *descriptor_reopen(struct descriptor *descriptor, int flags)
 {
     char path[PATH_MAX];
     struct stat status;
-    path_of(descriptor, path);
+    proc_path(descriptor, path);
     long number = proxy_open(path, flags, 0, &status);
     return number < 0 ? NULL : descriptor_add(descriptor->node, number, flags | UNSHARED, NULL);
 }

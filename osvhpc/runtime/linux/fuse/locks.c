@@ -159,6 +159,10 @@ static long set_lock(struct operation *operation, bool waits)
     struct lock_owner *owner = (unlocks ? use_existing : use_owner)(operation->node, in);
     if (!owner)
         return unlocks ? 0 : -ENOLCK;
+    /* As on NFS, a lock orders a mapping's stores with those of other nodes. */
+    if (operation->node->shadow && unlocks)
+        drop_cached_data(operation->node, 0);
+    operation->data_is_stale = !unlocks && !operation->volume->cached;
     struct flock range = host_range(&in->lk);
     int number = owner->descriptor->number, kind = unlocks ? LOCK_UN : in->lk.type == F_RDLCK ? LOCK_SH : LOCK_EX;
     struct host_call *call =

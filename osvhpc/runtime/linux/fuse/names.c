@@ -33,7 +33,10 @@ static long reply_entry(struct operation *operation, const char *name, const cha
     long error = PROXY(SYS_lstat, TEXT(path), OUTPUT(&status, sizeof status));
     if (error)
         return error;
-    describe_entry(operation->volume, operation->node, name, &status, operation->out);
+    if (S_ISFIFO(status.st_mode) && fifo_is_being_opened(operation->thread))
+        describe_fifo_end(operation->node, name, &status, operation->out);
+    else
+        describe_entry(operation->volume, operation->node, name, &status, operation->out);
     return sizeof(struct fuse_entry_out);
 }
 

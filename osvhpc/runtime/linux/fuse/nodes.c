@@ -134,6 +134,23 @@ bool node_adopt(struct node *node, const struct stat *status)
     return true;
 }
 
+/* It is in neither tree, so no other lookup finds it. */
+struct node *node_for_fifo_end(struct node *parent, const char *name, const struct stat *status)
+{
+    struct node *node = allocate(sizeof *node);
+    *node = (struct node){.volume = parent->volume, .parent = parent, .name = duplicate(name), .type = S_IFIFO,
+                          .device = status->st_dev, .inode = status->st_ino, .references = 1, .is_fifo_end = true};
+    node_hold(parent);
+    return node;
+}
+
+void node_hold(struct node *node)
+{
+    pthread_mutex_lock(&nodes_lock);
+    node->references++;
+    pthread_mutex_unlock(&nodes_lock);
+}
+
 void node_release(struct node *node, uint64_t references)
 {
     pthread_mutex_lock(&nodes_lock);

@@ -14,6 +14,9 @@ static long reply_handle(struct fuse_open_out *out, struct descriptor *descripto
     struct handle *handle = allocate(sizeof *handle);
     handle->descriptor = descriptor;
     handle->direct = flags & O_APPEND && (flags & O_ACCMODE) != O_RDONLY;
+    handle->mappable = (flags & O_ACCMODE) == O_RDWR && !handle->direct;
+    if (handle->mappable && shadow_hold(descriptor->node))
+        keep_cache = false;
     *out = (struct fuse_open_out){.fh = (uintptr_t)handle};
     out->open_flags = (keep_cache ? FOPEN_KEEP_CACHE : 0) | (handle->direct ? FOPEN_DIRECT_IO : 0);
     return sizeof *out;
@@ -115,6 +118,10 @@ long do_release(struct operation *operation)
 {
     struct handle *handle = HANDLE((const struct fuse_release_in *)operation->in);
     locks_drop_handle(handle);
+    if (handle->mappable)
+        shadow_release(operation->node);
+    if (operation->node->is_fifo_end)
+        fifo_close(handle);
     descriptor_release(handle->descriptor);
     free(handle->listing);
     free(handle);

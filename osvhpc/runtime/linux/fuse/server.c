@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <sys/mount.h>
+#include <sys/statfs.h>
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -13,10 +14,12 @@
 
 #define REQUEST_ROOM (WIRE_MAX_DATA + 4096)
 #define MOST_IDLE_WORKERS 8
-#define MOST_BACKGROUND 1024 /* past this, the kernel would let other requests overtake a release */
+#define MOST_BACKGROUND 65535 /* past this, the kernel lets other requests overtake a release or a write-back */
 #define READ_AHEAD_KB "512"
 
 struct connection *proxy;
+static int mount_points[2]; /* descriptors, which stay valid when the mounts are moved */
+static size_t mount_count;
 
 long proxy_wait(struct host_call *call)
 {
@@ -32,10 +35,24 @@ static void send_to_kernel(struct volume *volume, uint64_t unique, int code, voi
         die("the kernel refused a FUSE message: %s", strerror(errno));
 }
 
+void notify_kernel(struct volume *volume, int code, void *data, size_t size)
+{
+    send_to_kernel(volume, 0, code, data, size);
+}
+
+/* Write-backs are served in order, so any later request waits for them. A page that was written back
+ * twice is queued only when its first write ends, which takes a second request. */
+void await_write_back(void)
+{
+    struct statfs ignored;
+    for (size_t i = 0; i < 2 * mount_count; i++)
+        fstatfs(mount_points[i / 2], &ignored);
+}
+
 void drop_cached_data(struct node *node, off_t from)
 {
     struct fuse_notify_inval_inode_out range = {.ino = node_id(node), .off = from};
-    send_to_kernel(node->volume, 0, FUSE_NOTIFY_INVAL_INODE, &range, sizeof range);
+    notify_kernel(node->volume, FUSE_NOTIFY_INVAL_INODE, &range, sizeof range);
 }
 
 static long do_init(struct operation *operation)
@@ -66,6 +83,16 @@ static long do_ioctl(struct operation *operation)
 /* A path must stay true while a call uses it, so a rename waits for such calls, and they for it. */
 enum path_use { NO_PATHS, READS_PATHS, CHANGES_PATHS };
 static pthread_rwlock_t paths = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+
+void paths_hold(void)
+{
+    pthread_rwlock_rdlock(&paths);
+}
+
+void paths_release(void)
+{
+    pthread_rwlock_unlock(&paths);
+}
 
 static const struct {
     fuse_handler *handle;
@@ -102,6 +129,7 @@ static const struct {
     [FUSE_FSYNCDIR] = {do_fsync, NO_PATHS},
     [FUSE_FALLOCATE] = {do_fallocate, NO_PATHS},
     [FUSE_LSEEK] = {do_lseek, NO_PATHS},
+    [FUSE_POLL] = {do_poll, NO_PATHS},
     [FUSE_IOCTL] = {do_ioctl, NO_PATHS},
     [FUSE_FLUSH] = {do_flush, NO_PATHS},
     [FUSE_GETLK] = {do_getlk, NO_PATHS},
@@ -109,10 +137,21 @@ static const struct {
     [FUSE_SETLKW] = {do_setlkw, NO_PATHS},
 };
 
+static fuse_handler *fifo_handler(uint32_t opcode, const struct node *node)
+{
+    fuse_handler *handle = opcode == FUSE_OPEN    ? fifo_open
+                           : opcode == FUSE_READ  ? fifo_read
+                           : opcode == FUSE_WRITE ? fifo_write
+                                                  : NULL;
+    return handle && node->is_fifo_end ? handle : NULL;
+}
+
 static long perform(uint32_t opcode, struct operation *operation)
 {
+    if (fifo_handler(opcode, operation->node))
+        return fifo_handler(opcode, operation->node)(operation);
     if (opcode >= COUNT(handlers) || !handlers[opcode].handle)
-        return -ENOSYS; /* the kernel then does without, as for copy_file_range and poll */
+        return -ENOSYS; /* the kernel then does without, as for copy_file_range */
     enum path_use use = handlers[opcode].use;
     if (use != NO_PATHS)
         (use == CHANGES_PATHS ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(&paths);
@@ -142,7 +181,7 @@ static void set_underway(struct operation *operation, bool underway)
     pthread_mutex_unlock(&underway_lock);
 }
 
-/* As on a local disk, a signal interrupts only the wait for a lock. */
+/* As on a local disk, a signal interrupts only the wait for a lock or on a FIFO. */
 static void interrupt(struct volume *volume, uint64_t unique)
 {
     pthread_mutex_lock(&underway_lock);
@@ -152,8 +191,9 @@ static void interrupt(struct volume *volume, uint64_t unique)
     pthread_mutex_unlock(&underway_lock);
 }
 
-/* These wait for nothing, and are done before the next request is read. That matters for a release,
- * which close() does not wait for: the host must drop its locks before it sees a later call. */
+/* These wait for no other process, and are done before the next request is read. That matters for a release,
+ * which close() does not wait for: the host must drop its locks before it sees a later call. Nor does
+ * munmap() wait for the write-back of a mapping. */
 static bool perform_in_order(uint32_t opcode, struct operation *operation)
 {
     const struct fuse_batch_forget_in *batch = operation->in;
@@ -173,6 +213,11 @@ static bool perform_in_order(uint32_t opcode, struct operation *operation)
     case FUSE_RELEASEDIR:
         reply(operation, do_release(operation));
         return true;
+    case FUSE_WRITE:
+        if (!(((const struct fuse_write_in *)operation->in)->write_flags & FUSE_WRITE_CACHE))
+            return false;
+        reply(operation, do_write_back(operation));
+        return true;
     default:
         return false;
     }
@@ -187,7 +232,7 @@ static struct operation next_operation(struct volume *volume, struct fuse_in_hea
             continue;
         }
         struct operation operation = {.volume = volume, .node = node_of(volume, header->nodeid),
-                                      .unique = header->unique, .in = header + 1, .out = out};
+                                      .unique = header->unique, .thread = header->pid, .in = header + 1, .out = out};
         if (!perform_in_order(header->opcode, &operation))
             return operation;
     }
@@ -202,7 +247,7 @@ static void *work(void *argument)
     do {
         pthread_mutex_lock(&volume->reading);
         struct operation operation = next_operation(volume, header, out);
-        bool waits = header->opcode == FUSE_SETLKW;
+        bool waits = header->opcode == FUSE_SETLKW || fifo_handler(header->opcode, operation.node);
         if (waits)
             set_underway(&operation, true);
         if (volume->idle_workers == 1)
@@ -230,8 +275,8 @@ static void on_proxy_signal(void *owner, int number, int code)
 static _Noreturn void serve(int port, struct volume *volumes, size_t count)
 {
     struct stat root;
-    tune("/proc/self/oom_score_adj", "-1000");
     proxy = connection_open(port, on_proxy_signal, NULL);
+    connection_watch(proxy, fifo_readiness_changed);
     if (PROXY(SYS_stat, TEXT("/"), OUTPUT(&root, sizeof root)))
         die("the host's file proxy does not answer");
     for (struct volume *volume = volumes; volume < volumes + count; volume++) {
@@ -252,6 +297,7 @@ static int mount_at(const char *target)
              device, S_IFDIR, WIRE_MAX_DATA);
     if (device < 0 || mkdir(target, 0755) || mount("host", target, "fuse.osvhpc", MS_NOSUID | MS_NODEV, options))
         die("cannot mount the host's files by FUSE: %s", strerror(errno));
+    MUST(mount_points[mount_count++] = open(target, O_PATH | O_CLOEXEC));
     return device;
 }
 
@@ -266,13 +312,13 @@ static void *watch_server(void *process)
  * waits for an answer from its own threads cannot be killed. */
 void fuse_mount_host(int port, const char *working, const char *software)
 {
-    struct volume volumes[] = {{.device = mount_at(working)}, {.device = mount_at(software), .cached = true}};
+    struct volume volumes[] = {{.device = mount_at(working)}, {.device = software ? mount_at(software) : -1, .cached = true}};
     pid_t server = fork();
     MUST(server);
     if (!server)
-        serve(port, volumes, COUNT(volumes));
+        serve(port, volumes, mount_count);
     close(port);
-    for (size_t i = 0; i < COUNT(volumes); i++)
+    for (size_t i = 0; i < mount_count; i++)
         close(volumes[i].device);
     start_thread(watch_server, (void *)(intptr_t)server, -1);
 

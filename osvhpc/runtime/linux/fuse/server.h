@@ -2,7 +2,6 @@
  * of the file proxy on the host, which runs as the user. So the host decides every access. */
 #pragma once
 
-#include <limits.h>
 #include <linux/fuse.h>
 
 #include "guest.h"
@@ -21,6 +20,8 @@ struct node {
     uint64_t references; /* the kernel's lookups, the children, and the descriptors */
     struct descriptor *descriptors;
     struct lock_owner *lock_owners;
+    struct shadow *shadow;
+    bool is_fifo_end; /* it stands for one open of a FIFO, and the kernel takes it for a regular file */
     struct data_version {
         struct timespec changed, modified;
         off_t size;
@@ -58,6 +59,8 @@ struct handle {
     struct descriptor *descriptor;
     atomic_bool written; /* since it was last flushed */
     bool direct;         /* it goes past the page cache */
+    bool mappable;       /* it could have a writable shared mapping, and so holds the node's shadow */
+    atomic_bool nonblocking; /* for a FIFO */
     struct listing *listing;
 };
 
@@ -66,6 +69,7 @@ struct operation {
     struct volume *volume;
     struct node *node;
     uint64_t unique;
+    pid_t thread; /* the caller */
     const void *in; /* what follows the request's header */
     void *out;      /* room for WIRE_MAX_DATA bytes */
     struct cancellation cancellation;
@@ -78,7 +82,10 @@ typedef long fuse_handler(struct operation *operation);
 extern struct connection *proxy;
 #define PROXY(...) HOST(proxy, __VA_ARGS__)
 long proxy_wait(struct host_call *call); /* for a slow call, which must not hold up other ranks */
-void drop_cached_data(struct node *node, off_t from);
+void notify_kernel(struct volume *volume, int code, void *data, size_t size);
+void drop_cached_data(struct node *node, off_t from); /* the kernel first writes back what was stored to it */
+void paths_hold(void); /* no rename is served until the release */
+void paths_release(void);
 
 /* fuse/nodes.c */
 extern pthread_mutex_t nodes_lock; /* guards all nodes, and the lists that hang from them */
@@ -86,6 +93,8 @@ struct node *node_of(struct volume *volume, uint64_t id);
 uint64_t node_id(const struct node *node);
 /* Takes a reference to what STATUS describes. PARENT is NULL if it has no name. */
 struct node *node_found(struct volume *, struct node *parent, const char *name, const struct stat *status);
+struct node *node_for_fifo_end(struct node *parent, const char *name, const struct stat *status);
+void node_hold(struct node *node);
 void node_release(struct node *node, uint64_t references);
 void node_removed(struct node *parent, const char *name);
 void node_renamed(struct node *parent, const char *name, struct node *new_parent, const char *new_name,
@@ -114,6 +123,7 @@ void descriptor_release(struct descriptor *descriptor);
 uint64_t guest_inode(const struct volume *volume, dev_t device, ino_t inode);
 struct node *describe_entry(struct volume *, struct node *parent, const char *name,
                             const struct stat *status, struct fuse_entry_out *entry);
+void describe_fifo_end(struct node *parent, const char *name, const struct stat *status, struct fuse_entry_out *entry);
 bool cached_data_is_current(struct node *node, const struct stat *status);
 fuse_handler do_getattr, do_setattr, do_access, do_readlink, do_statfs;
 
@@ -129,7 +139,22 @@ fuse_handler do_lookup, do_mknod, do_mkdir, do_symlink, do_link, do_unlink, do_r
 fuse_handler do_open, do_create, do_tmpfile, do_opendir, do_flush, do_release;
 
 /* fuse/data.c */
-fuse_handler do_read, do_write, do_fsync, do_fallocate, do_lseek;
+fuse_handler do_read, do_write, do_write_back, do_fsync, do_fallocate, do_lseek;
+
+/* fuse/shadow.c */
+bool shadow_hold(struct node *node); /* true if it had none, so that its cached pages must be dropped */
+void shadow_release(struct node *node);
+/* These note what the kernel has just put in its page cache. */
+void shadow_record(struct node *node, uint64_t offset, const char *data, size_t size);
+void shadow_record_hole(struct node *node, uint64_t offset, uint64_t size);
+/* For pages that the kernel writes back: marks each byte that a mapping has changed, and notes it. */
+void shadow_compare(struct node *node, uint64_t offset, const char *data, size_t size, bool *changed);
+
+/* fuse/fifo.c */
+bool fifo_is_being_opened(pid_t thread);
+readiness_receiver fifo_readiness_changed;
+void fifo_close(struct handle *handle);
+fuse_handler fifo_open, fifo_read, fifo_write, do_poll;
 
 /* fuse/listing.c */
 fuse_handler do_readdir, do_readdirplus;

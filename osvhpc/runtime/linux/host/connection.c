@@ -18,7 +18,9 @@ struct pending {
 struct connection {
     int port;
     signal_receiver *receiver;
+    readiness_receiver *_Atomic watcher;
     void *owner;
+    atomic_int users; /* whoever opened it, and its receiving thread */
     pthread_mutex_t sending, lock;
     uint32_t last_tag;
     struct pending *pending;
@@ -88,6 +90,10 @@ static bool receive_one(struct connection *connection)
         connection->receiver(connection->owner, info.ssi_signo, info.ssi_code);
         return true;
     }
+    if (message.kind == MESSAGE_READY && connection->watcher && !message.size) {
+        connection->watcher(message.subject, message.value & UINT16_MAX);
+        return true;
+    }
     pthread_mutex_lock(&connection->lock);
     struct pending *call = connection->pending;
     while (call && call->tag != message.subject)
@@ -98,6 +104,17 @@ static bool receive_one(struct connection *connection)
         return false;
     answer(connection, call, message.value);
     return true;
+}
+
+void connection_watch(struct connection *connection, readiness_receiver *receiver)
+{
+    connection->watcher = receiver;
+}
+
+void connection_release(struct connection *connection)
+{
+    if (!--connection->users)
+        free(connection);
 }
 
 static void *receive(void *argument)
@@ -115,13 +132,14 @@ static void *receive(void *argument)
     close(connection->port); /* this frees the port for another rank */
     connection->port = -1;
     pthread_mutex_unlock(&connection->sending);
+    connection_release(connection);
     return NULL;
 }
 
 struct connection *connection_open(int port, signal_receiver *receiver, void *owner)
 {
     struct connection *connection = allocate(sizeof *connection);
-    *connection = (struct connection){.port = port, .receiver = receiver, .owner = owner,
+    *connection = (struct connection){.port = port, .receiver = receiver, .owner = owner, .users = 2,
                                       .sending = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
     start_thread(receive, connection, -1);
     return connection;

@@ -1,8 +1,8 @@
 /* The launcher's PMIx server listens on the host's loopback. A rank reaches it through its
- * rank proxy, so MPI starts in a guest that has no network. */
+ * rank proxy, so MPI starts in a guest that has no network, whatever its kernel. */
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
-#include <sys/socket.h>
+#include <poll.h>
 
 #include "guest.h"
 
@@ -12,19 +12,27 @@ struct tunnel {
     struct sockaddr_in server;
 };
 
+static void forward(struct tunnel *tunnel, int guest)
+{
+    long host = host_connect(tunnel->relays->connection, (void *)&tunnel->server, sizeof tunnel->server);
+    if (host < 0) {
+        close(guest);
+        return;
+    }
+    MUST(setsockopt(guest, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
+    relay_socket(tunnel->relays, guest, host);
+}
+
 static void *serve(void *argument)
 {
     struct tunnel *tunnel = argument;
-    struct connection *connection = tunnel->relays->connection;
-    for (int guest; (guest = accept4(tunnel->listener, NULL, NULL, SOCK_CLOEXEC)) >= 0; close(guest)) {
-        long host = HOST(connection, SYS_socket, NUMBER(AF_INET), NUMBER(SOCK_STREAM));
-        if (host < 0 || HOST(connection, SYS_connect, NUMBER(host), INPUT(&tunnel->server, sizeof tunnel->server),
-                             NUMBER(sizeof tunnel->server)))
-            continue;
-        MUST(setsockopt(guest, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
-        relay_to_host(tunnel->relays, fcntl(guest, F_DUPFD_CLOEXEC, 0), host);
-        relay_to_guest(tunnel->relays, fcntl(guest, F_DUPFD_CLOEXEC, 0), host);
-    }
+    struct pollfd ready[] = {{tunnel->listener, POLLIN, 0}, {tunnel->relays->ending, POLLIN, 0}};
+    for (int guest; poll(ready, COUNT(ready), -1) > 0 && !ready[1].revents;)
+        if ((guest = accept4(tunnel->listener, NULL, NULL, SOCK_CLOEXEC)) >= 0)
+            forward(tunnel, guest);
+    close(tunnel->listener);
+    relays_release(tunnel->relays);
+    free(tunnel);
     return NULL;
 }
 
@@ -35,11 +43,14 @@ bool tunnel_open(struct relays *relays, const char *description)
     if (!parse_numbers(description, field, COUNT(field)))
         return false;
     struct sockaddr_in here = {AF_INET, htons(field[2]), {htonl(field[0])}, {0}};
-    struct tunnel *tunnel = allocate(sizeof *tunnel);
-    *tunnel = (struct tunnel){relays, socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), here};
-    tunnel->server.sin_addr.s_addr = htonl(field[1]);
-    if (bind(tunnel->listener, (void *)&here, sizeof here) || listen(tunnel->listener, SOMAXCONN))
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (bind(listener, (void *)&here, sizeof here) || listen(listener, SOMAXCONN)) {
+        close(listener);
         return false;
+    }
+    struct tunnel *tunnel = allocate(sizeof *tunnel);
+    *tunnel = (struct tunnel){relays_hold(relays), listener, here};
+    tunnel->server.sin_addr.s_addr = htonl(field[1]);
     start_thread(serve, tunnel, -1);
     return true;
 }

@@ -12,6 +12,7 @@
 #define MOST_DESCRIPTORS 16384 /* a dozen for each of 500 ranks, and the unlinked files */
 
 const char system_name[] = "Linux", system_vendor[] = "osvhpc";
+bool is_builtin;
 static int rest_port;
 
 const char *system_version(void)
@@ -81,22 +82,22 @@ static void report_faults(void)
 
 int main(void)
 {
-    static const struct route *const routes[] = {rank_routes, own_routes, env_routes,
-                                                 file_routes, os_routes, unlinked_routes, NULL};
-    bool is_init = getpid() == 1;
-    if (is_init)
+    static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes, os_routes, NULL};
+    is_builtin = getpid() == 1;
+    if (is_builtin)
         boot_before_fork();
+    tune("/proc/self/oom_score_adj", "-1000"); /* the runtime must live to report a lack of memory */
     fork_server();
     report_faults();
     signal(SIGPIPE, SIG_IGN);
     MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){MOST_DESCRIPTORS, MOST_DESCRIPTORS}));
-    if (is_init)
+    if (is_builtin)
         boot_as_init();
     const char *secret = secret_read();
     if ((rest_port = port_open(REST_PORT)) < 0)
         die("the guest has no virtio-serial port; its kernel needs virtio_console");
-    if (!is_init) /* the built-in guest does this only if it mounts 9p */
-        unlinked_start();
+    if (!is_builtin) /* the built-in guest does this when it mounts the host's files */
+        intercept(FOR_9P);
     for (;;)
         if (port_await_host(rest_port))
             http_serve(&(struct stream){read_rest, write_rest}, routes, secret);

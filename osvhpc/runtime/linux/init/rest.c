@@ -33,6 +33,9 @@ static void start_command(const struct request *request, struct response *respon
                                       {.host.number = 1, .fd = output},
                                       {.host.number = 2, .fd = output}};
     MUST(fcntl(output, F_SETFL, O_APPEND));
+    uint64_t uid = 0;
+    http_number(request, "uid", &uid);
+    shm_begin(uid, false);
     struct command *command = allocate(sizeof *command);
     *command = (struct command){commands, spawn(request, ends, COUNT(ends)), output, RUNNING};
     MUST(command->process);
@@ -75,11 +78,24 @@ static void release(const struct request *request, struct response *response)
     connections_release();
 }
 
+/* The last request before the guest ends. A rank's children may still be running. */
+static void save_files(const struct request *request, struct response *response)
+{
+    (void)request;
+    unlinked_remove_all();
+    if (is_builtin)
+        sync();
+    await_write_back();
+    if (!shm_end(false))
+        http_fail(response, 500, SHM_NOT_SAVED);
+}
+
 const struct route own_routes[] = {
     {"POST", "/setup", set_up},
     {"POST", "/os/date", set_date},
     {"POST", "/hold", hold},
     {"POST", "/release", release},
+    {"DELETE", "/unlinked", save_files},
     {"POST", "/run", start_command},
     {"GET", "/run/*", get_command},
     {0},

@@ -97,6 +97,11 @@ void boot_as_init(void)
         MUST(symlink(links[i][0], links[i][1]));
     tune("/proc/sys/kernel/modprobe", "\n");          /* the host's modules are another kernel's */
     tune("/proc/sys/kernel/yama/ptrace_scope", "0\n"); /* MPI copies between ranks */
+    tune("/proc/sys/kernel/perf_event_paranoid", "-1\n"); /* one user has the whole guest */
+    tune("/proc/sys/kernel/kptr_restrict", "0\n");
+    /* Stores to a mapped file reach the host within about two seconds. */
+    tune("/proc/sys/vm/dirty_expire_centisecs", "100\n");
+    tune("/proc/sys/vm/dirty_writeback_centisecs", "100\n");
     load_modules();
     raise_interface("lo", INADDR_LOOPBACK, IN_CLASSA_NET, 0);
     awaits_set_up = true;
@@ -105,22 +110,28 @@ void boot_as_init(void)
 static void mount_host(const struct request *request)
 {
     uint64_t number;
-    if (http_number(request, "file_port", &number)) {
+    bool by_fuse = http_number(request, "file_port", &number), software_by_9p = http_parameter(request, "software_by_9p");
+    if (by_fuse) {
         int port = port_open(number);
         if (port < 0 || !port_await_host(port))
             die("the host's file proxy is not on port %lu", number);
-        fuse_mount_host(port, ROOT, SOFTWARE);
-        return;
+        fuse_mount_host(port, ROOT, software_by_9p ? NULL : SOFTWARE);
+    } else {
+        mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
+        if (http_parameter(request, "folder"))
+            unlinked_keep_in(http_parameter(request, "folder"));
     }
-    mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
-    mount_at(SOFTWARE, "9p", "software", SHARE_OPTIONS "loose");
-    unlinked_start();
-    if (http_parameter(request, "folder"))
-        unlinked_keep_in(http_parameter(request, "folder"));
+    if (software_by_9p)
+        mount_at(SOFTWARE, "9p", "software", SHARE_OPTIONS "loose");
+    MUST(mkdir(HOST_SHM, 0));
+    mount(ROOT "/dev/shm", HOST_SHM, NULL, MS_BIND, NULL); /* if the host has none, saving to it fails */
+    intercept(FOR_SOCKETS | (by_fuse ? 0 : FOR_9P) | (http_parameter(request, "host_shm_in_use") ? FOR_SHM : 0));
 }
 
 /* Takes pairs of "bind" paths, and for each adapter a "network" of address, mask and gateway.
- * For FUSE it takes the proxy's "file_port", and for 9p the guest's private "folder". */
+ * Working files go by FUSE if there is a "file_port" for the proxy. Else they go by 9p, which uses
+ * the guest's private "folder". Software goes by FUSE unless "software_by_9p" is given.
+ * With "host_shm_in_use", ranks can remove the files that the host has in /dev/shm. */
 void set_up(const struct request *request, struct response *response)
 {
     uint64_t network[3];

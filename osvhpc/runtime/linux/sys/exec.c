@@ -91,6 +91,7 @@ static _Noreturn void run(const struct request *request)
 {
     char **argv = http_list(request, "arg");
     const char *cwd = http_parameter(request, "cwd") ?: "/";
+    tune("/proc/self/oom_score_adj", "0");
     set_affinity(http_parameter(request, "cpus"));
     umask(number(request, "umask", 022));
     set_limits(http_list(request, "limit"));

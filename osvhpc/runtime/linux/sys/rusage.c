@@ -11,14 +11,6 @@
 
 #define MOST_DEPTH 32
 
-/* The host's headers may be older than the guest's kernel. */
-#ifndef SYS_pidfd_open
-#define SYS_pidfd_open 434
-#endif
-#ifndef SYS_pidfd_getfd
-#define SYS_pidfd_getfd 438
-#endif
-
 /* What is needed of struct tcp_info, as every kernel with pidfd_getfd has it. */
 struct tcp_counts {
     char before[128];
@@ -200,6 +192,7 @@ int meter_wait(struct meter *meter, pid_t process)
     now.memory_bytes = used.ru_maxrss * 1024;
     advance(meter, &now);
     meter->ended = true;
+    forget_closed(meter); /* no socket has been seen since the last call, so this frees all */
     pthread_mutex_unlock(&meter->lock);
     return status;
 }
