@@ -104,6 +104,8 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
             fields.append(("folder", str(self.request.folder.resolve())))
         if self.sharing.software == "9p":
             fields.append(("software_by_9p", 1))
+        if self.request.settings.network != "none":
+            fields.append(("host_sockets", 1))
         # The runtime then sees every unlink, which costs time, so it is asked only if need be.
         if self.request.place.persistent or _has_shm_files():
             fields.append(("host_shm_in_use", 1))

@@ -125,13 +125,15 @@ static void mount_host(const struct request *request)
         mount_at(SOFTWARE, "9p", "software", SHARE_OPTIONS "loose");
     MUST(mkdir(HOST_SHM, 0));
     mount(ROOT "/dev/shm", HOST_SHM, NULL, MS_BIND, NULL); /* if the host has none, saving to it fails */
-    intercept(FOR_SOCKETS | (by_fuse ? 0 : FOR_9P) | (http_parameter(request, "host_shm_in_use") ? FOR_SHM : 0));
+    intercept((by_fuse ? 0 : FOR_9P) | (http_parameter(request, "host_sockets") ? FOR_SOCKETS : 0) |
+              (http_parameter(request, "host_shm_in_use") ? FOR_SHM : 0));
 }
 
 /* Takes pairs of "bind" paths, and for each adapter a "network" of address, mask and gateway.
  * Working files go by FUSE if there is a "file_port" for the proxy. Else they go by 9p, which uses
  * the guest's private "folder". Software goes by FUSE unless "software_by_9p" is given.
- * With "host_shm_in_use", ranks can remove the files that the host has in /dev/shm. */
+ * With "host_shm_in_use", ranks can remove the files that the host has in /dev/shm, and with
+ * "host_sockets" they can connect to its servers. */
 void set_up(const struct request *request, struct response *response)
 {
     uint64_t network[3];
