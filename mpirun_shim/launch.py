@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import zlib
+from typing import NoReturn
 
-from mpirun_shim import kinds, openmpi
+from mpirun_shim import kinds, openmpi, supervisor
 from osvhpc.core import places
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import NotFoundError, UsageError
@@ -67,6 +68,8 @@ def command_line(
     openmpi.refuse_other_agents(arguments, os.environ)
     if kind == kinds.PRRTE:
         openmpi.refuse_running_daemons(arguments)
+    else:
+        openmpi.refuse_xterm(arguments, os.environ)
     # By its full path, Open MPI would take the path's prefix for every node's installation.
     return [os.path.basename(real), *arguments]
 
@@ -84,17 +87,27 @@ def needs_a_job(kind: str, chosen: Settings, arguments: list[str]) -> bool:
     return bool(in_torque or as_nodes) and abilities.keeps_launcher_on_host(chosen)
 
 
-def start_agent_early(env: dict[str, str], words: list[str]) -> None:
-    """This node's agent loads, and perhaps boots a guest, while mpirun starts."""
-    if rendezvous.JOB in env:
-        return
+def _start_agent(key: str, env: dict[str, str], typed: list[str]) -> int:
+    """This node's agent loads, and perhaps boots a guest, while mpirun starts. Gives its pid."""
     chosen = sorted(item for item in env.items() if item[0].startswith("OSVHPC_"))
-    command = f"{zlib.crc32(os.fsencode(repr((words, os.getcwd(), chosen)))):08x}"
-    key, launcher = env[rendezvous.LAUNCH], os.getpid()
+    command = f"{zlib.crc32(os.fsencode(repr((typed, os.getcwd(), chosen)))):08x}"
+    launcher = os.getpid()
 
     def serve() -> None:
         from osvhpc.job.agent import main as agent
 
         agent.for_launch(rendezvous.socket_path(key), command, launcher)
 
-    rendezvous.join(key, serve).close()
+    connection, pid = rendezvous.join(key, serve, as_child=True)
+    connection.close()
+    return pid
+
+
+def run(real: str, words: list[str], env: dict[str, str], typed: list[str]) -> NoReturn:
+    """Runs the REAL launcher, and ends as it does. TYPED is what the user gave, by which the agent
+    knows a repeated command."""
+    if rendezvous.JOB in env:  # a persistent job has its agents, and its leader keeps the record
+        supervisor.become(real, words, env)
+    job, mask = env[rendezvous.LAUNCH], supervisor.hold_signals()
+    agent, folder = _start_agent(job, env, typed), os.path.join(places.jobs(), job)
+    supervisor.run(real, words, env, mask=mask, agent=agent, ledger_folder=folder)

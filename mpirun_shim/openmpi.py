@@ -40,6 +40,15 @@ def refuse_other_agents(arguments: list[str], env: Mapping[str, str]) -> None:
         )
 
 
+def refuse_xterm(arguments: list[str], env: Mapping[str, str]) -> None:
+    """Open MPI 4 starts xterm in place of the fork agent."""
+    if env.get("OMPI_MCA_orte_xterm") or {"-xterm", "--xterm", "orte_xterm"} & {*arguments}:
+        raise UsageError(
+            "--xterm would start the ranks on the host",
+            "write: mpirun --xterm ... osvhpc exec PROGRAM, without osvhpc's mpirun",
+        )
+
+
 def refuse_running_daemons(arguments: list[str]) -> None:
     if any(word.partition("=")[0] in ("--dvm", "-dvm") for word in arguments):
         raise UsageError(

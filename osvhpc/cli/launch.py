@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.job.protocol import rendezvous
@@ -69,10 +68,7 @@ def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) ->
         job.lead(words if kind == kinds.HYDRA else plain, guest, vm)
     if rendezvous.JOB not in os.environ:
         abilities.vet(chosen, scope.ONE_SHOT, lambda _: None)  # the agent gives the notices
-    launch.start_agent_early(env, [str(guest), *vm, *arguments])
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
-        signal.signal(number, signal.SIG_DFL)
-    os.execve(real, words, env)
+    launch.run(real, words, env, [str(guest), *vm, *arguments])
 
 
 def run(verb: str, arguments: list[str]) -> bool:

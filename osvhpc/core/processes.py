@@ -11,16 +11,26 @@ import time
 from collections.abc import Callable, Iterable
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+JOB_SIGNALS = (
+    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
+)
+"""What a batch system or a terminal may send to every process of a job. They are meant for the
+ranks, so whatever the ranks run on must outlive them."""
 
 
-def die_with_parent() -> Callable[[], None]:
-    """A preexec_fn. The signal follows the thread that starts the child, so that must live on."""
+def die_with_parent(blocked: Iterable[int] = ()) -> Callable[[], None]:
+    """A preexec_fn. The signal follows the thread that starts the child, so that must live on.
+
+    The child starts with the BLOCKED signals blocked. Ignoring them would not do for QEMU, which
+    installs handlers of its own."""
     parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
 
     def arm() -> None:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
+        signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
 
     return arm
 

@@ -7,9 +7,11 @@ import os
 from osvhpc.core.errors import NotExecutableError, NotFoundError
 
 
-def find_program(name: str, *, also_here: bool = False) -> str:
-    """The real path of NAME. With ALSO_HERE the working directory comes last, as in mpirun."""
-    folders = [""] if "/" in name else [*os.get_exec_path(), *(["."] if also_here else [])]
+def find_program(name: str, *, also_here: bool = False, first: str = "") -> str:
+    """The real path of NAME. With ALSO_HERE the working directory comes last, as in mpirun.
+    FIRST lists folders, with colons between them, to search before PATH."""
+    searched = [*filter(None, first.split(":")), *os.get_exec_path(), *(["."] if also_here else [])]
+    folders = [""] if "/" in name else searched
     present = [path for folder in folders if os.path.exists(path := os.path.join(folder, name))]
     for path in present:
         if os.path.isfile(path) and os.access(path, os.X_OK):

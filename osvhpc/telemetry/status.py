@@ -65,14 +65,17 @@ def is_starting(job_ledger: Ledger, job: Job) -> bool:
 
 def _outcome(job: Job, events: list[Record]) -> tuple[str, int | None]:
     """How a job that has no agent left came to its end."""
-    last = "job-end" if job.system else "launch-end"
-    statuses = [event["status"] for event in events if event["event"] == last]
     kinds = {event["event"] for event in events}
+    # Under a launcher that osvhpc did not start, only the ranks' statuses are known.
+    last = "job-end" if job.system or "job-end" in kinds else "launch-end"
+    statuses = [event["status"] for event in events if event["event"] == last]
     if "failure" in kinds:
         return "failed", next(filter(None, statuses), OsvhpcError.status)
+    if not job.system and "guest-end" not in kinds and statuses == [OsvhpcError.status]:
+        return "lost", None  # the rank proxies ended so because their agent had died
     if statuses:
         return "ended", next(filter(None, statuses), 0)
-    # An mpirun that is interrupted, or sees a rank fail, kills the rest before they can report.
+    # A launcher that is interrupted may kill the rank proxies before they can report.
     return "ended" if "guest-end" in kinds and not job.system else "lost", None
 
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.files import Identity
-from osvhpc.core.processes import die_with_parent
+from osvhpc.core.processes import JOB_SIGNALS, die_with_parent
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import capabilities, qemu
 from osvhpc.vm.spec import MachineSpec
@@ -93,7 +93,7 @@ class Process:
                 stderr=subprocess.STDOUT,
                 pass_fds=passed,
                 start_new_session=own_session,
-                preexec_fn=die_with_parent(),
+                preexec_fn=die_with_parent(blocked=JOB_SIGNALS),
             )
         self.children.append(self.qemu)
 

@@ -12,7 +12,7 @@ from typing import IO
 from osvhpc.core import tools
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import short_name
-from osvhpc.core.processes import die_with_parent
+from osvhpc.core.processes import JOB_SIGNALS, die_with_parent
 
 _FOLDERS = "/usr/libexec:/usr/lib/qemu:/usr/lib"
 # QEMU's own daemon insists on being privileged, and on a /run that it can write to.
@@ -45,5 +45,5 @@ def start(folder: str, address: Path, log: IO[bytes]) -> subprocess.Popen[bytes]
             stdout=log,
             stderr=log,
             pass_fds=[listener.fileno()],
-            preexec_fn=die_with_parent(),
+            preexec_fn=die_with_parent(blocked=JOB_SIGNALS),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import abilities
 from osvhpc.guests.running import RunningGuest
+from osvhpc.job.agent import termination
 from osvhpc.job.agent.booting import Assignment, Booter
 from osvhpc.job.agent.node import Node
 from osvhpc.job.agent.proxies import ProxyGroup, RankProxy
@@ -66,13 +68,20 @@ async def run(node: Node, group: ProxyGroup) -> None:
         with slot.phase("run", **_facts(block)), node.sampler.accounting(slot, block):
             await guest.during("run", group.done.wait())
 
-    with contextlib.ExitStack() as occupied:
+    def log_end() -> None:
+        if group.status or group.done.is_set():  # or the launcher has killed the rank proxies
+            node.context.log("launch-end", status=group.status)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(log_end)
         async with Booter(node, ranks_by_slot, setting, group.notify, group.warn).ready() as found:
             slots = [each.slot for each in found]
             for slot in slots:
-                occupied.enter_context(slot.occupied())
+                stack.enter_context(slot.occupied())
             blocks = _blocks(group.all, (len(each.request.ranks) for each in found))
+            for slot, block in zip(slots, blocks, strict=True):
+                for proxy in block:
+                    watch = asyncio.create_task(termination.end_if_undeliverable(slot, proxy))
+                    stack.callback(watch.cancel)
             guests = await together(map(_start, found, blocks))
         await together(map(follow, slots, guests, blocks))
-    status = next(filter(None, (each.status for each in group.all)), 0)
-    node.context.log("launch-end", status=status)

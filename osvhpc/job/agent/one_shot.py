@@ -14,13 +14,15 @@ from pathlib import Path
 from osvhpc.batch import hardware, sizing
 from osvhpc.core.config import settings
 from osvhpc.core.config.options import Settings
+from osvhpc.core.processes import JOB_SIGNALS
 from osvhpc.guests.plan import Place
-from osvhpc.job.agent import launch, provision
+from osvhpc.job.agent import launch, provision, termination
 from osvhpc.job.agent.acceptor import Acceptor, run_for_proxies
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.node import Node
 from osvhpc.job.agent.preboot import Preboot
 from osvhpc.job.agent.proxies import ProxyGroup, RankProxy
+from osvhpc.job.protocol.rendezvous import ENDING_SIGNALS
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import Job, Ledger
 from osvhpc.job.state.run_folders import RunFolder
@@ -113,13 +115,32 @@ async def _run(
 
 
 async def serve(
-    listener: socket.socket, socket_path: Path, run_folder: RunFolder, preboot: Preboot
+    listener: socket.socket,
+    socket_path: Path,
+    run_folder: RunFolder,
+    preboot: Preboot,
+    stderr: int | None,
 ) -> None:
+    """STDERR is that of `osvhpc mpirun`, if it started this agent."""
     loop, this = asyncio.get_running_loop(), asyncio.current_task()
     assert this
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        loop.add_signal_handler(number, this.cancel)
     arrivals: asyncio.Queue[ProxyGroup] = asyncio.Queue()
+    group: ProxyGroup | None = None
+
+    def on_signal(number: int) -> None:
+        if number in ENDING_SIGNALS and group:
+            termination.pass_on(number, group.all)
+        elif number in ENDING_SIGNALS:
+            this.cancel()
+
+    def show(text: str) -> None:
+        assert stderr is not None
+        with contextlib.suppress(OSError):
+            os.write(stderr, os.fsencode(f"osvhpc: {text}\n"))
+
+    for number in JOB_SIGNALS:
+        loop.add_signal_handler(number, on_signal, number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     Acceptor(listener, arrivals.put_nowait)
 
     async def run_and_tidy(group: ProxyGroup) -> None:
@@ -131,6 +152,8 @@ async def serve(
     with contextlib.suppress(asyncio.CancelledError, asyncio.TimeoutError):
         with preboot.while_launcher_lives(this.cancel):
             group = await asyncio.wait_for(arrivals.get(), _FIRST_RANK_SECONDS)
+        if stderr is not None:
+            group.send_notices_to(show)
         await run_for_proxies(group, run_and_tidy(group))
     if run_folder.folder.exists():
         socket_path.unlink(missing_ok=True)

@@ -17,22 +17,35 @@ from osvhpc.core import processes
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import choose
-from osvhpc.job.agent import health, launch, placement, services
+from osvhpc.job.agent import health, launch, placement, services, termination
 from osvhpc.job.agent.acceptor import Acceptor, explain, run_for_proxies
 from osvhpc.job.agent.booting import Booter
 from osvhpc.job.agent.context import Context
 from osvhpc.job.agent.node import Node
 from osvhpc.job.agent.proxies import ProxyGroup
 from osvhpc.job.protocol import rendezvous
-from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob
+from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob, Notice
 from osvhpc.job.snapshot import restoring
 from osvhpc.job.state.ledger import Ledger
 from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import messages
-from osvhpc.net.connections import Connection
+from osvhpc.net.connections import Connection, ConnectionLostError
 
 _LEADER_SECONDS = 600
 _STOP_SECONDS = 3
+
+
+async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
+    """Ends as the first of WORK to end, and cancels the rest."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 class _Agent:
@@ -45,7 +58,7 @@ class _Agent:
         self.node.in_background(health.watch(self.node))
         self.notices: list[str] = []
         self.over = asyncio.Event()
-        self.has_leader = asyncio.Event()
+        self.leader: asyncio.Future[Connection] = asyncio.Future()
         self.launches: dict[ProxyGroup, asyncio.Task[None]] = {}
         self.booting = asyncio.create_task(self._boot())
 
@@ -61,22 +74,27 @@ class _Agent:
             async with Booter(node, ranks_by_slot, None, notify, warn, idle=True).ready():
                 pass
 
-    async def _unless_failed(self, work: Coroutine[Any, Any, Any]) -> None:
-        async def failure() -> None:
-            raise await self.node.first_failure()
+    async def _raise_failure(self) -> None:
+        raise await self.node.first_failure()
 
-        tasks = [asyncio.create_task(failure()), asyncio.create_task(work)]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
+    async def _finish(self, grace: float) -> None:
+        if grace and self.launches:
+            await asyncio.wait(self.launches.values(), timeout=grace)
+        await self.node.vacate(orderly=True)
+
+    def _show(self, text: str) -> None:
+        """Guests are planned on other threads, which call this too."""
+
+        async def send() -> None:
+            with contextlib.suppress(ConnectionLostError):
+                await messages.send(await self.leader, Notice(text))
+
+        self.leader.get_loop().call_soon_threadsafe(self.node.in_background, send())
 
     async def _serve_leader(self, node: Node, connection: Connection, _: LeadJob) -> None:
         """The agent lasts as long as this connection."""
-        self.has_leader.set()
+        if not self.leader.done():
+            self.leader.set_result(connection)
         connection.break_on_silence()
         order = asyncio.create_task(messages.receive(connection, Finish))
 
@@ -89,8 +107,9 @@ class _Agent:
 
         try:
             order.add_done_callback(lambda _: self.booting.cancel())
-            await self._unless_failed(report())
-            await node.vacate(orderly=True)
+            await _first_of(self._raise_failure(), report())
+            # A guest may be stuck. The leader then gives up, and closes the connection.
+            await _first_of(self._finish(order.result().grace), connection.read(1))
             await messages.send(connection, Finished(self.notices))
         except Exception as error:
             await connection.send_error(explain(error))
@@ -101,6 +120,8 @@ class _Agent:
 
     async def _run_launch(self, group: ProxyGroup) -> None:
         await group.gather()
+        if group.all[0].rank.launched:
+            group.send_notices_to(self._show)
         await asyncio.shield(self.booting)
         await launch.run(self.node, group)
 
@@ -112,7 +133,7 @@ class _Agent:
         """A second agent asks whether this one can serve in its place, or an epilogue stops it.
         Any other caller ends this agent, and sees its connection close once the agent is gone."""
         with contextlib.suppress(OSError):
-            if message == ("offer", self.placed.fingerprint()) and not self.has_leader.is_set():
+            if message == ("offer", self.placed.fingerprint()) and not self.leader.done():
                 self.node.announce()
                 connection.send(rendezvous.pack("accepted"))
             elif message:
@@ -122,20 +143,21 @@ class _Agent:
 
     async def run(self) -> None:
         def give_up() -> None:
-            if not self.has_leader.is_set():
+            if not self.leader.done():
                 self.over.set()
 
         def on_signal(number: int) -> None:
-            self.node.fail(OsvhpcError(f"the agent on {self.node.name} got signal {number}"))
-            asyncio.get_running_loop().call_later(0.1, self.over.set)
+            """What is sent to the whole job is for the script and its ranks, and the leader ends
+            the agent after them."""
+            if number not in (signal.SIGTERM, signal.SIGHUP):
+                return
+            give_up()
+            termination.pass_on(number, [proxy for group in self.launches for proxy in group.all])
 
         loop = asyncio.get_running_loop()
         loop.call_later(_LEADER_SECONDS, give_up)
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in processes.JOB_SIGNALS:
             loop.add_signal_handler(number, on_signal, number)
-        # What a terminal or a batch system sends to the whole job is for the script and its ranks.
-        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
-            loop.add_signal_handler(number, lambda: None)
         await self.over.wait()
         tasks = [self.booting, *self.launches.values()]
         await asyncio.gather(*[task for task in tasks if task.cancel()], return_exceptions=True)

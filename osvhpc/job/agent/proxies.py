@@ -57,16 +57,22 @@ class RankProxy:
         """The runtime's struct rank_usage, which comes with the status."""
         self.done = False
         """Its rank has ended."""
-        self.gone = asyncio.create_task(self._until_gone(on_change))
+        self.signalled: asyncio.Future[int] = asyncio.Future()
+        """The first signal that has told its rank to end."""
+        self._on_change = on_change
+        self.gone = asyncio.create_task(self._until_gone())
         self.gone.add_done_callback(lambda _: on_change())
 
-    async def _until_gone(self, on_change: Callable[[], None]) -> None:
+    async def _until_gone(self) -> None:
         while message := await receive(self.connection):
             if message[0] == "port":
                 await self._give_port()
+            elif message[0] == "signal":
+                if not self.signalled.done():
+                    self.signalled.set_result(message[1])
             else:
                 self.status, self.usage, self.done = message[1], message[2], True
-                on_change()
+                self._on_change()
         self.done = True
         self.connection.close()
 
@@ -84,6 +90,13 @@ class RankProxy:
             with connection:
                 self.tell("go", port, fds=[connection.fileno()])
 
+    def kill(self, number: int, notice: str) -> None:
+        """Makes it die of signal NUMBER, as its rank should have."""
+        if not self.done:
+            self.status, self.done = 128 + number, True
+            self.tell("killed", f"osvhpc: {notice}\n", number)
+            self._on_change()
+
     def tell(self, *message: object, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(OSError):  # it is gone, which `gone` reports
             socket.send_fds(self.connection, [rendezvous.pack(*message)], fds)
@@ -100,7 +113,10 @@ class ProxyGroup:
         """Every rank has ended."""
         self.all_gone = asyncio.Event()
         """Every rank proxy that connected has exited."""
+        self.status = 0
+        """That of the first rank to fail. A launcher then ends the others, and reports this one."""
         self._released: set[RankProxy] = set()
+        self._show: Callable[[str], None] | None = None
 
     def add(self, connection: socket.socket, description: dict[str, Any]) -> None:
         self.all.append(RankProxy(connection, description, self._on_change))
@@ -119,6 +135,7 @@ class ProxyGroup:
             ) from None
 
     def _on_change(self) -> None:
+        self.status = self.status or next(filter(None, (each.status for each in self.all)), 0)
         if all(proxy.gone.done() for proxy in self.all):
             self.all_gone.set()
         elif all(proxy.done for proxy in self.all):
@@ -136,6 +153,11 @@ class ProxyGroup:
                 self._released.add(proxy)
                 proxy.tell("go")
 
+    def send_notices_to(self, show: Callable[[str], None]) -> None:
+        """A launcher may tag a rank's stderr, merge it with stdout or put it in the rank's own
+        file, so notices go there only for want of another way."""
+        self._show = show
+
     def notify(self, text: str) -> None:
         """Shows TEXT once for the whole job, not once for each node."""
         if any(not proxy.rank.world_rank for proxy in self.all):
@@ -143,8 +165,10 @@ class ProxyGroup:
 
     def warn(self, text: str) -> None:
         """Shows TEXT, which may hold for this node alone."""
-        for proxy in self._listening()[:1]:
-            proxy.tell("notice", f"osvhpc: {text}\n")
+        if self._show:
+            self._show(text)
+        elif listening := self._listening():
+            listening[0].tell("notice", f"osvhpc: {text}\n")
 
     async def fail(self, error: OsvhpcError) -> None:
         """One rank prints the error before the others end, or the launcher might kill it first."""

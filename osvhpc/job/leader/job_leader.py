@@ -23,7 +23,7 @@ from osvhpc.guests import choose
 from osvhpc.job.agent import placement
 from osvhpc.job.leader.script import Script
 from osvhpc.job.protocol import rendezvous
-from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob
+from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob, Notice
 from osvhpc.job.snapshot import coordinator
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import Job
@@ -32,6 +32,10 @@ from osvhpc.net import connections, messages
 _POLL_SECONDS = 0.02
 _STARTER_EXIT_SECONDS = 2
 _AGENT_EXIT_SECONDS = 5
+_TERMINATION_SECONDS = 30
+"""For what a script leaves running after SIGTERM. It is the default of Slurm's KillWait."""
+_SHUTDOWN_SECONDS = 15
+"""For the guests' orderly end, once the job has been told to end."""
 
 
 def describe(
@@ -53,6 +57,9 @@ def describe(
 
 
 class Leader:
+    _grace: asyncio.Future[float]
+    """Set when the agents are told to finish, to the seconds that their ranks may still take."""
+
     def __init__(self, given: Allocation, job: Job, notify: Callable[[str], None]) -> None:
         self.allocation, self.notify = given, notify
         self.settings = settings.load(job.guest, job.vm or (), job.cwd)
@@ -63,6 +70,7 @@ class Leader:
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
         self.agent_connections: dict[str, connections.Connection] = {}
         self.script: Script | None = None
+        self._script_status: int | None = None
         self._shown: set[str] = set()
 
     def _start_agents(self) -> None:
@@ -116,9 +124,14 @@ class Leader:
         return booted.guests
 
     async def _await_finished(self, host: str) -> None:
-        """After Booted, an agent sends only an error or the answer to Finish."""
+        """After Booted, an agent sends only notices, an error, or the answer to Finish."""
         try:
-            self._show((await messages.receive(self.agent_connections[host], Finished)).notices)
+            while True:
+                match await messages.receive(self.agent_connections[host], Notice, Finished):
+                    case Notice(text):
+                        self.notify(text)
+                    case Finished(notices):
+                        return self._show(notices)
         except OsvhpcError:
             if any(guest.node == host for guest in self.ledger.guests()):
                 raise
@@ -131,9 +144,15 @@ class Leader:
             status = await self.script.wait()
         finally:
             checkpoints.cancel()
+        self._script_status, grace = status, 0.0
+        if await self.script.was_terminated():
+            deadline = time.monotonic() + _TERMINATION_SECONDS
+            await self.script.terminate_rest(_TERMINATION_SECONDS)
+            grace = max(deadline - time.monotonic(), 0)
+        self._grace.set_result(grace)
         for connection in self.agent_connections.values():
             with contextlib.suppress(connections.ConnectionLostError):  # reported elsewhere
-                await messages.send(connection, Finish())
+                await messages.send(connection, Finish(grace))
         return status
 
     async def _checkpoint_at_intervals(self) -> None:
@@ -187,15 +206,24 @@ class Leader:
     async def run(self) -> int:
         """The script's exit status."""
         processes.adopt_orphans()
+        self._grace = asyncio.Future()
         leading, status = asyncio.create_task(self._lead()), OsvhpcError.status
+        giving_up: list[asyncio.Task[None]] = []
 
-        def on_signal(number: int) -> None:
+        async def give_up(number: int) -> None:
             nonlocal status
             if self.script:
+                await asyncio.sleep(await asyncio.shield(self._grace) + _SHUTDOWN_SECONDS)
+            status = self._script_status or 128 + number
+            leading.cancel()
+
+        def on_signal(number: int) -> None:
+            if self.script:
                 self.script.signal(number)
-            elif number not in (signal.SIGUSR1, signal.SIGUSR2):
-                status = 128 + number
-                leading.cancel()
+            # A script may handle SIGINT or SIGHUP, and then go on to an ordinary end.
+            ends_job = number == signal.SIGTERM or not self.script or self._grace.done()
+            if ends_job and number in rendezvous.ENDING_SIGNALS:
+                giving_up.append(asyncio.create_task(give_up(number)))
 
         def reap() -> None:
             processes.reap_orphans(
@@ -212,6 +240,8 @@ class Leader:
             self.ledger.log("leader", "failure", message=error.message)
             raise
         finally:
+            for task in giving_up:
+                task.cancel()
             await self._clean_up()
             self.ledger.log("leader", "job-end", status=status)
             ledger.trim()

@@ -39,7 +39,9 @@ def main(arguments: list[str]) -> None:
     (folder, *words), launcher = arguments, os.getppid()
     while words[0].startswith("-"):  # options for ssh
         words.pop(0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # mpirun ends its daemons itself
+    # mpirun ends its daemons itself. If this process died first, mpirun would not wait for ranks.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     try:
         agent = _agent_of(Ledger(Path(folder)), words[0])
         command = " ".join(words[1:])

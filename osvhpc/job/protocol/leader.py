@@ -15,8 +15,17 @@ class Booted(Message):
     notices: list[str]
 
 
+class Notice(Message):
+    """Any number may come between Booted and Finished, for the job's stderr."""
+
+    text: str
+
+
 class Finish(Message):
     """The script has ended, so the guests are to be shut down in order."""
+
+    grace: float = 0
+    """The seconds that ranks which are still running get first, to finish handling SIGTERM."""
 
 
 class Finished(Message):

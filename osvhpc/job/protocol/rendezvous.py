@@ -6,6 +6,7 @@ import errno
 import fcntl
 import marshal
 import os
+import signal
 import socket
 import struct
 import sys
@@ -21,6 +22,8 @@ ENTRY = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 LENGTH = struct.Struct("<I")
 SUFFIX = ".door"  # of agents' sockets; jobs of earlier releases must still be found
 _BACKLOG = 4096  # the kernel may allow less
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+"""A rank proxy tells its agent of these, besides forwarding them to its rank."""
 
 JOB = "OSVHPC_JOB"
 """The id of the `osvhpc job run` that a process is part of."""
@@ -107,33 +110,37 @@ def connect(key: str, *, stay: bool) -> tuple[socket.socket | None, socket.socke
         os.close(folder)
 
 
-def _fork_agent(listener: socket.socket, serve: Callable[[], object]) -> None:
-    """It gets a session of its own, for launchers signal a rank's whole process group. It must
-    hold none of the rank's descriptors, or the launcher would wait for it."""
-    if pid := os.fork():
-        os.waitpid(pid, 0)
-        return
-    try:
-        os.setsid()
-        if not os.fork():
-            os.dup2(listener.fileno(), 0)
-            os.set_inheritable(0, True)
-            nowhere = os.open(os.devnull, os.O_RDWR)
-            os.dup2(nowhere, 1)
-            os.dup2(nowhere, 2)
-            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-            os.environ.pop("LD_PRELOAD", None)
-            serve()
-    finally:
-        os._exit(0)
+def _become_agent(listener: socket.socket, serve: Callable[[], object], keep_stderr: bool) -> None:
+    """It must hold none of a rank's descriptors, or the launcher would wait for it."""
+    os.dup2(listener.fileno(), 0)
+    os.set_inheritable(0, True)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for fd in (1,) if keep_stderr else (1, 2):
+        os.dup2(nowhere, fd)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.environ.pop("LD_PRELOAD", None)
+    serve()
 
 
-def join(key: str, serve: Callable[[], object] | None = None) -> socket.socket:
-    """A connection to KEY's agent. A new agent is a fork that calls SERVE, or a new Python."""
+def join(
+    key: str, serve: Callable[[], object] | None = None, *, as_child: bool = False
+) -> tuple[socket.socket, int]:
+    """A connection to KEY's agent. A new agent is a new Python, or a fork that keeps our stderr and
+    calls SERVE. With AS_CHILD its pid comes too, for the caller to wait for, or else 0."""
     connection, listener = connect(key, stay=True)
-    if listener:
-        words = [sys.executable, ENTRY, "agent", socket_path(key)]
-        with listener:
-            _fork_agent(listener, serve or (lambda: os.execv(sys.executable, words)))
     assert connection
-    return connection
+    if not listener:
+        return connection, 0
+    words = [sys.executable, ENTRY, "agent", socket_path(key)]
+    with listener:
+        if not (pid := os.fork()):
+            try:
+                os.setsid()  # launchers signal a rank's whole process group
+                if as_child or not os.fork():
+                    start = serve or (lambda: os.execv(sys.executable, words))
+                    _become_agent(listener, start, keep_stderr=bool(serve))
+            finally:
+                os._exit(0)
+    if not as_child:
+        os.waitpid(pid, 0)
+    return connection, pid if as_child else 0

@@ -11,6 +11,7 @@ import resource
 import select
 import signal
 import socket
+import sys
 
 from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError, from_os_error
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from osvhpc.job.proxy.host_calls import Call
 
 _LIMITS = 16
+_SPREAD_SECONDS = 0.1
 
 
 def given_environment() -> dict[str, str]:
@@ -57,6 +59,15 @@ def _inherited_descriptors() -> list[tuple[int, int, int, int, int]]:
     return found
 
 
+def _take_index_suffix(env: dict[str, str]) -> str:
+    """mpirun's --index-argv-by-rank adds the rank to argv[0], which here is Python's."""
+    suffix = f"-{env.get('OMPI_COMM_WORLD_RANK')}"
+    if not sys.executable.endswith(suffix) or os.path.exists(sys.executable):
+        return ""
+    sys.executable = sys.executable.removesuffix(suffix)
+    return suffix
+
+
 def _describe(
     argv: list[str], env: dict[str, str], position: launcher.Position
 ) -> dict[str, object]:
@@ -64,7 +75,8 @@ def _describe(
     umask = os.umask(0)
     os.umask(umask)
     try:
-        program, not_found = find_program(argv[0], also_here=position.launched), None
+        path = env.get("OMPI_exec_path", "") if position.launched else ""  # mpirun --path
+        program, not_found = find_program(argv[0], also_here=position.launched, first=path), None
     except OsvhpcError as error:  # an image may have it
         program, not_found = "", (error.message, error.hint, error.status)
     set_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -79,7 +91,7 @@ def _describe(
         "launched": position.launched,
         "program": program,
         "not_found": not_found,
-        "argv": argv,
+        "argv": [argv[0] + _take_index_suffix(env), *argv[1:]],
         "env": env,
         "cwd": os.getcwd(),
         "umask": umask,
@@ -119,6 +131,9 @@ def _await_agent(agent: socket.socket, parent: list[int]) -> tuple[list[object],
             case ("fail", text, int(status)):
                 _print_error(text)
                 raise _Ended(status << 8)
+            case ("killed", text, int(number)):
+                _print_error(text)
+                raise _Ended(number)
             case _:
                 raise OsvhpcError(
                     f"the agent on {socket.gethostname()} ended, and the guest with it",
@@ -126,18 +141,20 @@ def _await_agent(agent: socket.socket, parent: list[int]) -> tuple[list[object],
                 )
 
 
-def _join(position: launcher.Position) -> tuple[socket.socket, str]:
-    """A connection to the agent, and the job's id."""
+def _join(position: launcher.Position) -> tuple[socket.socket, int, str]:
+    """A connection to the agent, the agent's pid if it is our child, and the job's id."""
     if job := os.environ.get(rendezvous.JOB):
         if agent := rendezvous.connect(rendezvous.job_key(job), stay=False)[0]:
-            return agent, job
+            return agent, 0, job
         raise OsvhpcError(
             f"job {job} has no agent on {socket.gethostname()}",
             f"use the job's own nodes; if it has ended, unset {rendezvous.JOB}",
         )
     launch = os.environ.get(rendezvous.LAUNCH)
     key = launch if launch and launcher.is_beside_mpirun(os.environ) else position.key
-    return rendezvous.join(key), launch or position.job or os.urandom(4).hex()
+    # Of several rank proxies, the one that starts the agent may have to exit before the others.
+    agent, pid = rendezvous.join(key, as_child=position.local_size == 1)
+    return agent, pid, launch or position.job or os.urandom(4).hex()
 
 
 def _act_as_rank(
@@ -151,7 +168,7 @@ def _act_as_rank(
     rank = _describe(argv, env, position) | {"role": role}
     # A launcher that is killed takes its ranks along. A shell that exits leaves its jobs running.
     parent = [exit_descriptor(os.getppid())] if position.launched else []
-    agent, job = _join(position)
+    agent, agent_pid, job = _join(position)
     greeting = {
         "rank": rank,
         "local_size": position.local_size,
@@ -160,8 +177,28 @@ def _act_as_rank(
         "job": job,
         "guest": os.environ.get(rendezvous.IN_GUEST, ""),
     }
-    agent.sendall(rendezvous.pack("rank", position.key, greeting))
+    try:
+        agent.sendall(rendezvous.pack("rank", position.key, greeting))
+        return _serve_rank(argv, agent, parent)
+    finally:
+        if agent_pid:
+            agent.close()
+            try:  # noqa: SIM105 (contextlib is slow to import)
+                os.waitpid(agent_pid, 0)  # adds its CPU time, and QEMU's, to that of our children
+            except ChildProcessError:
+                pass
 
+
+def _outlives_parent(has_had_sigterm: bool) -> bool:
+    """A SIGTERM to the whole job kills a wrapper shell at once, and the rank must still get to
+    handle its own, which may come a moment later."""
+    if not has_had_sigterm:
+        select.select([], [], [], _SPREAD_SECONDS)
+    return has_had_sigterm or signal.SIGTERM in signal.sigpending()
+
+
+def _serve_rank(argv: list[str], agent: socket.socket, parent: list[int]) -> int:
+    """Gives the rank's wait status."""
     from osvhpc.job.proxy import (
         host_calls,
         relay,  # while the guest boots
@@ -171,10 +208,23 @@ def _act_as_rank(
     (port,), (connection, *bounce_buffer) = _await_agent(agent, parent)
     assert isinstance(port, int)
     mailbox = host_calls.map_bounce_buffer(bounce_buffer[0], port) if bounce_buffer else None
-    server = relay.Relay(socket.socket(fileno=connection), mailbox)
+    # One that was ignored from the start, as under nohup, is no order to end.
+    ending = {n for n in rendezvous.ENDING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+    reported: set[int] = set()
+
+    def report(number: int) -> None:
+        """The agent ends the rank if its guest cannot deliver the signal."""
+        if number in ending and number not in reported:
+            reported.add(number)
+            agent.send(rendezvous.pack("signal", number))
+
+    server = relay.Relay(socket.socket(fileno=connection), mailbox, report)
     while not (last := server.run([agent.fileno(), *parent])) or last.number == wire.CALL_FORK:
         if not last:
-            _await_agent(agent, parent)
+            if select.select(parent, [], [], 0)[0] and _outlives_parent(signal.SIGTERM in reported):
+                parent = []
+            else:
+                _await_agent(agent, parent)
             continue
         agent.sendall(rendezvous.pack("port"))
         (port,), (fd,) = _await_agent(agent, parent)

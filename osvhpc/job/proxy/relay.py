@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import struct
+from collections.abc import Callable
 
 from osvhpc.core import scheduler_slice
 from osvhpc.job.proxy import host_calls, signals
@@ -19,7 +20,13 @@ _FINAL = select.POLLHUP | select.POLLERR | select.POLLNVAL
 
 
 class Relay:
-    def __init__(self, connection: socket.socket, mailbox: memoryview | None = None) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        mailbox: memoryview | None = None,
+        on_signal: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._on_signal = on_signal
         self._connection, self._mailbox = connection, mailbox
         self._in_mailbox = (0, b"")  # the tag and the messages that are in the mailbox
         self._changes = 0
@@ -59,6 +66,7 @@ class Relay:
                 poller.register(self._signals.handled, select.POLLIN)
             ready = dict(poller.poll(_RETRY_MILLISECONDS if self._cancelled else None))
             if self._signals.pending in ready and (info := self._signals.take()):
+                self._on_signal(int.from_bytes(info[:4], "little"))
                 self._send(wire.MESSAGE_SIGNAL, 0, 0, [info])
             if self._signals.handled in ready and (info := self._signals.take_cancel()):
                 self._send(wire.MESSAGE_SIGNAL, 0, 0, [info])

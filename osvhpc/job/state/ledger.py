@@ -12,13 +12,13 @@ import os
 import pwd
 import re
 import shutil
-import time
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
 from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.core.files import write_text
+from osvhpc.job.state import event_log
 from osvhpc.net.connections import Address
 
 FORMAT = 1
@@ -141,11 +141,7 @@ class Ledger:
         return {number: (name, slots) for number, name, slots in guests}
 
     def log(self, node: str, event: str, **facts: object) -> None:
-        """Each node has its own file, since appending is not atomic on NFS."""
-        line = json.dumps({"time": time.time(), "event": event, "node": node, **facts})
-        path = self.folder / "events" / f"{node}.jsonl"
-        with contextlib.suppress(OSError), path.open("a") as file:  # a full disk must not end it
-            file.write(line + "\n")
+        event_log.append(self.folder, node, event, **facts)
 
     def events(self) -> list[dict[str, Any]]:
         found = []

@@ -18,7 +18,7 @@ from osvhpc.job.protocol.rendezvous import SUFFIX, has_listener
 
 _SOCKET_SECONDS = 3600  # a one-shot agent listens only until all its ranks have connected
 # In a session of its own, it outlives a batch system's SIGKILL. Paths come with NULs between.
-_CLEANER = "exec xargs -0 rm -rf --"
+_CLEANER = "trap '' HUP INT QUIT TERM USR1 USR2 XCPU; exec xargs -0 rm -rf --"
 
 
 @contextlib.contextmanager
