@@ -32,7 +32,7 @@ class Allocation(NamedTuple):
 
 
 def _expand(item: str) -> Iterator[str]:
-    if not (match := re.search(r"\[([^\]]*)\]", item)):
+    if not (match := re.search(r"\[([^\[\]]*)\]", item)):
         yield item
         return
     for span in match[1].split(","):
@@ -44,7 +44,8 @@ def _expand(item: str) -> Iterator[str]:
 
 def slurm_hosts(text: str) -> list[str]:
     """From a list such as n[01-03,7],gpu1."""
-    return [name for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text) for name in _expand(item)]
+    items = re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", text)
+    return [name for item in items for name in _expand(item)]
 
 
 def hosts(text: str) -> tuple[Host, ...]:

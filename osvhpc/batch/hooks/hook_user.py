@@ -59,15 +59,15 @@ def run(name: str, command: Sequence[str], env: Mapping[str, str], seconds: floa
 
 def torque_nodes(qstat: str) -> str:
     """HOST:SLOTS,... from the output of `qstat -f -1`."""
-    if not (match := re.search(r"^\s*exec_host = (\S+)$", qstat, re.M)):
+    if not (match := re.search(r"^[ \t]*exec_host = (\S+)$", qstat, re.M)):
         raise ToolError("qstat names no nodes")
-    parts = re.findall(r"([\w.-]+)/([0-9]+(?:[,-][0-9]+)*)", match[1])
+    parts = re.findall(r"(?<![\w.-])([\w.-]+)/([0-9]+(?:[,-][0-9]+)*)", match[1])
     return ",".join(f"{host}:{len(cpu_list(spans))}" for host, spans in parts)
 
 
 def slurm_nodes(scontrol: str) -> str:
     """HOST:SLOTS,... from the output of `scontrol -d show job`."""
-    parts = re.findall(r"^\s*Nodes=(\S+) CPU_IDs=([0-9]+(?:[,-][0-9]+)*)", scontrol, re.M)
+    parts = re.findall(r"^[ \t]*Nodes=(\S+) CPU_IDs=([0-9]+(?:[,-][0-9]+)*)", scontrol, re.M)
     if not parts:
         raise ToolError("scontrol names no nodes")
     return ",".join(

@@ -67,7 +67,7 @@ class _Agent:
         node.open_slots(placement.plan(node.context, self.run_folder, warn))
         # If the script runs on the host, each of its mpirun lines shows its own notices later.
         notify = warn if choose.has_own_system(node.settings) else lambda _: None
-        if node.settings.vm.restore:
+        if node.settings.vm.restore and choose.has_own_system(node.settings):
             await together(restoring.restore(node, slot, notify) for slot in node.slots)
         elif node.slots:
             ranks_by_slot = dict.fromkeys(node.slots, (self.placed.script,))

@@ -249,7 +249,4 @@ class Leader:
 
 
 def run(given: Allocation, job: Job, notify: Callable[[str], None]) -> int:
-    leader = Leader(given, job, notify)
-    if leader.settings.vm.checkpoint and not choose.has_own_system(leader.settings):
-        notify("checkpoint is ignored: it needs a script that runs in a Linux image")
-    return asyncio.run(leader.run())
+    return asyncio.run(Leader(given, job, notify).run())
