@@ -1,6 +1,8 @@
 /* Sending and queueing signals. tests/runtime/test_signals.py has masks and handlers' frames. */
 #include "case.h"
 
+#include <linux/futex.h>
+#include <poll.h>
 #include <sys/resource.h>
 
 CASE(every_signal_can_be_caught)
@@ -58,6 +60,29 @@ CASE(a_handlers_mask_cannot_hold_sigkill)
     struct sigaction action = {.sa_handler = SIG_IGN, .sa_mask = *only(SIGKILL)};
     sigaction(SIGUSR1, &action, NULL), sigaction(SIGUSR1, NULL, &action);
     SHOW(sigismember(&action.sa_mask, SIGKILL));
+}
+
+static volatile bool waited;
+
+static void *wait_in_three_ways(void *unused)
+{
+    struct timespec time = {0, 60 * MILLISECOND};
+    sigprocmask(SIG_UNBLOCK, only(SIGWINCH), NULL);
+    TRY(nanosleep(&time, NULL)), TRY(poll(NULL, 0, 60));
+    TRY(syscall(SYS_futex, &(int){0}, FUTEX_WAIT, 0, &time));
+    waited = true;
+    return unused;
+}
+
+/* SIGWINCH does nothing by default, but is queued because the first thread blocks it. */
+CASE(a_signal_without_a_handler_does_not_prolong_a_wait)
+{
+    pthread_t thread;
+    sigprocmask(SIG_BLOCK, only(SIGWINCH), NULL);
+    pthread_create(&thread, NULL, wait_in_three_ways, NULL);
+    for (; !waited; usleep(1000))
+        kill(getpid(), SIGWINCH);
+    pthread_join(thread, NULL);
 }
 
 CASE(bad_arguments)

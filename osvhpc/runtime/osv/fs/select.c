@@ -46,6 +46,7 @@ long poll_until(struct task *task, long (*scan)(struct task *, void *), void *st
     if (!deadline) /* the call's own mask may have let a signal in */
         return scan(task, state) ?: task->restore_mask && task_interrupted(task) ? -ERESTART_IF_UNHANDLED : 0;
     long result;
+    deadline = task_deadline(task, deadline);
     connection_add_poller(task);
     task->polling = true;
     for (bool in_time = true; !(result = scan(task, state)) && in_time;) {

@@ -112,7 +112,7 @@ long syscall_futex(struct task *task, const uint64_t *arg)
     case FUTEX_WAIT:
     case FUTEX_WAIT_BITSET:
         return clock_deadline(task, arg[3], clock, with_bits, &deadline)
-                   ?: wait_or_poll(task, arg[0], arg[2], bits, deadline);
+                   ?: wait_or_poll(task, arg[0], arg[2], bits, task_deadline(task, deadline));
     case FUTEX_WAKE:
     case FUTEX_WAKE_BITSET:
         return futex_wake(task, arg[0], GREATER((int)arg[2], 1), bits);

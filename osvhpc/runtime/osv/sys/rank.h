@@ -70,6 +70,8 @@ struct task {
 
     uint64_t blocked, awaited, mask_to_restore;
     bool restore_mask;
+    bool restarted;   /* its call was broken into by a signal that ran no handler */
+    int64_t deadline; /* of that call */
     struct queued_signal *signals;
     stack_t signal_stack;
 
@@ -152,6 +154,8 @@ int task_next_cpu(struct rank *rank, uint64_t affinity);
 void task_wake(struct task *task);
 /* Sleeps until woken or until the deadline; false if that has passed. May wake for no reason. */
 bool task_sleep(struct task *task, int64_t deadline);
+/* For the one timed wait of a system call: DEADLINE or, if the call was restarted, its first one. */
+int64_t task_deadline(struct task *task, int64_t deadline);
 void task_interrupt(struct task *task);
 void task_release(struct task *task);
 static inline bool task_interrupted(struct task *task) { return task->cpu.attention; }

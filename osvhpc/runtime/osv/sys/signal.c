@@ -253,6 +253,7 @@ static void restart_or_fail_call(struct task *task, long call, const struct sign
     } else {
         regs->rax = call;
         regs->rip -= SYSCALL_SIZE;
+        task->restarted = error == ERESTART_IF_UNHANDLED;
     }
 }
 
@@ -285,6 +286,7 @@ void signal_deliver(struct task *task, long call)
         } else {
             restart_or_fail_call(task, call, action);
             call = -1;
+            task->restarted = false; /* the next call is the handler's */
             if (!signal_enter_handler(task, action, &info))
                 rank_end(rank, SIGSEGV);
             task->restore_mask = false;

@@ -70,6 +70,11 @@ bool task_sleep(struct task *task, int64_t deadline)
     return !error;
 }
 
+int64_t task_deadline(struct task *task, int64_t deadline)
+{
+    return task->deadline = task->restarted ? task->deadline : deadline;
+}
+
 void task_interrupt(struct task *task)
 {
     task->cpu.attention = 1;
@@ -123,6 +128,7 @@ static void run_once(struct task *task)
         const uint64_t arg[6] = {regs->rdi, regs->rsi, regs->rdx, regs->r10, regs->r8, regs->r9};
         struct file *opened = task->just_opened;
         regs->rax = (task->rank->vfork_parent ? spawn_serve : syscall_serve)(task, call, arg);
+        task->restarted = false;
         if (task->just_opened == opened)
             task->just_opened = NULL;
         task_release(task);

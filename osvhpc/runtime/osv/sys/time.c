@@ -203,7 +203,7 @@ long syscall_clock_nanosleep(struct task *task, const uint64_t *arg)
     if (!absolute && clock.kind == DATE_CLOCK)
         clock.kind = STEADY_CLOCK;
     if (!absolute)
-        end += clock_read(rank, clock);
+        end = task_deadline(task, end + clock_read(rank, clock));
     while ((now = clock_read(rank, clock)) < end && !task_interrupted(task))
         task_sleep(task, now < 0 ? NEVER : clock_next_look(rank, clock, end - now));
     if (now >= end)
