@@ -5,7 +5,7 @@ VENV = .venv
 BIN = $(CURDIR)/$(VENV)/bin
 IMAGE = build/debian.qcow2
 NEED_IMAGE = cloud or linux_guest_moves or with_an_image
-BOOT_GUESTS = tests/batch tests/install tests/vm
+BOOT_GUESTS = tests/batch tests/install tests/syscalls tests/vm
 PYTEST = $(BIN)/pytest -q -p no:cacheprovider -m 'not long'
 
 TO_RUN = gcc libc6-dev python3-venv qemu-system-x86 openmpi-bin libopenmpi-dev xz-utils zstd
@@ -15,7 +15,7 @@ TO_TEST = $(TO_RUN) g++ gfortran git iproute2 procps netpipe-openmpi python3-mpi
 	libnfs13 nfs-ganesha nfs-ganesha-vfs rpcbind \
 	slurmctld slurmd slurm-client munge nftables environment-modules prometheus rpm \
 	debian-archive-keyring
-TO_TEST_ALL = clang libclang-rt-dev bubblewrap
+TO_TEST_ALL = clang libclang-rt-dev bubblewrap valgrind linux-perf
 
 # OSv's release is pulled if the store has no kernel, unless the caller is offline.
 ifeq ($(origin PULL_OSV),undefined)
