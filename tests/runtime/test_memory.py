@@ -3,7 +3,15 @@
 import itertools
 import random
 from errno import EBADF, EEXIST, EFAULT, EINVAL, ENODEV, ENOMEM
-from mmap import MADV_DONTNEED, MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE
+from mmap import (
+    MADV_DONTNEED,
+    MADV_REMOVE,
+    MAP_ANONYMOUS,
+    MAP_PRIVATE,
+    MAP_SHARED,
+    PROT_READ,
+    PROT_WRITE,
+)
 from typing import NamedTuple
 
 import pytest
@@ -104,6 +112,20 @@ def test_random_calls_leave_the_same_pages(as_on_linux, seed):
     assert len(as_on_linux(script)) == len(script)
 
 
+def test_shared_anonymous_memory_is_kept_until_it_is_removed(as_on_linux):
+    script = [call("mmap", ARENA, 2 * PAGE, WRITABLE, MAP_SHARED | MAP_ANONYMOUS | FIXED, -1, 0)]
+    script += [store(at(0), 6), store(at(1), 7), call("madvise", ARENA, 2 * PAGE, MADV_DONTNEED)]
+    script += [call("madvise", ARENA, PAGE, MADV_REMOVE), pages(ARENA, 2)]
+    assert as_on_linux(script)[-1] == "w0 w7"
+
+
+def test_truncation_takes_pages_from_a_mapping_and_growth_gives_zeros(as_on_linux):
+    script = [*two_files(3), call("mmap", ARENA, 3 * PAGE, WRITABLE, MAP_SHARED | FIXED, 4, 0)]
+    script += [store(at(2), 7), call("ftruncate", 4, PAGE), pages(ARENA, 3)]
+    script += [call("ftruncate", 4, 3 * PAGE), pages(ARENA, 3)]
+    assert as_on_linux(script)[-3:] == ["w4000 - -", "0", "w4000 w0 w0"]
+
+
 def test_the_list_of_regions_grows_and_shrinks(as_on_linux):
     order = random.Random(0).sample(range(0, 1200, 2), 600)
     script = [anonymous(0, 1200), *(call("mprotect", at(page), PAGE, 0) for page in order)]
@@ -166,6 +188,12 @@ ERRORS = {
     "remap's flags": (call("mremap", ARENA, 2 * PAGE, PAGE, 0x100), EINVAL),
     "protection": (call("mprotect", ARENA, PAGE, 0x100), EINVAL),
     "advice": (call("madvise", ARENA, PAGE, 999), EINVAL),
+    "lock a hole": (call("mlock", at(2), PAGE), ENOMEM),
+    "unlock a hole": (call("munlock", at(1), 2 * PAGE), ENOMEM),
+    "lock's flags": (call("mlock2", ARENA, PAGE, 2), EINVAL),
+    "lock nothing": (call("mlockall", 0), EINVAL),
+    "sync's flags": (call("msync", ARENA, PAGE, 5), EINVAL),
+    "remove private pages": (call("madvise", ARENA, PAGE, MADV_REMOVE), EINVAL),
     "odd mincore": (call("mincore", ARENA + 1, 1, [0]), EINVAL),
 }
 

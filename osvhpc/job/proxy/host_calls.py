@@ -8,6 +8,7 @@ import os
 import stat
 import struct
 
+from osvhpc.job.proxy.mapped_files import store
 from osvhpc.runtime.abi import syscalls, wire
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -162,6 +163,8 @@ def perform(call: Call) -> tuple[int, list[bytes]]:
             data = os.pread(call.values[0], call.output_sizes[1], call.values[3])
             data = b"" if data == bytes(len(data)) else data.rstrip(b"\0")
             return len(data), [data]
+        if call.number == wire.CALL_STORE:
+            return store(call.values[0], call.inputs[1], call.inputs[2], call.values[3]), []
         if call.number in (wire.CALL_READ_BOUNCE, wire.CALL_WRITE_BOUNCE):
             return _through_bounce_buffer(call), []
         if call.number == wire.CALL_INTERFACES:

@@ -64,6 +64,10 @@ CALL_FLUSH = 1011  # descriptor: closes a copy of it, which is when NFS reports 
 CALL_STAT_NAMES = 1012  # folder, names each ended by a NUL, buffer: an lstat for each, or zeros
 CALL_WRITE_CHANGES = 1020  # descriptor, data, a 1 or 0 for each byte, offset: writes those with 1
 
+# Writes back a mapped file. Each run skips some bytes of the file, then takes some from the data.
+CALL_STORE = 1030  # descriptor, runs, data, the offset of a page, the number of runs
+STORE_RUN = Record("store_run", "uint32_t skip", "uint32_t size")
+
 # A message from the proxy. SIZE bytes follow it.
 MESSAGE = Record(
     "wire_message", "uint32_t kind", "uint32_t size", "int64_t subject", "int64_t value"

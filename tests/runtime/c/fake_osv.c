@@ -34,15 +34,82 @@ int shmget(key_t key, size_t size, int flags)
     return fd;
 }
 
-/* These work on the page tables and the other CPUs. */
-void pages_forget(uint64_t start, uint64_t end)
+/* Page tables, for mapped files. Pages come from one memfd, so that each can be mapped again. */
+#define POOL_PAGES 1024
+static int pool_fd;
+static char *pool;
+static bool taken[POOL_PAGES];
+static struct entry { uint64_t address; int protection; } entries[POOL_PAGES];
+
+void *pages_allocate(void)
 {
-    (void)start, (void)end;
+    if (!pool) {
+        pool_fd = shmget(IPC_PRIVATE, POOL_PAGES * PAGE, 0);
+        pool = __real_mmap(NULL, POOL_PAGES * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, pool_fd, 0);
+    }
+    bool *unused = memchr(taken, false, sizeof taken);
+    CHECK(unused);
+    *unused = true;
+    return memset(pool + (unused - taken) * PAGE, 0xa5, PAGE);
 }
 
-void pages_forget_shared(struct rank *rank, uint64_t start, uint64_t end)
+void pages_free(void *page)
 {
-    (void)rank, (void)start, (void)end;
+    CHECK(taken[((char *)page - pool) / PAGE]);
+    taken[((char *)page - pool) / PAGE] = false;
+    memset(page, 0x5a, PAGE);
+}
+
+static struct entry *entry_for(uint64_t address)
+{
+    for (struct entry *each = entries; each < entries + POOL_PAGES; each++)
+        if (each->address == address)
+            return each;
+    return NULL;
+}
+
+void pages_map(uint64_t address, void *page, int protection)
+{
+    *(entry_for(address) ?: entry_for(0)) = (struct entry){address, protection};
+    __real_mmap((void *)address, PAGE, protection, MAP_SHARED | MAP_FIXED, pool_fd, (char *)page - pool);
+}
+
+bool pages_allow(uint64_t address, int access)
+{
+    return entry_for(address) && (entry_for(address)->protection & access) == access;
+}
+
+void pages_write_protect(uint64_t start, uint64_t end)
+{
+    for (struct entry *each = entries; each < entries + POOL_PAGES; each++)
+        if (each->address >= start && each->address < end)
+            mprotect((void *)each->address, PAGE, each->protection &= ~PROT_WRITE);
+}
+
+void pages_forget(uint64_t start, uint64_t end)
+{
+    for (struct entry *each = entries; each < entries + POOL_PAGES; each++) {
+        if (each->address >= start && each->address < end) {
+            __real_mmap((void *)each->address, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+            each->address = 0;
+        }
+    }
+}
+
+bool pages_forget_shared(struct rank *rank, uint64_t start, uint64_t end)
+{
+    (void)rank;
+    pages_forget(start, end);
+    return true;
+}
+
+void pages_flush(void)
+{
+}
+
+/* There is no thread for it: on_runtime.c calls writeback_run between calls. */
+void writeback_start(void)
+{
 }
 
 void osv_flush_all_cpus(void)
@@ -79,6 +146,7 @@ void fake_rank_end(struct task *task)
     struct rank *rank = task->rank;
     region_remove(task, 0, UINT64_MAX, true);
     task_release(task);
+    CHECK(!memchr(taken, true, sizeof taken));
     descriptors_forget(task);
     signal_forget(&rank->signals);
     connection_close(rank->connection);

@@ -69,8 +69,21 @@ static void add_readiness(void)
     }
 }
 
+static long store(const uint64_t *arg)
+{
+    const struct store_run *run = (void *)arg[1], *end = run + arg[4];
+    const char *data = (char *)arg[2];
+    for (uint64_t offset = arg[3]; run < end; offset += run->size, data += run->size, run++)
+        CHECK(pwrite(arg[0], data, run->size, offset += run->skip) == run->size);
+    return 0;
+}
+
 static long perform(int number, const uint64_t *arg)
 {
+    if (number == CALL_STORE)
+        return store(arg);
+    if (number == CALL_FLUSH)
+        return close(dup(arg[0]));
     if (number == CALL_WATCH) {
         watches[arg[0]].wanted = arg[1];
         watches[arg[0]].reported = -1;

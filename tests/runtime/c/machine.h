@@ -14,6 +14,8 @@ void machine_store(uint64_t address, uint64_t value);
 void machine_signal(int number);
 /* Goes on in another thread, which is made on first use. Only the runtime can do this. */
 void machine_switch(int thread);
+/* Takes the page faults that a load and a store at an address would need. */
+void machine_touch(uint64_t address);
 /* Tells what the page tables really allow at an address. */
 void machine_check_access(uint64_t address, bool readable, bool writable);
 void machine_end(void);

@@ -35,6 +35,11 @@ void machine_switch(int thread)
     abort();
 }
 
+void machine_touch(uint64_t address)
+{
+    (void)address;
+}
+
 void machine_check_access(uint64_t address, bool readable, bool writable)
 {
     (void)address, (void)readable, (void)writable;

@@ -62,6 +62,11 @@ static void serve(long number, const uint64_t *arg)
 {
     task->cpu.regs.rax = syscall_serve(task, number, arg);
     task_release(task);
+    if (!next_random(8)) {
+        pthread_mutex_unlock(&task->rank->lock);
+        writeback_run(NEVER - 1);
+        pthread_mutex_lock(&task->rank->lock);
+    }
     check_regions(task->rank);
     deliver(number == SYS_rt_sigreturn ? -1 : number);
 }
@@ -145,6 +150,12 @@ void machine_signal(int number)
     signal_send(task->rank, NULL, &info);
     pthread_mutex_unlock(&task->rank->lock);
     allocated_at_start = 0; /* libc keeps some memory for each thread that there has been */
+}
+
+void machine_touch(uint64_t address)
+{
+    memory_fault(task->rank, address, PROT_READ);
+    memory_fault(task->rank, address, PROT_WRITE);
 }
 
 void machine_check_access(uint64_t address, bool readable, bool writable)

@@ -11,7 +11,7 @@
 #include "fs/file.h"
 #include "compat/osv_symbols.h"
 #include "host/connection.h"
-#include "mm/mm.h"
+#include "mm/page_cache.h"
 #include "host/virtio_serial.h"
 #include "routes.h"
 #include "init/yaml.h"

@@ -50,6 +50,7 @@ static uint64_t read_argument(char *text, struct argument *argument)
 static void show_page(uint64_t address)
 {
     uint64_t value = 0;
+    machine_touch(address);
     bool readable = syscall(SYS_pwrite64, scratch, address, 8, 0) == 8;
     bool writable = readable && syscall(SYS_pread64, scratch, address, 8, 0) == 8;
     machine_check_access(address, readable, writable);

@@ -131,8 +131,10 @@ static int float_code(unsigned raised)
 static void from_page_fault(struct task *task)
 {
     struct cpu *cpu = &task->cpu;
-    struct region *region = region_at(task->rank, cpu->address);
     int needed = cpu->error & FAULT_FETCH ? PROT_EXEC : cpu->error & FAULT_WRITE ? PROT_WRITE : PROT_READ;
+    if (memory_fault(task->rank, cpu->address, needed))
+        return;
+    struct region *region = region_at(task->rank, cpu->address);
     if (region && region->protection & needed) /* past the end of a mapped file */
         signal_force(task, SIGBUS, BUS_ADRERR, cpu->address);
     else

@@ -4,6 +4,7 @@
 
 #include "fs/file.h"
 #include "host/connection.h"
+#include "mm/mm.h"
 
 struct counter_request {
     struct file *file;
@@ -23,17 +24,22 @@ long eventfd_transfer(struct task *task, struct file *file, void *data, size_t s
     struct counter_request request = {file, 0, out};
     if (size < sizeof request.amount)
         return -EINVAL;
+    bool in_rank = region_at(task->rank, (uint64_t)data); /* readv and writev have a copy */
+    if (out && in_rank && !rank_owns(task->rank, (uint64_t)data, sizeof request.amount, PROT_READ))
+        return -EFAULT;
     if (out && (memcpy(&request.amount, data, sizeof request.amount), request.amount == UINT64_MAX))
         return -EINVAL;
     long ready = poll_until(task, can_transfer, &request, file->flags & O_NONBLOCK ? 0 : NEVER);
     if (ready <= 0)
         return ready ? -ERESTART_IF_ASKED : -EAGAIN;
-    if (!out) {
+    if (!out)
         request.amount = file->semaphore ? 1 : file->counter;
-        memcpy(data, &request.amount, sizeof request.amount);
-    }
     file->counter += out ? request.amount : -request.amount;
     connection_wake_pollers(task->rank->connection);
+    if (!out && in_rank && !rank_owns(task->rank, (uint64_t)data, sizeof request.amount, PROT_WRITE))
+        return -EFAULT;
+    if (!out)
+        memcpy(data, &request.amount, sizeof request.amount);
     return sizeof request.amount;
 }
 

@@ -96,6 +96,12 @@ static long replace(struct task *task, int fd, struct file *file, bool close_on_
 {
     struct file *old = file_peek(task->rank, fd);
     descriptor_set(task->rank, fd, file, close_on_exec);
+    if (old && old->locked && !task->rank->finished) {
+        filemap_flush(task->rank, &old->status, 0, TO_THE_END, false);
+        /* Any close gives up the POSIX locks, even if a mapping or a duplicate keeps the file open. */
+        if (old->references > 1 && old->kind == FILE_HOST && !is_local(old->host))
+            HOST(task, CALL_FLUSH, VALUE(old->host));
+    }
     return file_drop(task, old);
 }
 
@@ -166,21 +172,6 @@ static long set_flags(struct task *task, struct file *file, int flags)
     return error;
 }
 
-/* Locks are the host's, held by the proxy, so they work against every other process. */
-static long lock_file(struct task *task, struct file *file, int command, uint64_t address)
-{
-    struct flock lock;
-    if (copy_in(task, &lock, address, sizeof lock))
-        return -EFAULT;
-    file->locked = true;
-    long result = host_call(task, &(struct host_call){
-        .number = SYS_fcntl, .flags = command == F_SETLKW || command == F_OFD_SETLKW ? CALL_BLOCKS : 0,
-        .arg = {VALUE(file->host), VALUE(command), {0, &lock, &lock, sizeof lock, sizeof lock, false}}});
-    if (!result && (command == F_GETLK || command == F_OFD_GETLK))
-        result = copy_out(task, address, &lock, sizeof lock);
-    return result;
-}
-
 long syscall_fcntl(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
@@ -202,7 +193,7 @@ long syscall_fcntl(struct task *task, const uint64_t *arg)
         return set_flags(task, file, arg[2]);
     case F_GETLK: case F_SETLK: case F_SETLKW:
     case F_OFD_GETLK: case F_OFD_SETLK: case F_OFD_SETLKW:
-        return lock_file(task, file, command, arg[2]);
+        return file_lock(task, file, command, arg[2]);
     case F_GETFL:
         if (file->kind != FILE_HOST)
             return file->flags;

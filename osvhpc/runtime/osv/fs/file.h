@@ -69,6 +69,10 @@ long forward(struct task *task, int number, const uint64_t *arg);
 long file_open(struct task *task, int host_folder, const char *path, int flags, int mode,
                struct file **file);
 
+/* fs/sync.c */
+long file_allocate(struct task *task, struct file *file, int mode, uint64_t offset, uint64_t size);
+long file_lock(struct task *task, struct file *file, int command, uint64_t address);
+
 /* fs/read_write.c */
 void file_count(struct rank *rank, const struct file *file, long bytes, bool out);
 long file_read_at(struct task *task, struct file *file, void *to, size_t size, uint64_t offset);

@@ -26,8 +26,8 @@ long file_open(struct task *task, int host_folder, const char *path, int flags, 
     *file = file_from_host(host, flags, &status);
     if (S_ISREG(status.st_mode) && !(flags & (O_ACCMODE | O_PATH)))
         (*file)->image = is_local(host) ? local_image(local_find(host), &status) : image_find(&status);
-    if (flags & O_TRUNC && shared_exists(*file))
-        shared_reload(task, *file, 0, INT64_MAX);
+    if (flags & O_TRUNC)
+        filemap_reload(task->rank, &status, 0, TO_THE_END);
     return 0;
 }
 
@@ -97,7 +97,9 @@ long syscall_newfstatat(struct task *task, const uint64_t *arg)
 
 long syscall_lseek(struct task *task, const uint64_t *arg)
 {
-    struct file *file = file_peek(task->rank, arg[0]);
+    struct file *file = file_get(task, arg[0]);
+    if (file && (int)arg[2] >= SEEK_DATA) /* stores may have filled holes */
+        filemap_flush(task->rank, &file->status, arg[1], TO_THE_END, false);
     if (!file || (!file->image && !file->lists_descriptors))
         return forward(task, SYS_lseek, arg);
     int whence = arg[2];
@@ -130,20 +132,3 @@ long syscall_readlink(struct task *task, const uint64_t *arg)
 {
     return syscall_readlinkat(task, (uint64_t[6]){AT_FDCWD, arg[0], arg[1], arg[2]});
 }
-
-long syscall_ftruncate(struct task *task, const uint64_t *arg)
-{
-    struct file *file = file_get(task, arg[0]);
-    long error = file ? shared_save(task, file) ?: forward(task, SYS_ftruncate, arg) : -EBADF;
-    if (!error && shared_exists(file))
-        shared_reload(task, file, arg[1], INT64_MAX);
-    return error;
-}
-
-long syscall_fsync(struct task *task, const uint64_t *arg)
-{
-    struct file *file = file_get(task, arg[0]);
-    return file ? shared_save(task, file) ?: forward(task, SYS_fsync, arg) : -EBADF;
-}
-
-SAME_SYSCALL(fdatasync, fsync);

@@ -12,7 +12,7 @@ static void list_regions(struct rank *rank, struct buffer *out)
         buffer_print(out, "%012lx-%012lx %c%c%c%c %08lx 00:00 0 %s\n", region->start, region->end,
                      region->protection & PROT_READ ? 'r' : '-',
                      region->protection & PROT_WRITE ? 'w' : '-',
-                     region->protection & PROT_EXEC ? 'x' : '-', region->attachment ? 's' : 'p',
+                     region->protection & PROT_EXEC ? 'x' : '-', region->shared ? 's' : 'p',
                      region->anonymous ? 0 : region->offset, region->name ?: "");
 }
 

@@ -12,14 +12,18 @@
 #define LARGEST_TRANSFER 0x7ffff000UL /* Linux's own limit */
 
 /* OSv aborts on a page fault inside pread, so it reads into a buffer of the runtime's. */
-static long read_image(struct file *file, char *to, size_t size, uint64_t offset)
+static long read_image(struct task *task, struct file *file, char *to, size_t size, uint64_t offset)
 {
     char block[16384];
     size_t done = 0;
+    bool in_rank = region_at(task->rank, (uint64_t)to);
     for (long got; done < size; done += got) {
         if ((got = pread(file->image->fd, block, LESSER(size - done, sizeof block), offset + done)) <= 0)
             return got < 0 ? -EIO : (long)done;
-        memcpy(to + done, block, got);
+        if (!in_rank)
+            memcpy(to + done, block, got);
+        else if (copy_out(task, (uint64_t)to + done, block, got))
+            return done ? (long)done : -EFAULT;
     }
     return done;
 }
@@ -40,7 +44,7 @@ static long exchange(struct task *task, struct file *file, char *data, size_t si
         }
         part = LESSER(part, WIRE_MAX_DATA);
         if (out && in_rank && !rank_owns(task->rank, (uint64_t)data + done, part, PROT_READ))
-            return -EFAULT;
+            return done ? (long)done : -EFAULT;
         struct host_argument buffer = {0, data + done, data + done, out ? part : 0, out ? 0 : part, in_rank};
         got = host_call(task, &(struct host_call){
             .number = number, .flags = file_blocks(file) ? CALL_BLOCKS : 0, .trimmed = 2,
@@ -55,7 +59,26 @@ static long exchange(struct task *task, struct file *file, char *data, size_t si
 
 long file_read_at(struct task *task, struct file *file, void *to, size_t size, uint64_t offset)
 {
-    return file->image ? read_image(file, to, size, offset) : exchange(task, file, to, size, offset, false);
+    return file->image ? read_image(task, file, to, size, offset) : exchange(task, file, to, size, offset, false);
+}
+
+static long position_of(struct task *task, struct file *file, long offset)
+{
+    return offset == CURRENT ? HOST(task, SYS_lseek, VALUE(file->host), VALUE(0), VALUE(SEEK_CUR)) : offset;
+}
+
+/* An append may land elsewhere than START, but then only past what the guest has cached. */
+static long exchange_mapped(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
+{
+    long start = position_of(task, file, offset);
+    if (start < 0)
+        return start;
+    filemap_flush(task->rank, &file->status, start, size, out);
+    long result = exchange(task, file, data, size, offset, out);
+    if (!out || result <= 0)
+        return result;
+    long end = position_of(task, file, offset); /* another thread may have used the descriptor too */
+    return filemap_reload(task->rank, &file->status, start, GREATER(end - start, result)) ?: result;
 }
 
 static long transfer(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
@@ -67,19 +90,11 @@ static long transfer(struct task *task, struct file *file, char *data, size_t si
     if (file->kind != FILE_HOST)
         return -EINVAL;
     if (file->image && !out) {
-        result = read_image(file, data, size, offset == CURRENT ? file->image_offset : offset);
+        result = read_image(task, file, data, size, offset == CURRENT ? file->image_offset : offset);
         file->image_offset += offset == CURRENT ? GREATER(result, 0) : 0;
         return result;
     }
-    if (!S_ISREG(file->status.st_mode) || !shared_exists(file))
-        return exchange(task, file, data, size, offset, out);
-    result = shared_save(task, file) ?: exchange(task, file, data, size, offset, out);
-    if (out && result > 0) {
-        if (offset == CURRENT)
-            offset = HOST(task, SYS_lseek, VALUE(file->host), VALUE(0), VALUE(SEEK_CUR)) - result;
-        shared_reload(task, file, offset, result);
-    }
-    return result;
+    return (filemap_exists(&file->status) ? exchange_mapped : exchange)(task, file, data, size, offset, out);
 }
 
 void file_count(struct rank *rank, const struct file *file, long bytes, bool out)
@@ -97,7 +112,7 @@ static long transfer_plain(struct task *task, const uint64_t *arg, long offset, 
     size_t size = LESSER(arg[2], LARGEST_TRANSFER);
     if (!file)
         return -EBADF;
-    if (!rank_owns(task->rank, arg[1], size, out ? PROT_READ : PROT_WRITE))
+    if (!region_allows(task->rank, arg[1], size, out ? PROT_READ : PROT_WRITE))
         return -EFAULT;
     long result = transfer(task, file, (char *)arg[1], size, offset, out);
     file_count(task->rank, file, result, out);

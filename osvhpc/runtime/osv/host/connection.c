@@ -278,7 +278,7 @@ long connection_call(struct task *task, const struct host_call *call)
 {
     struct connection *connection = task->rank->connection;
     struct pending pending = {.task = task, .result = -EIO};
-    bool cancelled = false, is_supervisor = task == task->rank->supervisor;
+    bool cancelled = false, outlives_rank = !task->tid; /* the supervisor, or a helper task */
     while (!(pending.tag = ++connection->last_tag))
         continue;
 
@@ -294,7 +294,7 @@ long connection_call(struct task *task, const struct host_call *call)
         send_call(connection, call, pending.tag, 0);
 
     pthread_mutex_lock(&connection->lock);
-    while (!pending.answered && !connection->broken && (!task->rank->ending || is_supervisor)) {
+    while (!pending.answered && !connection->broken && (!task->rank->ending || outlives_rank)) {
         pthread_mutex_unlock(&connection->lock);
         if (call->flags & CALL_BLOCKS && task_interrupted(task) && !cancelled) {
             host_tell(connection, &(struct host_call){.number = CALL_CANCEL, .arg = {VALUE(pending.tag)}});

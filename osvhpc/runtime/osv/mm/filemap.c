@@ -1,244 +1,186 @@
-/* On Linux, processes that map one file share its pages; that is MPI's shared memory. Here the
- * guest keeps one copy of each such file for all its ranks, and writes changed pages back. */
-#include <sys/shm.h>
-#include <unistd.h>
+/* OSv cannot map the host's files. So it is asked only to reserve a mapping's addresses, and when a
+ * rank faults there, the runtime puts the file's cached page in the page tables itself. The ranks of
+ * a guest get the same pages, which is how MPI's shared memory works.
+ *
+ * A rank's entries are changed only under its lock, so memory that rank_owns has just checked
+ * cannot fault while the runtime uses it. */
+#include "mm/page_cache.h"
 
-#include "fs/file.h"
-#include "host/connection.h"
-#include "mm/mm.h"
+#define FAULT_AROUND 16UL /* a read maps this many pages, where they are cached */
+#define LOW_MEMORY (16UL << 20)
+#define WORTH_EVICTING 4096 /* pages */
 
-#define CHUNK HUGE_PAGE /* OSv allocates shared memory in these */
-#define CHUNK_PAGES (CHUNK / PAGE)
-#define LARGEST_LOAD (1UL << 20) /* mostly zeros, which are not sent */
-#define LARGEST_FILE (1UL << 46)
-
-struct chunk {
-    struct chunk *next;
-    uint64_t offset;
-    char *view;
-    uint64_t saved[CHUNK_PAGES]; /* a hash of each page as the host has it */
-};
-
-struct shared {
-    struct shared *next;
-    dev_t device;
-    ino_t inode;
-    int segment; /* OSv's id of shared memory is a descriptor that can be mapped */
-    int attachments, writers;
-    struct chunk *chunks;
-};
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;      /* held across host calls */
-static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER; /* for a quick look at the list */
-static struct shared *all;
-
-static void enter(struct task *task)
+static void lock_cache(struct rank *rank, struct page_cache *cache)
 {
-    pthread_mutex_unlock(&task->rank->lock);
-    pthread_mutex_lock(&lock);
-    pthread_mutex_lock(&task->rank->lock);
+    pthread_mutex_unlock(&rank->lock);
+    pthread_mutex_lock(&cache->lock);
 }
 
-static struct shared **find(const struct file *file)
+static void unlock_and_put(struct rank *rank, struct page_cache *cache)
 {
-    struct shared **slot = &all;
-    while (*slot && ((*slot)->inode != file->status.st_ino || (*slot)->device != file->status.st_dev))
-        slot = &(*slot)->next;
-    return slot;
+    pthread_mutex_unlock(&cache->lock);
+    cache_put(cache);
+    pthread_mutex_lock(&rank->lock);
 }
 
-static bool writable(const struct file *file)
+static uint64_t end_of(uint64_t offset, uint64_t size)
 {
-    return (file->flags & O_ACCMODE) != O_RDONLY && !(file->flags & O_APPEND);
+    return LESSER(offset, LARGEST_FILE) + LESSER(size, LARGEST_FILE);
 }
 
-bool shared_exists(struct file *file)
+bool filemap_exists(const struct stat *file)
 {
-    pthread_mutex_lock(&list_lock);
-    bool exists = *find(file);
-    pthread_mutex_unlock(&list_lock);
-    return exists;
+    struct page_cache *cache = cache_get(file, false);
+    if (cache)
+        cache_put(cache);
+    return cache;
 }
 
-/* A page of zeros gives 0, and a change to any one word always shows. */
-static uint64_t hash_page(const char *page)
+void filemap_flush(struct rank *rank, const struct stat *file, uint64_t offset, uint64_t size, bool may_grow)
 {
-    uint64_t hash = 0;
-    for (const uint64_t *word = (const void *)page; word < (const uint64_t *)(page + PAGE); word++) {
-        hash = (hash ^ *word) * 0x9e3779b97f4a7c15;
-        hash ^= hash >> 29;
-    }
-    return hash;
+    struct page_cache *cache = cache_get(file, false);
+    if (!cache)
+        return;
+    lock_cache(rank, cache);
+    writeback_range(cache, rank, offset, end_of(offset, size));
+    if (may_grow) /* stores just past the end must be discarded before they become part of the file */
+        writeback_range(cache, rank, cache->size, ROUND_UP(cache->size, PAGE));
+    unlock_and_put(rank, cache);
 }
 
-/* With CLEAR, whatever the host does not send is zeroed; a new chunk is zero already. */
-static long load(struct task *task, struct file *file, struct chunk *chunk, uint64_t from,
-                 uint64_t to, bool clear)
+long filemap_reload(struct rank *rank, const struct stat *file, uint64_t offset, uint64_t size)
 {
-    for (uint64_t size; from < to; from += size) {
-        size = LESSER(to - from, LARGEST_LOAD);
-        long got = host_call(task, &(struct host_call){
-            .number = CALL_LOAD, .trimmed = 2,
-            .arg = {VALUE(file->host), OUTPUT(chunk->view + from, size), VALUE(size),
-                    VALUE(chunk->offset + from)}});
-        if (got < 0)
-            return got;
-        if (clear)
-            memset(chunk->view + from + got, 0, size - got);
-        for (uint64_t at = from; !clear && at < from + got; at += PAGE)
-            chunk->saved[at / PAGE] = hash_page(chunk->view + at);
-    }
-    return 0;
-}
-
-/* Always populated at once: OSv's shared memory has no lock against two faults at a time.
- * In halves of a huge page, so that it gets none: OSv aborts on one whose address and offset differ. */
-char *shared_map_pages(int segment, uint64_t address, uint64_t size, int protection, uint64_t offset)
-{
-    for (uint64_t done = 0; done < size; done += CHUNK / 2)
-        if (mmap((void *)(address + done), LESSER(CHUNK / 2, size - done), protection,
-                 MAP_SHARED | MAP_POPULATE | MAP_FIXED, segment, offset + done) == MAP_FAILED)
-            die("cannot map shared memory: %s", strerror(errno));
-    return (char *)address;
-}
-
-static void unmap_view(struct chunk *chunk)
-{
-    pages_forget((uint64_t)chunk->view, (uint64_t)chunk->view + CHUNK);
-    munmap(chunk->view, CHUNK);
-}
-
-static long ensure_chunk(struct task *task, struct shared *shared, struct file *file,
-                         uint64_t offset, uint64_t file_size)
-{
-    for (struct chunk *chunk = shared->chunks; chunk; chunk = chunk->next)
-        if (chunk->offset == offset)
-            return 0;
-    void *room = mmap((void *)(RANK_SPACE + RANK_PARTS * RANK_PART), CHUNK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED)
-        return -ENOMEM;
-    struct chunk *chunk = allocate(sizeof *chunk);
-    chunk->offset = offset;
-    chunk->view = shared_map_pages(shared->segment, (uint64_t)room, CHUNK, PROT_READ | PROT_WRITE, offset);
-    long error = offset < file_size ? load(task, file, chunk, 0, LESSER(CHUNK, file_size - offset), false) : 0;
-    if (error) {
-        unmap_view(chunk);
-        free(chunk);
-        return error;
-    }
-    chunk->next = shared->chunks;
-    shared->chunks = chunk;
-    return 0;
-}
-
-static long save_chunk(struct task *task, struct file *file, struct chunk *chunk, uint64_t size)
-{
-    for (uint64_t from = 0, to; from < size; from = GREATER(to, from + PAGE)) {
-        for (to = from; to < size && to - from < WIRE_MAX_DATA; to += PAGE) {
-            uint64_t hash = hash_page(chunk->view + to);
-            if (hash == chunk->saved[to / PAGE])
-                break;
-            chunk->saved[to / PAGE] = hash;
-        }
-        long wanted = LESSER(to, size) - from;
-        if (wanted && HOST(task, SYS_pwrite64, VALUE(file->host), INPUT(chunk->view + from, wanted),
-                           VALUE(wanted), VALUE(chunk->offset + from)) != wanted) {
-            for (; from < to; from += PAGE)
-                chunk->saved[from / PAGE]++; /* still unsaved */
-            return -EIO;
-        }
-    }
-    return 0;
-}
-
-static long save(struct task *task, struct shared *shared, struct file *file, bool even_if_deleted)
-{
-    struct stat now;
-    long error = HOST(task, SYS_fstat, VALUE(file->host), OUTPUT(&now, sizeof now));
-    if (error || (!now.st_nlink && !even_if_deleted))
-        return error;
-    for (struct chunk *chunk = shared->chunks; chunk && !error; chunk = chunk->next)
-        if (chunk->offset < (uint64_t)now.st_size)
-            error = save_chunk(task, file, chunk, LESSER(CHUNK, now.st_size - chunk->offset));
-    return error;
-}
-
-long shared_save(struct task *task, struct file *file)
-{
-    if (!writable(file) || !shared_exists(file))
+    struct page_cache *cache = cache_get(file, false);
+    if (!cache)
         return 0;
-    enter(task);
-    long error = *find(file) ? save(task, *find(file), file, !task->rank->ending) : 0;
-    pthread_mutex_unlock(&lock);
+    lock_cache(rank, cache);
+    long error = !cache->attachments ? 0
+                 : cache_update_size(cache, rank) ?: cache_reload(cache, rank, offset, end_of(offset, size));
+    unlock_and_put(rank, cache);
     return error;
 }
 
-void shared_reload(struct task *task, struct file *file, uint64_t offset, uint64_t size)
+long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint64_t size,
+                    struct attachment **result)
 {
-    enter(task);
-    for (struct chunk *chunk = *find(file) ? (*find(file))->chunks : NULL; chunk; chunk = chunk->next) {
-        uint64_t from = GREATER(offset, chunk->offset), to = LESSER(offset + size, chunk->offset + CHUNK);
-        if (from < to)
-            load(task, file, chunk, from - chunk->offset, to - chunk->offset, true);
-    }
-    pthread_mutex_unlock(&lock);
-}
-
-long shared_attach(struct task *task, struct file *file, uint64_t offset, uint64_t size,
-                   struct attachment **attachment)
-{
-    struct stat now;
-    long error = HOST(task, SYS_fstat, VALUE(file->host), OUTPUT(&now, sizeof now));
-    if (error || offset + size > LARGEST_FILE)
-        return error ?: -EOVERFLOW;
-    enter(task);
-    pthread_mutex_lock(&list_lock);
-    struct shared **slot = find(file);
-    if (!*slot) {
-        *slot = allocate(sizeof **slot);
-        **slot = (struct shared){.device = now.st_dev, .inode = now.st_ino,
-                                 .segment = shmget(IPC_PRIVATE, LARGEST_FILE, 0)};
-    }
-    struct shared *shared = *slot;
-    pthread_mutex_unlock(&list_lock);
-    shared->attachments++;
-    shared->writers += writable(file);
+    if (offset > LARGEST_FILE - size)
+        return -EOVERFLOW;
+    struct rank *rank = task->rank;
+    struct page_cache *cache = cache_get(&file->status, true);
+    struct attachment *attachment = *result = allocate(sizeof *attachment);
+    *attachment = (struct attachment){.cache = cache, .file = file, .rank = rank, .offset = offset, .size = size,
+                                      .may_write = (file->flags & O_ACCMODE) == O_RDWR};
     file->references++;
-    *attachment = allocate(sizeof **attachment);
-    **attachment = (struct attachment){.shared = shared, .file = file};
-    for (uint64_t at = ROUND_DOWN(offset, CHUNK); at < offset + size && !error; at += CHUNK)
-        error = ensure_chunk(task, shared, file, at, now.st_size);
-    pthread_mutex_unlock(&lock);
+    lock_cache(rank, cache);
+    if ((attachment->next_in_cache = cache->attachments))
+        cache->attachments->previous_in_cache = attachment;
+    cache->attachments = attachment;
+    long error = cache_update_size(cache, rank) ?: cache_reload(cache, rank, offset, offset + size);
+    pthread_mutex_unlock(&cache->lock);
+    pthread_mutex_lock(&rank->lock);
     if (error)
-        shared_detach(task, *attachment);
+        attachment_release(task, attachment);
     return error;
 }
 
-void shared_place(struct attachment *attachment, uint64_t address, uint64_t size, int protection,
-                  uint64_t offset)
+void filemap_detach(struct rank *rank, struct attachment *attachment)
 {
-    shared_map_pages(attachment->shared->segment, address, size, protection, offset);
+    struct page_cache *cache = attachment->cache;
+    lock_cache(rank, cache);
+    writeback_before_unmap(cache, attachment);
+    struct attachment *previous = attachment->previous_in_cache, *next = attachment->next_in_cache;
+    *(previous ? &previous->next_in_cache : &cache->attachments) = next;
+    if (next)
+        next->previous_in_cache = previous;
+    if (!cache->attachments) { /* the host may now give the inode to another file */
+        cache_drop_from(cache, 0);
+        cache->due = 0;
+        cache->name_checked = false;
+    }
+    unlock_and_put(rank, cache);
 }
 
-void shared_detach(struct task *task, struct attachment *attachment)
+void filemap_unmap_all(struct task *task)
 {
-    struct shared *shared = attachment->shared;
-    struct file *file = attachment->file;
-    enter(task);
-    if (writable(file) && !--shared->writers && !task->rank->finished)
-        save(task, shared, file, file->references > 1);
-    if (!--shared->attachments) {
-        pthread_mutex_lock(&list_lock);
-        *find(file) = shared->next;
-        pthread_mutex_unlock(&list_lock);
-        for (struct chunk *chunk; (chunk = shared->chunks); free(chunk)) {
-            shared->chunks = chunk->next;
-            unmap_view(chunk);
-        }
-        close(shared->segment);
-        free(shared);
+    struct rank *rank = task->rank;
+    for (size_t i = rank->region_count; i--;)
+        if (region_cache(&rank->regions[i]))
+            region_remove(task, rank->regions[i].start, rank->regions[i].end, true);
+    task_release(task);
+}
+
+void filemap_revoke(struct page_cache *cache, uint64_t index, bool only_writing)
+{
+    bool changed = false;
+    for (struct attachment *each = cache->attachments; each; each = each->next_in_cache) {
+        if (index * PAGE >= each->offset + each->size || (only_writing && !each->has_writable_pages))
+            continue;
+        struct rank *rank = each->rank;
+        pthread_mutex_lock(&rank->lock);
+        regions_await_unpinned(rank);
+        uint64_t start = each->address + GREATER(index * PAGE, each->offset) - each->offset;
+        struct region *region = region_after(rank, start), *last = rank->regions + rank->region_count;
+        for (; region < last && region->start < each->address + each->size; region++)
+            if (region->attachment == each)
+                (only_writing ? pages_write_protect : pages_forget)(GREATER(start, region->start), region->end);
+        pthread_mutex_unlock(&rank->lock);
+        each->has_writable_pages &= !only_writing;
+        changed = true;
     }
-    pthread_mutex_unlock(&lock);
-    file_drop(task, file);
-    free(attachment);
+    if (changed)
+        pages_flush();
+}
+
+static uint64_t index_at(const struct region *region, uint64_t address)
+{
+    return (region->offset + address - region->start) / PAGE;
+}
+
+static void map_page(const struct region *region, uint64_t address, struct cached_page *page, int access)
+{
+    struct attachment *attachment = region->attachment;
+    struct page_cache *cache = attachment->cache;
+    page->data = page->data ?: cache_new_frame(cache, cache_zero_page);
+    if (access & PROT_WRITE) {
+        cache_make_dirty(cache, page);
+        attachment->has_stored = attachment->has_writable_pages = true;
+        pages_map(address, page->data, region->protection);
+        return;
+    }
+    uint64_t start = ROUND_DOWN(address, FAULT_AROUND * PAGE), end = LESSER(start + FAULT_AROUND * PAGE, region->end);
+    for (uint64_t at = GREATER(start, region->start); at < end; at += PAGE)
+        if ((page = page_tree_find(cache->pages, index_at(region, at))) && page->data && !pages_allow(at, PROT_READ))
+            pages_map(at, page->data, region->protection & ~PROT_WRITE);
+}
+
+long filemap_fault(struct rank *rank, uint64_t address, int access)
+{
+    struct page_cache *cache = region_cache(region_at(rank, address));
+    long error = 0;
+    cache_hold(cache);
+    if (pthread_mutex_trylock(&cache->lock)) {
+        lock_cache(rank, cache);
+        pthread_mutex_lock(&rank->lock);
+    }
+    /* Another thread may change the region whenever the rank's lock is given up. */
+    for (struct region *region; !error && region_cache(region = region_at(rank, address)) == cache &&
+                                (region->protection & access) == access;) {
+        uint64_t index = index_at(region, address);
+        struct cached_page *page = page_tree_find(cache->pages, index);
+        bool must_evict = cache->frames >= WORTH_EVICTING && memory_free() < LOW_MEMORY;
+        if (page && !must_evict) {
+            map_page(region, ROUND_DOWN(address, PAGE), page, access);
+            break;
+        }
+        pthread_mutex_unlock(&rank->lock);
+        if (must_evict) {
+            writeback_and_clean(cache, rank);
+            cache_drop_from(cache, 0);
+        }
+        error = cache_read(cache, rank, index);
+        pthread_mutex_lock(&rank->lock);
+    }
+    pthread_mutex_unlock(&cache->lock);
+    cache_put(cache);
+    return error;
 }

@@ -6,13 +6,14 @@
 
 #include "fs/file.h"
 
-#define RANK_SPACE_END 0x400000000000UL
 #define LOW_SPACE 0x10000000UL /* for MAP_32BIT; OSv's kernel starts at 1 GiB */
 #define LOW_SPACE_END 0x40000000UL
 #define HEAP_SIZE (16UL << 30) /* beyond it, malloc turns to mmap */
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define KNOWN_PROTECTION (READ_WRITE | PROT_EXEC | PROT_GROWSDOWN | 8 /* PROT_SEM */)
-#define LAST_ADVICE 21 /* MADV_PAGEOUT */
+#define MAP_KIND 0xf
+#define VALIDATED 3 /* MAP_SHARED_VALIDATE */
+#define VALID_FLAGS 0xfc17f9f3 /* those that it accepts on a file system without DAX */
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
 uint64_t memory_total(void)
@@ -37,21 +38,32 @@ static int effective(int protection)
 
 static bool within_rank_space(uint64_t start, uint64_t size)
 {
-    return (start >= RANK_SPACE && start + size <= RANK_SPACE_END) ||
-           (start >= LOW_SPACE && start + size <= LOW_SPACE_END);
+    return start + size >= start && ((start >= RANK_SPACE && start + size <= RANK_SPACE_END) ||
+                                     (start >= LOW_SPACE && start + size <= LOW_SPACE_END));
+}
+
+/* Maps the first free range at or above WANTED, and gives its address or 0. */
+static uint64_t map_free_range(uint64_t wanted, uint64_t size, bool exactly, int protection, int fd, uint64_t offset)
+{
+    bool is_low = wanted < RANK_SPACE; /* OSv's own programs may be there, so OSv chooses */
+    uint64_t start = is_low ? wanted : space_take(wanted, size, exactly);
+    int how = (fd < 0 ? ANONYMOUS : MAP_PRIVATE) | (is_low ? 0 : MAP_FIXED);
+    void *got = start ? mmap((void *)start, size, protection, how, fd, offset) : MAP_FAILED;
+    if (got != MAP_FAILED && (!exactly || got == (void *)wanted))
+        return (uint64_t)got;
+    if (got != MAP_FAILED)
+        munmap(got, size);
+    space_release(start, start + size);
+    return 0;
 }
 
 /* Takes exactly this range if nobody has any of it. */
 static bool claim(struct task *task, uint64_t start, uint64_t size)
 {
-    if (!within_rank_space(start, size))
+    if (!within_rank_space(start, size) || !map_free_range(start, size, true, PROT_NONE, -1, 0))
         return false;
-    void *got = mmap((void *)start, size, PROT_NONE, ANONYMOUS, -1, 0);
-    if (got == (void *)start)
-        region_add(task, (struct region){.start = start, .end = start + size, .anonymous = true});
-    else if (got != MAP_FAILED)
-        munmap(got, size);
-    return got == (void *)start;
+    region_add(task, (struct region){.start = start, .end = start + size, .anonymous = true});
+    return true;
 }
 
 /* MAP_FIXED may replace the rank's own memory, but not another's. */
@@ -69,104 +81,150 @@ static bool claim_gaps(struct task *task, uint64_t start, uint64_t end)
     return true;
 }
 
-/* A private mapping of a host file is read in whole. */
+/* A private mapping of a host file is read in whole. Pages past the file's end stay absent. */
 static long fill(struct task *task, struct region region, struct file *file)
 {
     uint64_t size = region.end - region.start;
     region_protect(task->rank, region.start, region.end, READ_WRITE);
     long got = file_read_at(task, file, (void *)region.start, size, region.offset);
-    if (got >= 0)
-        return memory_protect(task, region.start, size, region.protection);
-    region_remove(task, region.start, region.end, true);
-    return got;
+    if (got < 0) {
+        region_remove(task, region.start, region.end, true);
+        return got;
+    }
+    uint64_t filled = ROUND_UP((uint64_t)got, PAGE);
+    long error = memory_protect(task, region.start, filled, region.protection)
+                     ?: memory_protect(task, region.start + filled, size - filled, PROT_NONE);
+    if (error || filled == size)
+        return error;
+    region.start += filled;
+    region.offset += filled;
+    region.past_end = true;
+    region.attachment = allocate(sizeof *region.attachment);
+    region.attachment->file = file;
+    file->references++;
+    region_add(task, region);
+    return 0;
 }
 
-static long check_file(struct task *task, struct file *file, int protection, bool shared, uint64_t size)
+static long check_file(struct task *task, struct file *file, int protection, int flags, uint64_t size)
 {
     int access = file->flags & O_ACCMODE;
+    bool shared = flags & MAP_SHARED;
     if (file->kind == FILE_HOST && S_ISCHR(file->status.st_mode))
         return rank_refuse(task->rank, "mmap of a device");
     if (file->kind != FILE_HOST || !S_ISREG(file->status.st_mode))
         return -ENODEV;
+    if (flags & MAP_HUGETLB)
+        return -EINVAL;
+    if ((flags & MAP_KIND) == VALIDATED && flags & ~VALID_FLAGS)
+        return -EOPNOTSUPP;
     if (access == O_WRONLY || (shared && protection & PROT_WRITE && access != O_RDWR))
         return -EACCES;
-    if (!file->image && !shared_exists(file) &&
-        LESSER(size, shared ? size : (uint64_t)file->status.st_size) > memory_free())
-        return rank_refuse(task->rank, "mmap of a file larger than the guest's free memory");
+    if (!file->image && !shared && LESSER(size, (uint64_t)file->status.st_size) > memory_free())
+        return rank_refuse(task->rank, "private mmap of a file larger than the guest's free memory");
     return 0;
+}
+
+/* Has OSv map a range, as the flags of mmap say, and gives its address. */
+static long place(struct task *task, uint64_t address, uint64_t size, int protection, int flags, int fd,
+                  uint64_t offset)
+{
+    struct rank *rank = task->rank;
+    if (!(flags & (MAP_FIXED | MAP_FIXED_NOREPLACE))) {
+        if (!within_rank_space(address, size))
+            address = flags & MAP_32BIT ? LOW_SPACE : RANK_SPACE + rank->part * RANK_PART;
+        return (long)map_free_range(ROUND_DOWN(address, PAGE), size, false, protection, fd, offset) ?: -ENOMEM;
+    }
+    if (flags & MAP_FIXED_NOREPLACE && !claim(task, address, size))
+        return -EEXIST;
+    if (!claim_gaps(task, address, address + size))
+        return rank_refuse(rank, "mmap at the fixed address %#lx", address);
+    regions_await_unpinned(rank);
+    bool had_shared = pages_forget_shared(rank, address, address + size);
+    void *got = mmap((void *)address, size, protection, (fd < 0 ? ANONYMOUS : MAP_PRIVATE) | MAP_FIXED, fd, offset);
+    if (had_shared)
+        pages_flush();
+    return got == MAP_FAILED ? -ENOMEM : (long)address;
 }
 
 long memory_map(struct task *task, uint64_t address, uint64_t size, int protection, int flags,
                 struct file *file, uint64_t offset)
 {
-    bool from_image = file && file->image, shared = file && !from_image && flags & MAP_SHARED;
-    bool copied = file && !from_image && !shared, fixed = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE);
-    struct region region = {.protection = effective(protection), .anonymous = !file,
-                            .offset = offset, .name = from_image ? file->image->path : NULL};
+    bool from_image = file && file->image, cached = file && !from_image && flags & MAP_SHARED;
+    bool copied = file && !from_image && !cached, fixed = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE);
+    int kind = flags & MAP_KIND;
+    struct region region = {
+        .protection = effective(protection), .anonymous = !file, .shared = flags & MAP_SHARED,
+        .read_only = file && flags & MAP_SHARED && (file->flags & O_ACCMODE) != O_RDWR,
+        .locked = flags & MAP_LOCKED || task->rank->locks_new_memory,
+        .offset = offset, .name = from_image ? file->image->path : NULL};
     long error = 0;
-    if (!size || offset % PAGE || (fixed && address % PAGE) || !(flags & (MAP_SHARED | MAP_PRIVATE)))
+    if (!size || offset % PAGE || (fixed && address % PAGE) || !kind || kind > (file ? VALIDATED : MAP_PRIVATE))
         return -EINVAL;
     if (size >= RANK_SPACE_END - RANK_SPACE)
         return -ENOMEM;
     size = ROUND_UP(size, PAGE);
     if (!file && protection & PROT_WRITE && !(flags & MAP_NORESERVE) && size > memory_total())
         return -ENOMEM;
-    if (file && (error = check_file(task, file, protection, flags & MAP_SHARED, size)))
+    if (file && (error = check_file(task, file, protection, flags, size)))
         return error;
-    if (shared && node_shm_wanted(task, file))
+    if (cached && node_shm_wanted(task, file))
         return fixed ? rank_refuse(task->rank, "mmap at a fixed address of a file that guests share")
                      : node_shm_map(task, file, offset, size);
-    if ((error = shared ? shared_attach(task, file, offset, size, &region.attachment)
-                 : copied ? shared_save(task, file) : 0))
+    if (cached && (error = filemap_attach(task, file, offset, size, &region.attachment)))
         return error;
+    if (copied)
+        filemap_flush(task->rank, &file->status, offset, size, false);
 
-    if (flags & MAP_FIXED_NOREPLACE && !claim(task, address, size))
-        error = -EEXIST;
-    else if (fixed && !claim_gaps(task, address, address + size))
-        error = rank_refuse(task->rank, "mmap at the fixed address %#lx", address);
-    if (!fixed && !within_rank_space(address, size))
-        address = flags & MAP_32BIT ? LOW_SPACE : RANK_SPACE + task->rank->part * RANK_PART;
-    if (!error && fixed)
-        pages_forget_shared(task->rank, address, address + size);
-    if (!error) {
-        int how = (from_image ? MAP_PRIVATE : ANONYMOUS) | (fixed ? MAP_FIXED : 0);
-        address = (uint64_t)mmap((void *)ROUND_DOWN(address, PAGE), size,
-                                 copied ? READ_WRITE : region.protection, how,
-                                 from_image ? file->image->fd : -1, from_image ? offset : 0);
-        error = address == (uint64_t)MAP_FAILED ? -ENOMEM : 0;
+    long start = place(task, address, size, cached ? PROT_NONE : copied ? READ_WRITE : region.protection,
+                       flags, from_image ? file->image->fd : -1, from_image ? offset : 0);
+    if (start < 0) {
+        if (cached)
+            attachment_release(task, region.attachment);
+        return start;
     }
-    if (error) {
-        if (shared)
-            shared_detach(task, region.attachment);
-        return error;
-    }
-    if (shared)
-        shared_place(region.attachment, address, size, region.protection, offset);
+    if (cached)
+        region.attachment->address = start;
     if (flags & MAP_STACK) /* a stack is mostly unused, so huge pages would waste memory */
-        madvise((void *)address, size, MADV_NOHUGEPAGE);
-    region.start = address;
-    region.end = address + size;
+        madvise((void *)start, size, MADV_NOHUGEPAGE);
+    region.start = start;
+    region.end = start + size;
     region_add(task, region);
-    return copied && (error = fill(task, region, file)) ? error : (long)address;
+    return copied && (error = fill(task, region, file)) ? error : start;
+}
+
+static long protect_region(struct region *region, int protection)
+{
+    if (protection & PROT_WRITE && region->read_only)
+        return -EACCES;
+    if (region_cache(region) && protection != region->protection) { /* its pages will fault in again */
+        pages_forget(region->start, region->end);
+        pages_flush();
+    }
+    if (!region_is_paged(region) && !region->borrowed &&
+        mprotect((void *)region->start, region->end - region->start, protection))
+        return -errno;
+    region->protection = protection;
+    return 0;
 }
 
 long memory_protect(struct task *task, uint64_t address, uint64_t size, int protection)
 {
-    size = ROUND_UP(size, PAGE);
+    struct rank *rank = task->rank;
+    uint64_t end = address + ROUND_UP(size, PAGE);
     if (address % PAGE)
         return -EINVAL;
     if (!size)
         return 0;
-    if (!rank_owns(task->rank, address, size, PROT_NONE))
+    if (end <= address || !region_allows(rank, address, end - address, PROT_NONE))
         return -ENOMEM;
-    if (protection & PROT_GROWSDOWN) { /* the loader makes a whole stack executable so */
-        size += address - region_at(task->rank, address)->start;
-        address = region_at(task->rank, address)->start;
-    }
-    if (!region_at(task->rank, address)->borrowed && mprotect((void *)address, size, effective(protection)))
-        return -errno;
-    region_protect(task->rank, address, address + size, effective(protection));
-    return 0;
+    if (protection & PROT_GROWSDOWN) /* the loader makes a whole stack executable so */
+        address = region_at(rank, address)->start;
+    regions_await_unpinned(rank);
+    long error = 0;
+    for (struct region *each = region_isolate(rank, address, end); !error && address < end; address = each++->end)
+        error = protect_region(each, effective(protection));
+    return error;
 }
 
 long syscall_mmap(struct task *task, const uint64_t *arg)
@@ -207,20 +265,22 @@ long syscall_mremap(struct task *task, const uint64_t *arg)
         return from;
     }
     struct region old = *region_at(task->rank, from);
-    if (!fixed && old.anonymous && size < memory_total() && claim(task, from + old_size, size - old_size))
+    if (!fixed && old.anonymous && size < memory_total() && claim(task, from + old_size, size - old_size)) {
+        region_at(task->rank, from + old_size)->shared = old.shared;
         return memory_protect(task, from + old_size, size - old_size, old.protection) ?: (long)from;
+    }
     if (!(arg[3] & MREMAP_MAYMOVE))
         return -ENOMEM;
-    if (!old.anonymous && !old.attachment)
+    if (!old.anonymous && (!old.attachment || old.past_end))
         return rank_refuse(task->rank, "mremap of a private file mapping");
     if (old.attachment && old.attachment->sysv)
         return rank_refuse(task->rank, "mremap of a System V segment");
 
-    int how = fixed ? MAP_FIXED : 0;
+    int how = (fixed ? MAP_FIXED : 0) | (old.shared ? MAP_SHARED : MAP_PRIVATE) | (old.locked ? MAP_LOCKED : 0);
     long to = old.attachment
-                  ? memory_map(task, arg[4], size, old.protection, how | MAP_SHARED,
+                  ? memory_map(task, fixed ? arg[4] : 0, size, old.protection, how,
                                old.attachment->file, old.offset + from - old.start)
-                  : memory_map(task, fixed ? arg[4] : 0, size, READ_WRITE, how | ANONYMOUS, NULL, 0);
+                  : memory_map(task, fixed ? arg[4] : 0, size, READ_WRITE, how | MAP_ANONYMOUS, NULL, 0);
     if (to < 0)
         return to;
     if (old.anonymous) {
@@ -252,55 +312,4 @@ long syscall_brk(struct task *task, const uint64_t *arg)
     if (fresh < used && rank_owns(rank, fresh, used - fresh, PROT_WRITE))
         memset((void *)fresh, 0, used - fresh);
     return rank->heap_end = end;
-}
-
-/* Later advice, such as MADV_GUARD_INSTALL, has effects. Its users fall back when it is unknown. */
-static bool is_known_advice(unsigned advice)
-{
-    return advice <= MADV_DONTNEED || (advice >= MADV_FREE && advice <= LAST_ADVICE);
-}
-
-long syscall_madvise(struct task *task, const uint64_t *arg)
-{
-    uint64_t start = arg[0], end = start + ROUND_UP(arg[1], PAGE);
-    int advice = arg[2];
-    if (start % PAGE || !is_known_advice(advice))
-        return -EINVAL;
-    if (!rank_owns(task->rank, start, end - start, PROT_NONE))
-        return -ENOMEM;
-    if (advice == MADV_REMOVE) /* as on a file system that cannot punch holes */
-        return -EOPNOTSUPP;
-    for (struct region *region; advice == MADV_DONTNEED && start < end; start = region->end) {
-        if ((region = region_at(task->rank, start))->anonymous)
-            madvise((void *)start, LESSER(region->end, end) - start, MADV_DONTNEED);
-        else if (!region->attachment && region->protection & PROT_WRITE) /* Linux would read it anew */
-            return rank_refuse(task->rank, "MADV_DONTNEED on a writable private file mapping");
-    }
-    return 0;
-}
-
-long syscall_msync(struct task *task, const uint64_t *arg)
-{
-    long error = arg[0] % PAGE ? -EINVAL : 0;
-    for (uint64_t at = arg[0]; !error && at < arg[0] + arg[1];) {
-        struct region *region = region_at(task->rank, at);
-        if (!region)
-            return -ENOMEM;
-        at = region->end;
-        if (region->attachment && region->attachment->file)
-            error = shared_save(task, region->attachment->file);
-    }
-    return error;
-}
-
-long syscall_mincore(struct task *task, const uint64_t *arg)
-{
-    if (arg[0] % PAGE)
-        return -EINVAL;
-    if (!rank_owns(task->rank, arg[0], arg[1], PROT_NONE))
-        return -ENOMEM;
-    if (!rank_owns(task->rank, arg[2], ROUND_UP(arg[1], PAGE) / PAGE, PROT_WRITE))
-        return -EFAULT;
-    memset((void *)arg[2], 1, ROUND_UP(arg[1], PAGE) / PAGE);
-    return 0;
 }

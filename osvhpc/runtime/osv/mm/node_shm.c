@@ -98,20 +98,17 @@ long node_shm_map(struct task *task, struct file *file, uint64_t offset, uint64_
     *attachment = (struct attachment){.segment = segment, .file = file};
     file->references++; /* while it is open, the host gives its inode to no other file */
     uint64_t start = (uint64_t)table + segment->start + offset;
-    region_add(task, (struct region){.start = start, .end = start + size, .borrowed = true,
+    region_add(task, (struct region){.start = start, .end = start + size, .borrowed = true, .shared = true,
                                      .protection = PROT_READ | PROT_WRITE, .attachment = attachment});
     return start;
 }
 
-void node_shm_detach(struct task *task, struct attachment *attachment)
+void node_shm_detach(struct segment *segment)
 {
-    struct segment *segment = attachment->segment;
     lock();
     if (!--segment->users) /* only what was written is cleared, so the rest takes no memory */
         for (uint64_t *word = (void *)((uint64_t)table + segment->start), left = segment->size / 8; left--; word++)
             if (*word)
                 *word = 0;
     atomic_flag_clear(&table->lock);
-    file_drop(task, attachment->file);
-    free(attachment);
 }

@@ -7,25 +7,83 @@
 
 pthread_rwlock_t foreign_memory_lock = PTHREAD_RWLOCK_INITIALIZER;
 
-static bool owns_all(struct rank *rank, const struct iovec *vector, size_t count, int protection)
+#define LARGEST_PART (4UL << 20) /* no thread of either rank waits longer to unmap than this takes */
+
+/* One rank's end of a copy. */
+struct side {
+    struct rank *rank;
+    struct iovec *vector, *end;
+    int access;
+};
+
+/* It waits for a lock only while it holds none, so the two need no order. */
+static void lock_both(struct rank *first, struct rank *second)
 {
-    bool owns = true;
-    for (size_t i = 0; owns && i < count; i++)
-        owns = rank_owns(rank, (uint64_t)vector[i].iov_base, vector[i].iov_len, protection);
+    pthread_mutex_lock(&first->lock);
+    while (first != second && pthread_mutex_trylock(&second->lock)) {
+        struct rank *busy = second;
+        pthread_mutex_unlock(&first->lock);
+        second = first;
+        first = busy;
+        pthread_mutex_lock(&first->lock);
+    }
+}
+
+static bool is_present(const struct side *side, size_t size)
+{
+    uint64_t start = (uint64_t)side->vector->iov_base;
+    return region_allows(side->rank, start, size, side->access) &&
+           memory_first_absent(side->rank, start, start + size, side->access) == start + size;
+}
+
+static bool bring_in(const struct side *side, size_t size)
+{
+    pthread_mutex_lock(&side->rank->lock);
+    bool owns = side->rank->ending || rank_owns(side->rank, (uint64_t)side->vector->iov_base, size, side->access);
+    pthread_mutex_unlock(&side->rank->lock);
     return owns;
 }
 
-static long copy_vectors(struct iovec *to, size_t to_count, struct iovec *from, size_t from_count)
+/* Holding the ranks' locks for the copy would keep ranks from copying at the same time. So both
+ * ranges are checked under the locks, and pinned: see regions_await_unpinned. */
+static long pin(const struct side *to, const struct side *from, size_t size)
+{
+    do {
+        lock_both(to->rank, from->rank);
+        bool gone = to->rank->ending || from->rank->ending;
+        bool ready = !gone && is_present(to, size) && is_present(from, size);
+        to->rank->memory_pins += ready;
+        from->rank->memory_pins += ready;
+        pthread_mutex_unlock(&to->rank->lock);
+        if (to->rank != from->rank)
+            pthread_mutex_unlock(&from->rank->lock);
+        if (gone || ready)
+            return gone ? -ESRCH : 0;
+    } while (bring_in(to, size) && bring_in(from, size));
+    return -EFAULT;
+}
+
+/* False at the end of the vector. */
+static bool advance(struct side *side, size_t size)
+{
+    if (size)
+        *side->vector = (struct iovec){(char *)side->vector->iov_base + size, side->vector->iov_len - size};
+    while (side->vector < side->end && !side->vector->iov_len)
+        side->vector++;
+    return side->vector < side->end;
+}
+
+static long copy(struct side to, struct side from)
 {
     long total = 0;
-    for (size_t t = 0, f = 0; t < to_count && f < from_count;) {
-        size_t size = LESSER(to[t].iov_len, from[f].iov_len);
-        memcpy(to[t].iov_base, from[f].iov_base, size);
-        to[t] = (struct iovec){(char *)to[t].iov_base + size, to[t].iov_len - size};
-        from[f] = (struct iovec){(char *)from[f].iov_base + size, from[f].iov_len - size};
-        t += !to[t].iov_len;
-        f += !from[f].iov_len;
-        total += size;
+    for (size_t size = 0; advance(&to, size) && advance(&from, size); total += size) {
+        size = LESSER(LESSER(to.vector->iov_len, from.vector->iov_len), LARGEST_PART);
+        long error = pin(&to, &from, size);
+        if (error)
+            return total ?: error;
+        memcpy(to.vector->iov_base, from.vector->iov_base, size);
+        to.rank->memory_pins--;
+        from.rank->memory_pins--;
     }
     return total;
 }
@@ -39,20 +97,14 @@ static long transfer(struct task *task, const uint64_t *arg, bool writing)
     if (!peer)
         return -ESRCH;
     if (copy_in(task, local, arg[1], arg[2] * sizeof *local) ||
-        copy_in(task, remote, arg[3], arg[4] * sizeof *remote) ||
-        !owns_all(task->rank, local, arg[2], writing ? PROT_READ : PROT_WRITE))
+        copy_in(task, remote, arg[3], arg[4] * sizeof *remote))
         return -EFAULT;
+    struct side ours = {task->rank, local, local + arg[2], writing ? PROT_READ : PROT_WRITE};
+    struct side theirs = {peer, remote, remote + arg[4], writing ? PROT_WRITE : PROT_READ};
 
     pthread_mutex_unlock(&task->rank->lock);
     pthread_rwlock_rdlock(&foreign_memory_lock);
-    pthread_mutex_lock(&peer->lock);
-    long result = peer->finished ? -ESRCH : 0;
-    if (!result && !owns_all(peer, remote, arg[4], writing ? PROT_WRITE : PROT_READ))
-        result = -EFAULT;
-    pthread_mutex_unlock(&peer->lock);
-    if (!result)
-        result = writing ? copy_vectors(remote, arg[4], local, arg[2])
-                         : copy_vectors(local, arg[2], remote, arg[4]);
+    long result = writing ? copy(theirs, ours) : copy(ours, theirs);
     pthread_rwlock_unlock(&foreign_memory_lock);
     pthread_mutex_lock(&task->rank->lock);
     return result;

@@ -71,16 +71,24 @@ long syscall_shmget(struct task *task, const uint64_t *arg)
     return pages < 0 ? -ENOSPC : id;
 }
 
-void sysv_detach(struct task *task, struct attachment *attachment)
+void sysv_detach(struct task *task, struct sysv *segment)
 {
-    struct sysv *segment = attachment->sysv;
     pthread_mutex_lock(&lock);
     segment->status.shm_nattch--;
     segment->status.shm_lpid = task->rank->pid;
     segment->status.shm_dtime = time(NULL);
     free_if_done(segment);
     pthread_mutex_unlock(&lock);
-    free(attachment);
+}
+
+/* Always populated at once: OSv's shared memory has no lock against two faults at a time. And in
+ * halves of a huge page, so that it gets none: OSv aborts on one whose address and offset differ. */
+static void map_pages(int pages, uint64_t address, uint64_t size, int protection)
+{
+    for (uint64_t done = 0; done < size; done += HUGE_PAGE / 2)
+        if (mmap((void *)(address + done), LESSER(HUGE_PAGE / 2, size - done), protection,
+                 MAP_SHARED | MAP_POPULATE | MAP_FIXED, pages, done) == MAP_FAILED)
+            die("cannot map shared memory: %s", strerror(errno));
 }
 
 long syscall_shmat(struct task *task, const uint64_t *arg)
@@ -106,13 +114,14 @@ long syscall_shmat(struct task *task, const uint64_t *arg)
     int how = !wanted ? 0 : arg[2] & SHM_REMAP ? MAP_FIXED : MAP_FIXED_NOREPLACE;
     long address = memory_map(task, wanted, size, PROT_NONE, how | MAP_PRIVATE | MAP_ANONYMOUS, NULL, 0);
     if (address < 0) {
-        sysv_detach(task, attachment);
+        attachment_release(task, attachment);
         return address == -EEXIST ? -EINVAL : address;
     }
     pthread_mutex_lock(&lock);
-    shared_map_pages(segment->pages, address, size, protection, 0);
+    map_pages(segment->pages, address, size, protection);
     pthread_mutex_unlock(&lock);
-    region_add(task, (struct region){.start = address, .end = address + size,
+    region_add(task, (struct region){.start = address, .end = address + size, .shared = true,
+                                     .read_only = arg[2] & SHM_RDONLY,
                                      .protection = protection, .attachment = attachment});
     return address;
 }

@@ -27,11 +27,11 @@ static struct bucket {
 
 static struct bucket *locate(struct task *task, uint64_t address, struct key *key)
 {
-    struct region *region = region_at(task->rank, address);
-    if (!region || !region->protection || address % 4)
+    if (address % 4 || !rank_owns(task->rank, address, 4, PROT_READ))
         return NULL;
+    struct region *region = region_at(task->rank, address);
     if (region->attachment)
-        *key = (struct key){(void *)region->attachment->sysv ?: region->attachment->shared,
+        *key = (struct key){(void *)region->attachment->sysv ?: region->attachment->cache,
                             region->offset + address - region->start};
     else
         *key = (struct key){task->rank, address};

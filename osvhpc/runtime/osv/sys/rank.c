@@ -105,9 +105,7 @@ static void clean_up(struct task *supervisor)
 {
     struct rank *rank = supervisor->rank;
     /* Mapped files reach the host before the status does; the rest can go afterwards. */
-    for (size_t i = 0; i < rank->region_count; i++)
-        if (rank->regions[i].attachment && rank->regions[i].attachment->file)
-            shared_save(supervisor, rank->regions[i].attachment->file);
+    filemap_unmap_all(supervisor);
     report_end(rank);
     spawn_give_back(rank);
 

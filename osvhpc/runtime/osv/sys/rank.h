@@ -7,9 +7,10 @@
  *
  *   1. request_lock in init/rest_server.c
  *   2. the lock of init/command.c
- *   3. the lock of mapped files (mm/filemap.c), or foreign_memory_lock. A task gives up its rank's
- *      lock to wait for either
- *   4. rank->lock. Only spawn_give_back holds two: a child's, and then its parent's
+ *   3. foreign_memory_lock, and then the lock of one mapped file (mm/page_cache.h). A task gives up
+ *      its rank's lock to wait for either
+ *   4. rank->lock. Only spawn_give_back holds two: a child's, and then its parent's.
+ *      mm/process_vm.c only tries the second
  *   5. the lock of the serial ports (host/virtio_serial.c), or of the table of the guest's own
  *      files (fs/local/table.c)
  *   6. connection->lock, or the lock of a futex bucket
@@ -128,6 +129,9 @@ struct rank {
 
     struct region *regions; /* sorted */
     size_t region_count;
+    size_t regions_skipped; /* unused places before the first */
+    atomic_int memory_pins; /* copies by process_vm_readv and process_vm_writev that are under way */
+    bool locks_new_memory;
     unsigned part; /* of the address space, in which it starts to map */
     uint64_t heap_start, heap_end;
 };

@@ -89,7 +89,7 @@ void task_release(struct task *task)
         file_drop(task, task->held_files[--task->held_count]);
     for (struct attachment *attachment; (attachment = task->detached);) {
         task->detached = attachment->next;
-        (attachment->sysv ? sysv_detach : attachment->segment ? node_shm_detach : shared_detach)(task, attachment);
+        attachment_release(task, attachment);
     }
 }
 

@@ -18,6 +18,7 @@ static void subjects(int number, unsigned *descriptors, unsigned *paths)
         /* fall through */
     case SYS_read: case SYS_write: case SYS_pread64: case SYS_pwrite64: case SYS_sendto:
     case SYS_recvfrom: case SYS_fcntl: case SYS_ioctl: case CALL_CLOSE: case CALL_LOAD:
+    case CALL_STORE: case SYS_fallocate:
         *descriptors = 1;
         break;
     default:

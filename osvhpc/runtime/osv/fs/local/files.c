@@ -220,6 +220,23 @@ static long do_load(struct local_args *call)
     return checked(pread(FD, (void *)call->arg[1], call->arg[2], call->arg[3]));
 }
 
+static long do_store(struct local_args *call)
+{
+    const struct store_run *run = (void *)call->arg[1], *end = run + call->arg[4];
+    const char *data = (char *)call->arg[2];
+    int appends = call->file->flags & O_APPEND;
+    long error = 0;
+    if (appends) /* a store to a mapping does not append */
+        fcntl(FD, F_SETFL, 0);
+    for (uint64_t offset = call->arg[3]; !error && run < end; offset += run->size, data += run->size, run++) {
+        long done = checked(pwrite(FD, data, run->size, offset += run->skip));
+        error = done < 0 ? done : done < run->size ? -ENOSPC : 0;
+    }
+    if (appends)
+        fcntl(FD, F_SETFL, O_APPEND);
+    return error;
+}
+
 static long no_effect(struct local_args *call) { return (void)call, 0; }
 static long absent(struct local_args *call) { return (void)call, -ENOSYS; }
 static long unsupported(struct local_args *call) { return (void)call, -EOPNOTSUPP; }
@@ -241,7 +258,8 @@ const struct local_call local_file_calls[] = {
     {SYS_statx, absent}, {SYS_statfs, do_statfs}, {SYS_fstatfs, do_statfs},
     {SYS_access, do_access}, {SYS_faccessat, do_access}, {SYS_faccessat2, do_access},
     {SYS_readlinkat, do_readlink}, {SYS_getdents64, do_getdents}, {SYS_lseek, do_lseek},
-    {SYS_getcwd, do_getcwd}, {SYS_chdir, enter}, {SYS_fchdir, enter}, {CALL_LOAD, do_load},
+    {SYS_getcwd, do_getcwd}, {SYS_chdir, enter}, {SYS_fchdir, enter},
+    {CALL_LOAD, do_load}, {CALL_STORE, do_store},
     {SYS_mkdir, do_mkdir}, {SYS_mkdirat, do_mkdir}, {SYS_mknod, unsupported}, {SYS_mknodat, unsupported},
     {SYS_rmdir, do_unlink}, {SYS_unlink, do_unlink}, {SYS_unlinkat, do_unlink},
     {SYS_rename, do_rename}, {SYS_renameat, do_rename}, {SYS_renameat2, do_rename},
