@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.staging import staging
 from osvhpc.packages.kernels import distro_archives, linux_kernels
@@ -48,12 +48,12 @@ def add(packages: Sequence[Path], scratch: Path) -> LinuxKernel:
             f"{packages[0]} holds no usable kernel: {problem.replace(f'{root}/', '')}",
             _WHICH_PACKAGES,
         )
-    fields = {"files": digests.of_folder(root)}
-    records.save(root / linux_kernels.RECORD, linux_kernels.FORMAT, fields)
+    (root / linux_kernels.RECORD).write_text(json.dumps({"format": linux_kernels.FORMAT}) + "\n")
     target = linux_kernels.store_folder() / found[0].version
     if target.exists():
         shutil.move(target, scratch / "replaced")
     root.rename(target)
+    digests.first_seen(target / linux_kernels.RECORD)
     return linux_kernels.under(target, "store")[0]
 
 

@@ -39,11 +39,6 @@ def module_name(path: str) -> str | None:
     return match[1].replace("-", "_") if match else None
 
 
-class _Record(msgspec.Struct):
-    files: dict[str, str] = {}
-    """The digest of each file. The first release recorded none."""
-
-
 class LinuxKernel(msgspec.Struct, frozen=True):
     version: str
     image: Path
@@ -119,9 +114,9 @@ def stored() -> list[LinuxKernel]:
     for record in store_folder().glob(f"[!.]*/{RECORD}"):
         cure = "remove its folder, and pull again"
         with records.reading(record, cure):
-            files = records.load(record.read_bytes(), _Record, record, FORMAT).files
+            records.versioned(record.read_bytes(), record, FORMAT)
         with records.reading(f"the Linux kernel in {record.parent}", cure):
-            digests.require_unchanged(record.parent, files)
+            digests.require_unchanged(record.parent, digests.first_seen(record))
         found += under(record.parent, "store")
     return sorted(found, key=_preference, reverse=True)
 

@@ -27,8 +27,6 @@ class _Record(msgspec.Struct):
     version: str
     sha256: str
     size: int
-    files: dict[str, str] = {}
-    """The digest of each file. The first release recorded only the ELF file's, as SHA256."""
 
 
 class Kernel(msgspec.Struct, frozen=True):
@@ -69,7 +67,9 @@ def _open(folder: Path) -> Kernel:
             raise ValueError(f"{RECORD} has no valid version")
         if size != record.size:
             raise ValueError(f"{ELF} has {size} bytes, not {record.size}")
-        digests.require_unchanged(folder, record.files | {ELF: record.sha256})
+        digests.require_unchanged(
+            folder, digests.first_seen(folder / RECORD) | {ELF: record.sha256}
+        )
     return Kernel(folder.name, record.version, record.sha256, folder)
 
 
@@ -119,8 +119,7 @@ def staging() -> AbstractContextManager[Path]:
 def commit(folder: Path, name: str, version: str, sha256: str) -> Kernel:
     """Moves FOLDER, which is inside the staging folder, into the store."""
     size = (folder / ELF).stat().st_size
-    record = _Record(version, sha256, size, digests.of_folder(folder))
-    records.save(folder / RECORD, FORMAT, msgspec.structs.asdict(record))
+    records.save(folder / RECORD, FORMAT, {"version": version, "sha256": sha256, "size": size})
     target = _root() / check_name(name)
     if os.path.lexists(target):
         os.rename(target, folder.with_name("replaced"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -29,14 +30,23 @@ def digest(path: Path, algorithm: str = "sha256") -> str:
         return of_blocks(iter(lambda: file.read(1 << 18), b""), algorithm)
 
 
-def of_folder(folder: Path) -> dict[str, str]:
-    """The digest of each file below FOLDER, by its relative path."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): digest(path) for path in files}
+def first_seen(record: Path) -> dict[str, str]:
+    """The digest of each file below RECORD's folder by its relative path, as it was at the first
+    call for this record. A kernel's record does not hold these, so the cache keeps them."""
+
+    def make(output: Path) -> None:
+        folder = record.parent
+        files = sorted(path for path in folder.rglob("*") if path.is_file() and path != record)
+        output.write_text(json.dumps({str(p.relative_to(folder)): digest(p) for p in files}))
+
+    try:
+        return dict(json.loads(cache.cached("stored", Identity.of(record), make).read_bytes()))
+    except OSError:  # a full or read-only cache must not keep a kernel from being used
+        return {}
 
 
 def require_unchanged(folder: Path, recorded: Mapping[str, str]) -> None:
-    """RECORDED is as from `of_folder`. Files are read again only when one of them has changed.
+    """RECORDED is as from `first_seen`. Files are read again only when one of them has changed.
     Call it inside `records.reading`."""
     try:
         identities = {name: Identity.of(folder / name) for name in recorded}

@@ -96,7 +96,7 @@ def test_a_damaged_osv_kernel_is_named(name):
 def test_a_damaged_linux_kernel_is_named():
     (root := linux_kernels.store_folder() / "6.1").joinpath("boot").mkdir(parents=True)
     (root / "boot/vmlinuz-6.1").write_text("x" * 100)
-    (root / "linux.json").write_text(json.dumps({"format": 1, "files": digests.of_folder(root)}))
+    (root / "linux.json").write_text(json.dumps({"format": 1}))
     (kernel,) = linux_kernels.stored()
     zero(kernel.image)
     with pytest.raises(DamagedError, match=r"boot/vmlinuz-6\.1 has changed"):
