@@ -1,4 +1,4 @@
-"""What needs a process of its own: signals from outside, a flood of them, and a program's end."""
+"""What needs a process of its own: signals from outside, a flood of them, and its end."""
 
 import os
 import signal
@@ -50,3 +50,13 @@ def test_a_program_without_glibc_has_the_status_that_main_returns(osv, tmp_path,
     image = composing.compose(osv, app, tmp_path / "app.img", "--run", f"/returns {status}")
     bare, guest = run([program, status], tmp_path / "app"), composing.osvhpc(osv, "run", image)
     assert (guest.returncode, guest.stdout) == (bare.status, bare.stdout) == (status, b"2 words")
+
+
+@pytest.mark.long
+def test_ended_ranks_give_their_memory_back(osv, tmp_path):
+    script = "for turn in $(seq 24); do mpirun -np 4 head -n2 /proc/meminfo; done"
+    command = osv.command("job run", "sh", "-ec", script, vm="ram=512M")
+    done = run(command, tmp_path, osv.environment())
+    free_kib = [int(line.split()[1]) for line in done.stdout.splitlines() if b"Free" in line]
+    assert len(free_kib) == 96, done.stderr
+    assert max(free_kib[8:24]) - max(free_kib[-16:]) < 500  # 7 KiB for each rank in between
