@@ -58,6 +58,8 @@ static void descriptors(void)
     SHOW(write(fd, "tail", 4));
     SHOW(at[PAGE + 10]);
     SHOW(msync(at, PAGE, MS_SYNC));
+    SHOW(sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE));
+    SHOW(syncfs(-1));
     SHOW(pwrite(open("append", O_WRONLY), "WWWW", 4, 100));
     SHOW(at[100]);
     memset(at, 'M', PAGE);

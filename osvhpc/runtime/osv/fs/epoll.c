@@ -179,6 +179,8 @@ long syscall_epoll_wait(struct task *task, const uint64_t *arg)
 
 long syscall_epoll_pwait(struct task *task, const uint64_t *arg)
 {
+    if (arg[4] && arg[5] != sizeof(uint64_t))
+        return -EINVAL;
     /* With no time to wait, Linux lets no signal in. */
     return signal_mask_for_call(task, (int)arg[3] ? arg[4] : 0) ?: syscall_epoll_wait(task, arg);
 }

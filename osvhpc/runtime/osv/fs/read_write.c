@@ -168,16 +168,17 @@ static long transfer_vector(struct task *task, const uint64_t *arg, long offset,
     return done ?: got;
 }
 
-#define TRANSFER(name, how, offset, out)                                  \
-    long syscall_##name(struct task *task, const uint64_t *arg)           \
-    {                                                                     \
-        return (long)(offset) < CURRENT ? -EINVAL : how(task, arg, offset, out); \
+#define TRANSFER(name, how, positioned, out)                                                  \
+    long syscall_##name(struct task *task, const uint64_t *arg)                               \
+    {                                                                                         \
+        long offset = positioned ? (long)arg[3] : CURRENT;                                    \
+        return positioned && offset < 0 ? -EINVAL : how(task, arg, offset, out);              \
     }
-TRANSFER(read, transfer_plain, CURRENT, false)
-TRANSFER(write, transfer_plain, CURRENT, true)
-TRANSFER(pread64, transfer_plain, arg[3], false)
-TRANSFER(pwrite64, transfer_plain, arg[3], true)
-TRANSFER(readv, transfer_vector, CURRENT, false)
-TRANSFER(writev, transfer_vector, CURRENT, true)
-TRANSFER(preadv, transfer_vector, arg[3], false)
-TRANSFER(pwritev, transfer_vector, arg[3], true)
+TRANSFER(read, transfer_plain, false, false)
+TRANSFER(write, transfer_plain, false, true)
+TRANSFER(pread64, transfer_plain, true, false)
+TRANSFER(pwrite64, transfer_plain, true, true)
+TRANSFER(readv, transfer_vector, false, false)
+TRANSFER(writev, transfer_vector, false, true)
+TRANSFER(preadv, transfer_vector, true, false)
+TRANSFER(pwritev, transfer_vector, true, true)

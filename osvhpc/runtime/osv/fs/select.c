@@ -105,6 +105,8 @@ long syscall_poll(struct task *task, const uint64_t *arg)
 long syscall_ppoll(struct task *task, const uint64_t *arg)
 {
     int64_t deadline;
+    if (arg[3] && arg[4] != sizeof(uint64_t))
+        return -EINVAL;
     return clock_deadline(task, arg[2], CLOCK_MONOTONIC, false, &deadline)
                ?: signal_mask_for_call(task, arg[3]) ?: poll_list(task, arg[0], arg[1], deadline);
 }
@@ -154,7 +156,7 @@ static long select_timed(struct task *task, const uint64_t *arg, long unit)
         return select_sets(task, arg, NEVER);
     if (copy_in(task, time, arg[4], sizeof time))
         return -EFAULT;
-    if (time[0] < 0 || time[1] < 0)
+    if (time[0] < 0 || time[1] < 0 || (unit == 1 && time[1] >= BILLION))
         return -EINVAL;
     int64_t wait = LESSER(time[0], INT_MAX) * BILLION + LESSER(time[1], INT_MAX) * unit;
     int64_t deadline = wait ? clock_now() + wait : 0;
@@ -172,8 +174,10 @@ long syscall_select(struct task *task, const uint64_t *arg)
 
 long syscall_pselect6(struct task *task, const uint64_t *arg)
 {
-    uint64_t mask = 0;
+    struct { uint64_t address, size; } mask = {0};
     if (arg[5] && copy_in(task, &mask, arg[5], sizeof mask))
         return -EFAULT;
-    return signal_mask_for_call(task, mask) ?: select_timed(task, arg, 1);
+    if (mask.address && mask.size != sizeof(uint64_t))
+        return -EINVAL;
+    return signal_mask_for_call(task, mask.address) ?: select_timed(task, arg, 1);
 }

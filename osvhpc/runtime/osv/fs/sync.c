@@ -16,6 +16,22 @@ long syscall_fsync(struct task *task, const uint64_t *arg)
 
 SAME_SYSCALL(fdatasync, fsync);
 
+long syscall_sync_file_range(struct task *task, const uint64_t *arg)
+{
+    struct file *file = file_get(task, arg[0]);
+    if (file)
+        filemap_flush(task->rank, &file->status, arg[1], arg[2] ?: TO_THE_END, false);
+    return forward(task, SYS_sync_file_range, arg);
+}
+
+long syscall_sync(struct task *task, const uint64_t *arg)
+{
+    filemap_flush_all(task->rank);
+    return forward(task, task->syscall, arg);
+}
+
+SAME_SYSCALL(syncfs, sync);
+
 static long truncate_by(struct task *task, int number, const uint64_t *arg, const struct stat *status)
 {
     filemap_flush(task->rank, status, arg[1], arg[1] % PAGE ? 1 : 0, true);

@@ -48,6 +48,17 @@ void filemap_flush(struct rank *rank, const struct stat *file, uint64_t offset, 
     unlock_and_put(rank, cache);
 }
 
+void filemap_flush_all(struct rank *rank)
+{
+    pthread_mutex_unlock(&rank->lock);
+    for (struct page_cache *cache = NULL; (cache = cache_next_scheduled(cache));) {
+        pthread_mutex_lock(&cache->lock);
+        writeback_range(cache, rank, 0, LARGEST_FILE);
+        pthread_mutex_unlock(&cache->lock);
+    }
+    pthread_mutex_lock(&rank->lock);
+}
+
 long filemap_reload(struct rank *rank, const struct stat *file, uint64_t offset, uint64_t size)
 {
     struct page_cache *cache = cache_get(file, false);

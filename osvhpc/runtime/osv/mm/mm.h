@@ -148,4 +148,5 @@ long filemap_fault(struct rank *rank, uint64_t address, int access);
 #define TO_THE_END UINT64_MAX
 bool filemap_exists(const struct stat *file);
 void filemap_flush(struct rank *rank, const struct stat *file, uint64_t offset, uint64_t size, bool may_grow);
+void filemap_flush_all(struct rank *rank);
 long filemap_reload(struct rank *rank, const struct stat *file, uint64_t offset, uint64_t size);

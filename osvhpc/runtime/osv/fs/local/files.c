@@ -199,6 +199,10 @@ static long do_chown(struct local_args *call)
 {
     struct rank *rank = call->task->rank;
     int uid = call->more[0], gid = call->more[1];
+    struct stat status;
+    long error = PATH ? UNLOCKED(call, lstat(PATH, &status) && stat(PATH, &status) ? -1 : 0) : 0;
+    if (error)
+        return error;
     return (uid == -1 || uid == rank->uid) && (gid == -1 || gid == rank->gid) ? 0 : -EPERM;
 }
 
@@ -211,6 +215,8 @@ static long do_rename(struct local_args *call)
 
 static long do_unlink(struct local_args *call)
 {
+    if (call->number == SYS_unlinkat && (int)call->more[0] & ~AT_REMOVEDIR)
+        return -EINVAL;
     bool folder = call->number == SYS_rmdir || (call->number == SYS_unlinkat && call->more[0] & AT_REMOVEDIR);
     return UNLOCKED(call, folder ? rmdir(PATH) : unlink(PATH));
 }

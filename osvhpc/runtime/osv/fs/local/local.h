@@ -22,7 +22,6 @@ struct view {
     char cwd[PATH_MAX];
     bool cwd_is_local;
     mode_t umask;
-    struct alarm *alarm;
 };
 
 enum local_kind { LOCAL_FILE, LOCAL_PIPE, LOCAL_SOCKET, LOCAL_NETLINK };

@@ -1,0 +1,35 @@
+/* Checks of arguments in the calls on files and memory. */
+#include "case.h"
+
+#include <sys/epoll.h>
+#include <sys/mman.h>
+
+CASE(a_negative_offset_is_not_the_current_one)
+{
+    int fd = open("offsets", O_RDWR | O_CREAT, 0644);
+    char byte;
+    TRY(pwrite(fd, "x", 1, -1)), TRY(pread(fd, &byte, 1, -1));
+    close(fd), unlink("offsets");
+}
+
+CASE(waits_check_their_mask_and_timeout)
+{
+    struct timespec none = {0}, malformed = {0, 1000 * MILLISECOND};
+    struct epoll_event event;
+    int epoll = epoll_create1(0);
+    TRY(syscall(SYS_ppoll, NULL, 0, &none, only(SIGUSR1), 4));
+    TRY(syscall(SYS_epoll_pwait, epoll, &event, 1, 0, only(SIGUSR1), 4));
+    TRY(syscall(SYS_pselect6, 0, NULL, NULL, NULL, &none, ((long[]){(long)only(SIGUSR1), 4})));
+    TRY(syscall(SYS_pselect6, 0, NULL, NULL, NULL, &malformed, NULL));
+    close(epoll);
+}
+
+CASE(locked_memory_cannot_be_dropped)
+{
+    char *page = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    munmap(page + 4096, 4096);
+    TRY(mlock(page + 4096, 1)), TRY(munlock(page + 4096, 1)), TRY(mlockall(0));
+    TRY(mlock(page, 1)), TRY(madvise(page, 1, MADV_DONTNEED)), TRY(msync(page, 1, MS_INVALIDATE));
+    TRY(munlock(page, 1)), TRY(madvise(page, 1, MADV_DONTNEED));
+    munmap(page, 4096);
+}
