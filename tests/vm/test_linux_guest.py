@@ -188,12 +188,17 @@ def test_tools_run(tmp_path, script):
 
 @pytest.mark.long
 def test_the_runtime_keeps_nothing_of_ranks_that_have_ended(tmp_path):
-    """Each rank prints the runtime's descriptors, threads and KiB of memory."""
+    """After every 12 ranks, one more prints the runtime's descriptors, threads and KiB of memory."""
     (tmp_path / "rank").write_text("""cd /proc/$PPID
-        echo $(ls fd | wc -l) $(ls task | wc -l) $(awk '/^RssAnon/ { print $2 }' status)""")
-    script = "for n in $(seq 40); do mpirun -np 1 sh rank; done"
+        set -- fd/*; descriptors=$#; set -- task/*
+        while read -r name kib _; do [ $name != RssAnon: ] || echo $descriptors $# $kib
+        done <status
+    """)
+    script = """for n in 1 2 3 4; do
+        for m in 1 2 3; do mpirun -np 4 true; done; mpirun -np 1 sh rank
+    done"""
     done = job_run(BUILTIN, tmp_path, script)
     rows = [list(map(int, line.split())) for line in done.stdout.splitlines()]
-    assert (done.status, len(rows)) == (0, 40)
-    for column, slack in enumerate((0, 0, 256)):
-        assert min(row[column] for row in rows[-5:]) <= max(r[column] for r in rows[5:10]) + slack
+    assert (done.status, len(rows)) == (0, 4)
+    assert rows[3][:2] == rows[0][:2]
+    assert rows[3][2] < rows[1][2] + 512, rows  # malloc's arenas fill at first
