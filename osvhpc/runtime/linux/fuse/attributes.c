@@ -30,12 +30,13 @@ static struct fuse_attr convert(const struct volume *volume, const struct stat *
 
 /* Keeping a folder's name saves a call for each part of a path. It hides no change, because the host
  * resolves the whole path again. Top folders are kept for good: they have the guest's own mounts on
- * them, which the kernel detaches if a process is killed while it checks the name. */
+ * them, which the kernel detaches if a process is killed while it checks the name. So are links
+ * there, since every library is loaded through one such as /lib. */
 static uint64_t name_lifetime(const struct volume *volume, const struct node *parent, mode_t mode)
 {
     if (S_ISFIFO(mode)) /* each open must come with a lookup */
         return 0;
-    if (volume->cached || (S_ISDIR(mode) && parent == &volume->root))
+    if (volume->cached || ((S_ISDIR(mode) || S_ISLNK(mode)) && parent == &volume->root))
         return FOREVER;
     return S_ISDIR(mode) && volume->protocol >= RECHECKS_BEFORE_MKDIR ? FOLDER_SECONDS : 0;
 }
@@ -157,12 +158,33 @@ long do_access(struct operation *operation)
     return location_done(&at, locate(operation->node, &at) ?: PROXY(SYS_access, TEXT(at.path), NUMBER(in->mask)));
 }
 
+static long kept_link_target(struct node *node, char *to)
+{
+    pthread_mutex_lock(&nodes_lock);
+    long size = node->link_target ? stpcpy(to, node->link_target) - to : 0;
+    pthread_mutex_unlock(&nodes_lock);
+    return size;
+}
+
+static void keep_link_target(struct node *node, const char *target, size_t size)
+{
+    pthread_mutex_lock(&nodes_lock);
+    if (node->parent == &node->volume->root && !node->link_target)
+        node->link_target = strndup(target, size);
+    pthread_mutex_unlock(&nodes_lock);
+}
+
 long do_readlink(struct operation *operation)
 {
     struct location at;
+    long kept = kept_link_target(operation->node, operation->out);
+    if (kept)
+        return kept;
     long result = locate(operation->node, &at)
                       ?: PROXY(SYS_readlinkat, NUMBER(AT_FDCWD), TEXT(at.path),
                                OUTPUT_UP_TO(operation->out, PATH_MAX - 1), NUMBER(PATH_MAX - 1));
+    if (result > 0)
+        keep_link_target(operation->node, operation->out, result);
     return location_done(&at, result == -EINVAL ? -ESTALE : result); /* it is no longer a link */
 }
 

@@ -70,7 +70,8 @@ static void remove_name(struct node *node)
     take_out(node, &node->volume->by_name, compare_names);
     free(node->name);
     node->parent = NULL;
-    node->name = NULL;
+    free(node->link_target);
+    node->name = node->link_target = NULL;
     release(parent, 1);
 }
 

@@ -14,6 +14,7 @@ struct node {
     struct volume *volume;
     struct node *parent; /* NULL for the root, and for a file whose name was removed */
     char *name;
+    char *link_target; /* kept only for a symbolic link in the root */
     mode_t type;
     dev_t device;
     ino_t inode;
