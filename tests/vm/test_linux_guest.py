@@ -178,7 +178,7 @@ def test_two_guests_lose_nothing_in_shared_files(programs, tmp_path):
     "script",
     [
         "valgrind true 2>&1 | grep -q 'ERROR SUMMARY: 0 errors'",
-        "perf record -B -N --no-bpf-event ls / && perf script -F comm | grep -q ls",
+        "perf record -o data -B -N --no-bpf-event ls / && perf script -i data -F comm | grep -q ls",
     ],
     ids=["valgrind", "perf"],
 )
@@ -188,7 +188,7 @@ def test_tools_run(tmp_path, script):
 
 @pytest.mark.long
 def test_the_runtime_keeps_nothing_of_ranks_that_have_ended(tmp_path):
-    """After every 12 ranks, one more prints the runtime's descriptors, threads and KiB of memory."""
+    """After every 12 ranks, one more prints the runtime's descriptors, threads and KiB."""
     (tmp_path / "rank").write_text("""cd /proc/$PPID
         set -- fd/*; descriptors=$#; set -- task/*
         while read -r name kib _; do [ $name != RssAnon: ] || echo $descriptors $# $kib
