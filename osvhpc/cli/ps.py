@@ -7,7 +7,7 @@ import time
 
 import click
 
-from osvhpc.job.agent.sampling import RANK_COUNTERS
+from osvhpc.job.node.sampling import RANK_COUNTERS
 from osvhpc.telemetry import status, text, usage
 from osvhpc.telemetry.status import Status
 from osvhpc.telemetry.usage import Record

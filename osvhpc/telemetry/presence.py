@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from osvhpc.core import records
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job.agent.sampling import HEARTBEAT_SECONDS
+from osvhpc.job.node.sampling import HEARTBEAT_SECONDS
 from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.node import TakeSample
 from osvhpc.job.state.ledger import Ledger

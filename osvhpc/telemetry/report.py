@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 
 from osvhpc import __version__
-from osvhpc.job.agent.sampling import RANK_COUNTERS
+from osvhpc.job.node.sampling import RANK_COUNTERS
 from osvhpc.telemetry import charts, text, usage
 from osvhpc.telemetry.charts import Series, Span, escape
 from osvhpc.telemetry.status import LIVE, Status

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job.agent.sampling import GUEST_GAUGES
+from osvhpc.job.node.sampling import GUEST_GAUGES
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import Job, Ledger
 from osvhpc.telemetry import presence, usage

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from osvhpc.job.agent.sampling import GUEST_COUNTERS, GUEST_GAUGES, RANK_COUNTERS
+from osvhpc.job.node.sampling import GUEST_COUNTERS, GUEST_GAUGES, RANK_COUNTERS
 from osvhpc.job.state.ledger import Ledger
 
 Record = dict[str, Any]

@@ -15,7 +15,8 @@ from osvhpc.core.config.options import Limit, Settings, VmOptions
 from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import UsageError
 from osvhpc.core.records import DamagedError
-from osvhpc.job.agent import preboot, provision
+from osvhpc.job.agent import preboot
+from osvhpc.job.node import provision
 from osvhpc.packages.kernels import linux_kernels, osv_kernels
 from osvhpc.packages.mpm import digests, versions
 from osvhpc.packages.mpm.manifest import silent

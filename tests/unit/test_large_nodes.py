@@ -13,8 +13,8 @@ from osvhpc.batch import sizing
 from osvhpc.core import places
 from osvhpc.core.config.options import Limit, Settings, SiteOptions, VmOptions
 from osvhpc.guests.plan import Place
-from osvhpc.job.agent import placement, provision
-from osvhpc.job.agent.context import Context
+from osvhpc.job.node import placement, provision
+from osvhpc.job.node.context import Context
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.state.ledger import Job
 from osvhpc.vm import capabilities

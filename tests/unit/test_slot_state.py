@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from osvhpc.job.agent.slot_state import RefusedError, SlotLifecycle, State
+from osvhpc.job.node.slot_state import RefusedError, SlotLifecycle, State
 
 WAYS = {
     State.IDLE: [],

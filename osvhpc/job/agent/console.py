@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from osvhpc.job.agent.node import Node
+from osvhpc.job.node.node import Node
 from osvhpc.job.protocol.node import ConsoleEnd, ConsoleOutput, ReadConsole
 from osvhpc.net import messages
 from osvhpc.net.connections import Connection

@@ -11,7 +11,7 @@ import signal
 from osvhpc.core.processes import die_with_parent
 from osvhpc.core.tasks import in_thread
 from osvhpc.guests import toolchain
-from osvhpc.job.agent.node import Node
+from osvhpc.job.node.node import Node
 from osvhpc.job.protocol import rendezvous
 from osvhpc.net import messages
 from osvhpc.net.connections import Connection, ConnectionLostError

@@ -16,12 +16,12 @@ from osvhpc.core.config import settings
 from osvhpc.core.config.options import Settings
 from osvhpc.core.processes import JOB_SIGNALS
 from osvhpc.guests.plan import Place
-from osvhpc.job.agent import launch, provision, termination
-from osvhpc.job.agent.acceptor import Acceptor, run_for_proxies
-from osvhpc.job.agent.context import Context
-from osvhpc.job.agent.node import Node
 from osvhpc.job.agent.preboot import Preboot
-from osvhpc.job.agent.proxies import ProxyGroup, RankProxy
+from osvhpc.job.node import launch, provision, termination
+from osvhpc.job.node.acceptor import Acceptor, run_for_proxies
+from osvhpc.job.node.context import Context
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.proxies import ProxyGroup, RankProxy
 from osvhpc.job.protocol.rendezvous import ENDING_SIGNALS
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import Job, Ledger

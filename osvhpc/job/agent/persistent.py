@@ -17,15 +17,16 @@ from osvhpc.core import processes
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import choose
-from osvhpc.job.agent import health, launch, placement, services, termination
-from osvhpc.job.agent.acceptor import Acceptor, explain, run_for_proxies
-from osvhpc.job.agent.booting import Booter
-from osvhpc.job.agent.context import Context
-from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.proxies import ProxyGroup
+from osvhpc.job.agent import services
+from osvhpc.job.node import launch, placement, termination
+from osvhpc.job.node.acceptor import Acceptor, explain, run_for_proxies
+from osvhpc.job.node.booting import Booter
+from osvhpc.job.node.context import Context
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.proxies import ProxyGroup
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob, Notice
-from osvhpc.job.snapshot import restoring
+from osvhpc.job.snapshot import health, restoring
 from osvhpc.job.state.ledger import Ledger
 from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import messages

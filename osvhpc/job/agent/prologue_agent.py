@@ -8,7 +8,8 @@ import os
 from osvhpc.core import processes
 from osvhpc.core.errors import UsageError
 from osvhpc.guests import choose
-from osvhpc.job.agent import persistent, placement
+from osvhpc.job.agent import persistent
+from osvhpc.job.node import placement
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.state.ledger import Job, Ledger
 

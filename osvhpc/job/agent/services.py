@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from osvhpc.job.agent import console, daemons
-from osvhpc.job.agent.node import Node
+from osvhpc.job.node.node import Node
 from osvhpc.job.protocol import migration, snapshot
 from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.node import CarryFrames, ReadConsole, TakeSample

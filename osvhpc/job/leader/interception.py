@@ -7,32 +7,23 @@ import shlex
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from osvhpc.core import places
 from osvhpc.core.config.options import Settings
-from osvhpc.core.files import replacing, write_text
-from osvhpc.job.agent import placement
+from osvhpc.core.files import replacing
+from osvhpc.job.node import placement
 from osvhpc.job.protocol import rendezvous
+from osvhpc.job.state.hostfiles import HOSTFILE, HYDRA_HOSTFILE, write_hostfile
 from osvhpc.job.state.ledger import Job, Ledger
 
-HOSTFILE, _HYDRA_HOSTS = "hostfile", "hostfile.hydra"
 _RSH, _DAEMON = "osvhpc-rsh", "osvhpc-daemon"
 # `-c` puts the working directory on Python's path; nothing there may be imported.
 _SHIM = (
     "import sys; sys.path[:] = filter(None, sys.path); from osvhpc.cli.main import shim; shim({!r})"
 )
 _ON_HOST = 'if [ "$OSVHPC_RENAMER" ]; then export LD_PRELOAD="$OSVHPC_RENAMER:$LD_PRELOAD"; fi\n'
-
-
-def write_hostfile(ledger: Ledger, hosts: Iterable[tuple[str, int]] | None) -> None:
-    """With no HOSTS it lists the guests, which keep their names wherever they move."""
-    hosts = list(hosts or ledger.roster().values())
-    write_text(ledger.folder / _HYDRA_HOSTS, "".join(f"{name}:{slots}\n" for name, slots in hosts))
-    write_text(
-        ledger.folder / HOSTFILE, "".join(f"{name} slots={slots}\n" for name, slots in hosts)
-    )
 
 
 def _write_script(path: Path, text: str) -> None:
@@ -95,7 +86,7 @@ def environment(
         "PRTE_MCA_plm_ssh_agent": _RSH,
         "PRTE_MCA_prte_launch_agent": f"exec {_DAEMON} prted",
         "PRTE_MCA_prte_default_hostfile": str(ledger.folder / HOSTFILE),
-        "HYDRA_HOST_FILE": str(ledger.folder / _HYDRA_HOSTS),
+        "HYDRA_HOST_FILE": str(ledger.folder / HYDRA_HOSTFILE),
         "HYDRA_LAUNCHER": "rsh",
         "HYDRA_LAUNCHER_AUTOFORK": "0",  # so that our rsh sees any mpiexec that evaded the shim
         "HYDRA_LAUNCHER_EXEC": str(folder / _RSH),

@@ -20,8 +20,8 @@ from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import choose
-from osvhpc.job.agent import placement
 from osvhpc.job.leader.script import Script
+from osvhpc.job.node import placement
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob, Notice
 from osvhpc.job.snapshot import coordinator

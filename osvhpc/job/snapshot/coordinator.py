@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.core.tasks import together
-from osvhpc.job.leader import interception
 from osvhpc.job.protocol.common import Done, Proceed
 from osvhpc.job.protocol.migration import ForgetGuest, Moved, SendGuest
 from osvhpc.job.protocol.snapshot import (
@@ -21,6 +20,7 @@ from osvhpc.job.protocol.snapshot import (
     Written,
 )
 from osvhpc.job.state import saves
+from osvhpc.job.state.hostfiles import write_hostfile
 from osvhpc.job.state.ledger import GuestLocation, Ledger
 from osvhpc.job.state.saves import Save
 from osvhpc.net import connections, messages
@@ -112,7 +112,7 @@ async def _move(ledger: Ledger, guest: GuestLocation, target: str, *, alone: boo
         guest.agent, SendGuest(guest.name, agents[target], alone)
     ) as connection:
         pause = (await messages.receive(connection, Moved)).pause
-    interception.write_hostfile(ledger, None)
+    write_hostfile(ledger, None)
     with contextlib.suppress(OsvhpcError):  # the old node passes frames on for those that miss it
         async with _call_all_agents(ledger, ForgetGuest(guest.number)) as told:
             await _receive_from_all(told, Done)

@@ -17,11 +17,11 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import abilities, transfer
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.agent import health, provision
-from osvhpc.job.agent.booting import assign
-from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.slot import GuestSlot
-from osvhpc.job.agent.slot_state import State
+from osvhpc.job.node import provision
+from osvhpc.job.node.booting import assign
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.slot import GuestSlot
+from osvhpc.job.node.slot_state import State
 from osvhpc.job.protocol.common import Done, Proceed
 from osvhpc.job.protocol.migration import (
     ForgetGuest,
@@ -31,6 +31,7 @@ from osvhpc.job.protocol.migration import (
     SendGuest,
     StateLoaded,
 )
+from osvhpc.job.snapshot import health
 from osvhpc.net import connections, messages
 from osvhpc.net.connections import Connection
 from osvhpc.net.messages import Message

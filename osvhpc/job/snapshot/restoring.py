@@ -11,10 +11,10 @@ from osvhpc.core.files import Identity
 from osvhpc.core.tasks import in_thread
 from osvhpc.guests import transfer
 from osvhpc.guests.plan import GuestPlan, GuestRequest
-from osvhpc.job.agent.booting import Notify, assign
-from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.slot import GuestSlot
-from osvhpc.job.agent.slot_state import State
+from osvhpc.job.node.booting import Notify, assign
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.slot import GuestSlot
+from osvhpc.job.node.slot_state import State
 from osvhpc.job.protocol.snapshot import SavedGuest
 from osvhpc.job.snapshot import saving, state_files
 from osvhpc.job.state import saves

@@ -12,9 +12,9 @@ from osvhpc.core.files import Identity
 from osvhpc.core.tasks import together
 from osvhpc.guests import transfer
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.slot import GuestSlot, Suspension
-from osvhpc.job.agent.slot_state import State
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.slot import GuestSlot, Suspension
+from osvhpc.job.node.slot_state import State
 from osvhpc.job.protocol.common import Done, Proceed
 from osvhpc.job.protocol.snapshot import (
     Checked,

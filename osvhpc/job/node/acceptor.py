@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError, from_os_error
-from osvhpc.job.agent.proxies import ProxyGroup, receive
+from osvhpc.job.node.proxies import ProxyGroup, receive
 
 
 def explain(error: BaseException) -> OsvhpcError:

@@ -12,11 +12,11 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import abilities
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.agent import termination
-from osvhpc.job.agent.booting import Assignment, Booter
-from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.proxies import ProxyGroup, RankProxy
-from osvhpc.job.agent.slot import GuestSlot
+from osvhpc.job.node import termination
+from osvhpc.job.node.booting import Assignment, Booter
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.proxies import ProxyGroup, RankProxy
+from osvhpc.job.node.slot import GuestSlot
 
 
 def _blocks(group: list[RankProxy], counts: Iterable[int]) -> list[list[RankProxy]]:

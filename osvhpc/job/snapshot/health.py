@@ -7,7 +7,7 @@ import os
 
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job.agent.node import Node
+from osvhpc.job.node.node import Node
 from osvhpc.job.snapshot import coordinator
 
 MARK = "failing"

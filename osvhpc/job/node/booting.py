@@ -13,10 +13,10 @@ from osvhpc.core.ranks import RankRequest
 from osvhpc.core.tasks import in_thread, together
 from osvhpc.guests import abilities, choose, layout
 from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
-from osvhpc.job.agent.node import Node
-from osvhpc.job.agent.provision import Provision
-from osvhpc.job.agent.slot import GuestSlot
-from osvhpc.job.agent.slot_state import State
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.provision import Provision
+from osvhpc.job.node.slot import GuestSlot
+from osvhpc.job.node.slot_state import State
 
 Notify = Callable[[str], None]
 _NO_SHARING = "this node needs several guests, and the site lets them share no memory"

@@ -18,8 +18,8 @@ from osvhpc.core.programs import find_program
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import abilities, choose
 from osvhpc.guests.plan import Place
-from osvhpc.job.agent import provision
-from osvhpc.job.agent.context import Context
+from osvhpc.job.node import provision
+from osvhpc.job.node.context import Context
 from osvhpc.job.state.ledger import Job, Ledger
 from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import addresses, connections

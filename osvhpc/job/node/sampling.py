@@ -22,9 +22,9 @@ from osvhpc.runtime.abi import wire
 
 if TYPE_CHECKING:
     from osvhpc.guests.running import RunningGuest
-    from osvhpc.job.agent.context import Context
-    from osvhpc.job.agent.proxies import RankProxy
-    from osvhpc.job.agent.slot import GuestSlot
+    from osvhpc.job.node.context import Context
+    from osvhpc.job.node.proxies import RankProxy
+    from osvhpc.job.node.slot import GuestSlot
     from osvhpc.net.switch import Switch
     from osvhpc.vm.machine import Machine
 

@@ -13,9 +13,9 @@ import signal
 from collections.abc import Iterable
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.job.agent.proxies import RankProxy
-from osvhpc.job.agent.slot import GuestSlot
-from osvhpc.job.agent.slot_state import State
+from osvhpc.job.node.proxies import RankProxy
+from osvhpc.job.node.slot import GuestSlot
+from osvhpc.job.node.slot_state import State
 
 _SPREAD_SECONDS = 1
 _ANSWER_SECONDS = 10

@@ -17,7 +17,7 @@ from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.guests import choose
 from osvhpc.guests.plan import Place
-from osvhpc.job.agent.context import Context
+from osvhpc.job.node.context import Context
 from osvhpc.net import addresses, switch
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import accel, capabilities, qemu

@@ -12,11 +12,11 @@ from osvhpc.batch.sizing import Shape
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.agent.acceptor import explain
-from osvhpc.job.agent.context import Context
-from osvhpc.job.agent.provision import NodePlan, Provision, suits
-from osvhpc.job.agent.sampling import Sampler
-from osvhpc.job.agent.slot import GuestSlot
+from osvhpc.job.node.acceptor import explain
+from osvhpc.job.node.context import Context
+from osvhpc.job.node.provision import NodePlan, Provision, suits
+from osvhpc.job.node.sampling import Sampler
+from osvhpc.job.node.slot import GuestSlot
 from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import connections
 from osvhpc.net.switch import Switch

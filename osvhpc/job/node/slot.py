@@ -16,9 +16,9 @@ from osvhpc.batch.sizing import Shape
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests.plan import GuestPlan, GuestRequest, ReplanError
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.agent.context import Context
-from osvhpc.job.agent.provision import Provision
-from osvhpc.job.agent.slot_state import RefusedError, SlotLifecycle, State
+from osvhpc.job.node.context import Context
+from osvhpc.job.node.provision import Provision
+from osvhpc.job.node.slot_state import RefusedError, SlotLifecycle, State
 from osvhpc.job.state.ledger import GuestLocation
 from osvhpc.net.connections import Address
 from osvhpc.vm.machine import Machine
