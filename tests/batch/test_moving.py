@@ -12,7 +12,7 @@ from osvhpc.bench import foam
 from tests.batch.cluster import wait_for
 from tests.guests import osv  # noqa: F401
 from tests.vm.harness import run
-from tests.vm.steering import assert_whole, await_progress
+from tests.vm.progress import assert_whole, await_progress
 
 SCRIPT = """#!/bin/sh
 #PBS -l nodes=3:ppn=1

@@ -10,7 +10,7 @@ import pytest
 
 from tests.release.test_stores import assert_same_answers
 from tests.vm.harness import Job, Kind, processes_under, wait_until
-from tests.vm.steering import await_progress
+from tests.vm.progress import await_progress
 
 
 def start(installed, folder, *words, **options):

@@ -12,24 +12,24 @@ from osvhpc.batch import hook_request, installation
 from osvhpc.batch.hooks import hook_calls, hook_install, hook_network, hook_user
 from osvhpc.core.errors import OsvhpcError, UsageError
 
-TICKET = hook_request.HookRequest(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
+REQUEST = hook_request.HookRequest(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
 
 
 def forged(*fields):
     return "osvhpc1-" + base64.urlsafe_b64encode(json.dumps(fields).encode()).decode()
 
 
-def test_a_ticket_is_one_plain_word():
-    word = hook_request.encode(TICKET)
+def test_a_request_is_one_plain_word():
+    word = hook_request.encode(REQUEST)
     assert word.replace("-", "").replace("_", "").isalnum()
-    assert hook_request.find(f"nodes=2:ppn=2,other=mine:{word},neednodes=2") == TICKET
+    assert hook_request.find(f"nodes=2:ppn=2,other=mine:{word},neednodes=2") == REQUEST
 
 
-def test_a_long_ticket_keeps_what_root_needs():
+def test_a_long_request_keeps_what_root_needs():
     found = hook_request.find(
-        hook_request.encode(TICKET._replace(flags=["--vm=disk=/" + "a" * 3000]))
+        hook_request.encode(REQUEST._replace(flags=["--vm=disk=/" + "a" * 3000]))
     )
-    assert found == TICKET._replace(flags=[], complete=False)
+    assert found == REQUEST._replace(flags=[], complete=False)
 
 
 @pytest.mark.parametrize(
@@ -43,16 +43,16 @@ def test_a_long_ticket_keeps_what_root_needs():
         {"guests": 1.5},
     ],
 )
-def test_an_unsound_ticket_is_none(change):
-    assert hook_request.find(forged(*TICKET)) == TICKET
-    assert hook_request.find(forged(*TICKET._replace(**change))) is None
+def test_an_unsound_request_is_none(change):
+    assert hook_request.find(forged(*REQUEST)) == REQUEST
+    assert hook_request.find(forged(*REQUEST._replace(**change))) is None
 
 
 JSON = st.recursive(st.none() | st.integers() | st.text(), lambda inner: st.lists(inner))
 
 
 @given(st.lists(JSON, max_size=7), st.text())
-def test_no_text_makes_a_ticket_by_chance(fields, text):
+def test_no_text_makes_a_request_by_chance(fields, text):
     assert hook_request.find(forged(*fields)) is None
     assert hook_request.find(f"osvhpc1-{text}") is None
 

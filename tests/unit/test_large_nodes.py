@@ -110,11 +110,11 @@ def test_ranks_wait_in_a_full_queue_without_the_lock_that_their_agent_needs(tmp_
     monkeypatch.setenv("OSVHPC_RUN_DIR", str(tmp_path))
     _, listener = rendezvous.connect("key", stay=True)
     listener.listen(0)  # the first caller fills it
-    late, knocking, real = [], threading.Event(), rendezvous.has_listener
-    monkeypatch.setattr(rendezvous, "has_listener", lambda *a: knocking.set() or real(*a))
+    late, connecting, real = [], threading.Event(), rendezvous.has_listener
+    monkeypatch.setattr(rendezvous, "has_listener", lambda *a: connecting.set() or real(*a))
     caller = threading.Thread(target=lambda: late.extend(rendezvous.connect("key", stay=True)))
     caller.start()
-    knocking.wait()
+    connecting.wait()
     fcntl.flock(folder := os.open(places.running(), os.O_RDONLY), fcntl.LOCK_EX)
     os.close(folder)
     accepted = [listener.accept()[0] for _ in range(2)]

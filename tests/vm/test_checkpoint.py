@@ -11,7 +11,7 @@ from osvhpc.job.state import ledger, saves
 from osvhpc.vm.qemu import GATEWAY
 from tests.vm import nfs_server
 from tests.vm.harness import OSVHPC, Job, empty, processes_under, wait_until
-from tests.vm.steering import await_progress, steps
+from tests.vm.progress import await_progress, steps
 from tests.vm.test_cloud import at_site
 
 pytestmark = pytest.mark.timeout(900)

@@ -82,7 +82,7 @@ def server(tmp_path_factory):
 
 
 @dataclass(frozen=True)
-class Furnished:
+class Provisioned:
     folder: Path
     ended: tuple
     ssh: object
@@ -97,9 +97,9 @@ class Furnished:
 
 
 @pytest.fixture(scope="module")
-def furnished(cloud, server, programs, tmp_path_factory):
+def provisioned(cloud, server, programs, tmp_path_factory):
     """A job with every feature of the seed, run by a user who is not root."""
-    folder = tmp_path_factory.mktemp("furnished")
+    folder = tmp_path_factory.mktemp("provisioned")
     paths = {name: str(script(folder / name, text)) for name, text in SCRIPTS.items()}
     (folder / "meta.yaml").write_text(METADATA)
     subprocess.run(["mkfs.ext4", "-q", folder / "data.img", "16M"], check=True)
@@ -126,60 +126,63 @@ def furnished(cloud, server, programs, tmp_path_factory):
                 (other,) = job.private_folder.rglob("user_key.pub")
                 config.with_name("known_hosts").write_text(f"{name} {other.read_text()}")
                 refused = run(ssh, programs)
-                return Furnished(folder, job.finish(), logged_in, refused)
+                return Provisioned(folder, job.finish(), logged_in, refused)
         finally:
             services.kill()
 
 
-def test_mpi_gives_bare_metals_result(furnished, programs, tmp_path):
+def test_mpi_gives_bare_metals_result(provisioned, programs, tmp_path):
     bare = run(["mpirun", "-np", 2, programs / "ranks", "sum"], tmp_path)
-    status, stdout, stderr = furnished.ended
+    status, stdout, stderr = provisioned.ended
     assert (status, lines(stdout), stderr) == (0, lines(bare.stdout), "")
 
 
-def test_the_user_is_the_hosts(furnished):
-    uid, gid, hostname, home = furnished.seen("account").splitlines()
+def test_the_user_is_the_hosts(provisioned):
+    uid, gid, hostname, home = provisioned.seen("account").splitlines()
     assert (int(uid), int(gid), home) == (UID, GID, os.environ["HOME"])
     assert re.fullmatch(r"v.+-1", hostname)
 
 
-def test_cloud_init_accepts_the_seed(furnished):
-    assert re.fullmatch(r"Valid .*\nstatus 0\n", furnished.seen("schema"))
+def test_cloud_init_accepts_the_seed(provisioned):
+    assert re.fullmatch(r"Valid .*\nstatus 0\n", provisioned.seen("schema"))
 
 
-def test_metadata_is_merged(furnished):
-    assert furnished.seen("metadata") == "größe: $HOME\ncommanded\n"
+def test_metadata_is_merged(provisioned):
+    assert provisioned.seen("metadata") == "größe: $HOME\ncommanded\n"
 
 
-def test_scripts_run_in_order_as_root_or_the_user(furnished):
-    assert furnished.on_disk("order").splitlines() == [
+def test_scripts_run_in_order_as_root_or_the_user(provisioned):
+    assert provisioned.on_disk("order").splitlines() == [
         *("guest_prologue 0", f"vm_prologue {UID}", f"rank {UID}"),
         *(f"vm_epilogue {UID}", "guest_epilogue 0"),
     ]
 
 
-def test_the_disk_is_unmounted_though_it_was_busy(furnished):
-    header = subprocess.check_output(["dumpe2fs", "-h", furnished.folder / "data.img"], text=True)
+def test_the_disk_is_unmounted_though_it_was_busy(provisioned):
+    header = subprocess.check_output(["dumpe2fs", "-h", provisioned.folder / "data.img"], text=True)
     assert "needs_recovery" not in header
-    assert furnished.on_disk("result") == "kept\n"
+    assert provisioned.on_disk("result") == "kept\n"
 
 
-def test_ssh_has_the_jobs_environment(furnished):
-    assert (furnished.ssh.stdout.decode(), furnished.ssh.stderr) == (f"{UID}\n{JOB_NAME}\n", b"")
+def test_ssh_has_the_jobs_environment(provisioned):
+    assert (provisioned.ssh.stdout.decode(), provisioned.ssh.stderr) == (
+        f"{UID}\n{JOB_NAME}\n",
+        b"",
+    )
 
 
-def test_ssh_refuses_another_host_key(furnished):
-    assert furnished.ssh_with_another_key.status == 255
-    assert b"Host key verification failed" in furnished.ssh_with_another_key.stderr
+def test_ssh_refuses_another_host_key(provisioned):
+    assert provisioned.ssh_with_another_key.status == 255
+    assert b"Host key verification failed" in provisioned.ssh_with_another_key.stderr
 
 
-def test_the_sites_dns_and_ntp_are_asked(furnished):
-    assert furnished.seen("dns").split() == [site_services.ADDRESS, "licence.site.test"]
-    assert (furnished.folder / "time-asked").exists()
+def test_the_sites_dns_and_ntp_are_asked(provisioned):
+    assert provisioned.seen("dns").split() == [site_services.ADDRESS, "licence.site.test"]
+    assert (provisioned.folder / "time-asked").exists()
 
 
-def test_folders_come_by_virtiofs_and_nfs(furnished, server):
-    assert furnished.seen("share") == "virtiofs\n"
+def test_folders_come_by_virtiofs_and_nfs(provisioned, server):
+    assert provisioned.seen("share") == "virtiofs\n"
     written = server.export / "by-a-rank"
     assert (written.read_text(), written.stat().st_uid) == ("written\n", UID)
 

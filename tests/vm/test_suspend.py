@@ -17,7 +17,7 @@ from osvhpc.vm.process import Process
 from osvhpc.vm.spec import MachineSpec
 from tests.guests import BUILTIN
 from tests.vm.harness import OSVHPC, Job, processes_under, wait_until
-from tests.vm.steering import assert_whole, await_progress, steps
+from tests.vm.progress import assert_whole, await_progress, steps
 
 
 class Steady(Job):
