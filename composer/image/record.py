@@ -12,7 +12,7 @@ OWN_FOLDER = "/osvhpc"
 RECORD = "/osvhpc/image.json"
 RUNTIME = "/osvhpc/runtime.so"
 KERNEL = "/osvhpc/loader.elf"
-# The runtime's boot_script.h and nfs_mount.c have the same two paths.
+# The runtime's boot_script.h and compat/nfs/mount.c have the same two paths.
 SCRIPT = "/osvhpc/boot"
 LIBNFS = "/osvhpc/libnfs.so"
 

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.batch import software
+from tests.guests import KEEP
 from tests.vm.harness import SLOWNESS
 
 USER, UID, HOME = "alice", 4242, "/home/alice"
@@ -132,6 +134,11 @@ class Cluster:
         for name in ("kernels", "linux"):
             if f"store/{name}" in self._mounts:
                 (store / name).symlink_to(f"/srv/store/{name}")
+        if KEEP:  # compiling the runtime again would take minutes in the lab node
+            kept, own = Path(KEEP, "cluster-runtime"), self.local(f"{HOME}/.cache/osvhpc/runtime")
+            kept.mkdir(exist_ok=True)
+            shutil.copytree(kept, own)
+            self._stack.callback(shutil.copytree, own, kept, dirs_exist_ok=True)
         self.give(self.local(HOME))
         self.configure()
 

@@ -11,7 +11,7 @@ import pytest
 from osvhpc.bench import foam
 from tests.batch.cluster import wait_for
 from tests.guests import osv  # noqa: F401
-from tests.vm.harness import run
+from tests.vm.harness import lines, run
 from tests.vm.progress import assert_whole, await_progress
 
 SCRIPT = """#!/bin/sh
@@ -67,6 +67,22 @@ def test_a_guest_moves_and_moves_again(running):
     cluster.run("osvhpc", "migrate", job.id, "vn2-1", "--to", "n1")
     assert guests_on(cluster) == [2, 0, 0]
     assert_ends_whole(cluster, job)
+
+
+@pytest.mark.long
+def test_a_waiting_guest_moves(slurm, osv):  # noqa: F811
+    """Its ranks sleep meanwhile, so that this is quick enough for the lab node's one CPU."""
+    slurm.configure(kernel=osv.env["OSVHPC_KERNEL"])
+    words = ("mpirun", "--oversubscribe", "-np", "2", "/srv/programs/ranks")
+    script = f'#PBS -l nodes=2:ppn=1\ncd "$PBS_O_WORKDIR"; {" ".join(words)} wait\n'
+    job = slurm.submit(script, "-vm", "distro=osv,ram=256M,spare_nodes=1")
+    job.await_files("ready-0", "ready-1")
+    assert guests_on(slurm) == [1, 0]
+    assert "from n1 to n2" in slurm.run("osvhpc", "migrate", job.id, "n1").stdout
+    assert guests_on(slurm) == [0, 1]
+    (job.folder / "go").touch()
+    assert job.ended() == 0, job.describe()
+    assert lines(job.stdout) == lines(slurm.run(*words, "sum").stdout)
 
 
 def test_guests_leave_a_failing_node_by_themselves(running):

@@ -17,7 +17,7 @@ ON_OSV = {
     "guests-and-unclot": ["tests/vm/test_jobs.py", "-k", "osv-"],
     "composed-images": ["tests/vm/test_images.py"],
     "suspending": ["tests/vm/test_clocks.py", "tests/vm/test_suspend.py", "-k", "osv-"],
-    "moving": [*_CLUSTER, "tests/batch/test_moving.py::test_a_guest_moves_and_moves_again"],
+    "moving": [*_CLUSTER, "tests/batch/test_moving.py::test_a_waiting_guest_moves"],
 }
 ON_LINUX = {
     "built-in": [

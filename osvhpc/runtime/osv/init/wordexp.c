@@ -65,7 +65,7 @@ static size_t variable(const char *text, const char **value)
     return end + braced;
 }
 
-/* As packages/cmdline.py does it: a word that is $NAME alone becomes the value's words. */
+/* As packages/mpm/cmdline.py does it: a word that is $NAME alone becomes the value's words. */
 void words_expand(char ***list, const char *word)
 {
     struct buffer text = {0};
