@@ -41,7 +41,11 @@ def python(lab, code):
 def test_an_ordinary_user_can_make_a_virtual_machine(lab):
     create_vm = "fcntl.ioctl(os.open('/dev/kvm', os.O_RDWR), 0xAE01) > 0"
     assert python(lab, f"print(os.getuid() > 0, {create_vm})") == ["True", "True"]
-    assert shell(lab, "grep CapEff /proc/self/status; ls /sys/class/net")[1:] == ["0" * 16, "lo"]
+    assert shell(lab, "grep CapEff /proc/self/status; ls /sys/class/net")[1:] == [
+        "0" * 16,
+        "dummy0",
+        "lo",
+    ]
 
 
 def test_a_command_has_its_streams_and_its_status(lab):

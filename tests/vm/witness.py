@@ -32,8 +32,8 @@ class Witness:
     """Make it before the command starts. It ignores commands that are not launches."""
 
     def __init__(self, words, env):
-        self._words, self._env = words, env or os.environ
-        self._verb = _LAUNCH.search("\0".join(words))
+        self._words, self._env = list(map(str, words)), env or os.environ
+        self._verb = _LAUNCH.search("\0".join(self._words))
         self._before = self._logs() if self._verb else set()
 
     def _logs(self):
