@@ -91,7 +91,6 @@ static _Noreturn void run(const struct request *request)
 {
     char **argv = http_list(request, "arg");
     const char *cwd = http_parameter(request, "cwd") ?: "/";
-    tune("/proc/self/oom_score_adj", "0");
     set_affinity(http_parameter(request, "cpus"));
     umask(number(request, "umask", 022));
     set_limits(http_list(request, "limit"));
@@ -107,11 +106,28 @@ static _Noreturn void run(const struct request *request)
             "the program and its interpreter must be in the image or in a shared folder");
 }
 
+/* The runtime is safe from the OOM killer, and its children must not be. The parent lifts that,
+ * since a write by the child would be counted as the rank's own. */
+static void expose_to_oom_killer(pid_t pid)
+{
+    char path[48];
+    snprintf(path, sizeof path, "/proc/%d/oom_score_adj", pid);
+    tune(path, "0");
+}
+
 pid_t spawn(const struct request *request, const struct stream_end *ends, size_t count)
 {
+    int ready[2]; /* the child goes on once the parent has closed this pipe */
+    MUST(pipe2(ready, O_CLOEXEC));
     pid_t pid = fork();
-    if (pid >= 0)
-        setpgid(pid, pid); /* both sides do, since either may run first */
+    if (pid > 0) {
+        setpgid(pid, pid);
+        expose_to_oom_killer(pid);
+    }
+    close(ready[1]);
+    if (!pid)
+        MUST(read(ready[0], &(char){0}, 1));
+    close(ready[0]);
     if (pid)
         return pid;
     place_descriptors(ends, count);
