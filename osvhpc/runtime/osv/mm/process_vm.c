@@ -16,17 +16,14 @@ struct side {
     int access;
 };
 
-/* It waits for a lock only while it holds none, so the two need no order. */
-static void lock_both(struct rank *first, struct rank *second)
+/* The newer rank's lock comes first. Trying the second and backing off would not do: OSv hands a
+ * mutex straight to its next waiter, so a ring of ranks could keep each other backing off for ever. */
+static void lock_both(struct rank *one, struct rank *other)
 {
-    pthread_mutex_lock(&first->lock);
-    while (first != second && pthread_mutex_trylock(&second->lock)) {
-        struct rank *busy = second;
-        pthread_mutex_unlock(&first->lock);
-        second = first;
-        first = busy;
-        pthread_mutex_lock(&first->lock);
-    }
+    struct rank *newer = one->serial > other->serial ? one : other, *older = newer == one ? other : one;
+    pthread_mutex_lock(&newer->lock);
+    if (older != newer)
+        pthread_mutex_lock(&older->lock);
 }
 
 static bool is_present(const struct side *side, size_t size)

@@ -158,6 +158,8 @@ static void *supervise(void *argument)
 
 bool rank_start(struct rank *rank, unsigned port, uint64_t blocked)
 {
+    static _Atomic uint64_t started;
+    rank->serial = ++started;
     pthread_mutex_init(&rank->lock, NULL);
     rank->supervisor = task_create(rank, 0);
     rank->supervisor->blocked = blocked;

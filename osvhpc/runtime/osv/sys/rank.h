@@ -9,8 +9,8 @@
  *   2. the lock of init/command.c
  *   3. foreign_memory_lock, and then the lock of one mapped file (mm/page_cache.h). A task gives up
  *      its rank's lock to wait for either
- *   4. rank->lock. Only spawn_give_back holds two: a child's, and then its parent's.
- *      mm/process_vm.c only tries the second
+ *   4. rank->lock. Of two ranks' locks, the newer rank's comes first, and so a child's before its
+ *      parent's
  *   5. the lock of the serial ports (host/virtio_serial.c), or of the table of the guest's own
  *      files (fs/local/table.c)
  *   6. connection->lock, or the lock of a futex bucket
@@ -87,6 +87,7 @@ struct task {
 struct rank {
     pthread_mutex_t lock;
     struct rank *next;
+    uint64_t serial; /* grows with each rank that starts */
     struct rank_record *record;
     int pid, uid, gid;
     char *program, **argv, **envp;
