@@ -24,6 +24,12 @@ def test_the_osv_runtime_calls_nothing_that_newer_headers_rename():
     assert not [path.name for path in toolchain.files_of("osv") if renamed.search(path.read_text())]
 
 
+def test_the_osv_runtime_does_without_pthread_once():
+    """OSv's hangs when three threads call it together, as ranks can when they start."""
+    files = toolchain.files_of("osv")
+    assert not [path.name for path in files if "pthread_once(" in path.read_text()]
+
+
 def test_the_benchmarks_build_without_a_warning():
     sources = list(Path(osvhpc.__file__).parent.glob("bench/**/*.c"))
     assert sources

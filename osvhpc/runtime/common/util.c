@@ -160,3 +160,14 @@ void start_thread(void *(*body)(void *), void *argument, int cpu)
     if (error)
         die("cannot start a thread: %s", strerror(error));
 }
+
+void run_once_only(struct once *once, void (*function)(void))
+{
+    if (once->done)
+        return;
+    pthread_mutex_lock(&once->lock);
+    if (!once->done)
+        function();
+    once->done = true;
+    pthread_mutex_unlock(&once->lock);
+}

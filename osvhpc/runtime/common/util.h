@@ -1,6 +1,7 @@
 /* Allocation, growable byte buffers and threads, for every part of the runtime. */
 #pragma once
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -42,3 +43,11 @@ int shell_status(int wait_status);
 
 /* Starts a detached thread, on one CPU or, with a negative CPU, on any. */
 void start_thread(void *(*body)(void *), void *argument, int cpu);
+
+/* In place of pthread_once, since OSv's wakes only every other thread that waits in it. */
+struct once {
+    pthread_mutex_t lock;
+    _Atomic bool done;
+};
+#define ONCE_INITIALIZER {PTHREAD_MUTEX_INITIALIZER, false}
+void run_once_only(struct once *once, void (*function)(void));

@@ -93,8 +93,8 @@ static void narrow_all_cpus(void)
 
 void cpu_admit_native_programs(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, narrow_all_cpus);
+    static struct once once = ONCE_INITIALIZER;
+    run_once_only(&once, narrow_all_cpus);
 }
 
 static void require_features(void)

@@ -8,6 +8,7 @@
 
 #include "compat/kernel.h"
 #include "compat/osv_symbols.h"
+#include "util.h"
 
 typedef int main_function(int count, char **arguments, char **environment);
 
@@ -17,7 +18,7 @@ struct run {
 };
 
 static pthread_key_t current_run;
-static pthread_once_t once = PTHREAD_ONCE_INIT;
+static struct once once = ONCE_INITIALIZER;
 
 static void create_key(void)
 {
@@ -42,7 +43,7 @@ static int call_main(int count, char **arguments)
 __attribute__((visibility("default"))) void __libc_start_main(main_function *program_main)
 {
     void (*start)(void *) = dlsym(RTLD_NEXT, "__libc_start_main");
-    pthread_once(&once, create_key);
+    run_once_only(&once, create_key);
     struct run *run = pthread_getspecific(current_run);
     if (!run || run->main) /* a program that another has started */
         start(program_main);
@@ -54,7 +55,7 @@ __attribute__((visibility("default"))) void __libc_start_main(main_function *pro
 void native_program_run(const char *path, char **arguments, int count, atomic_int *status)
 {
     struct run run = {.status = status};
-    pthread_once(&once, create_key);
+    run_once_only(&once, create_key);
     pthread_setspecific(current_run, &run);
     finish(&run, osv_run_app(path, arguments, count));
 }

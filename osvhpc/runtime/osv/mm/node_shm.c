@@ -33,8 +33,8 @@ static void map_block(void)
 
 static void lock(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, map_block);
+    static struct once once = ONCE_INITIALIZER;
+    run_once_only(&once, map_block);
     while (atomic_flag_test_and_set(&table->lock))
         sched_yield();
 }

@@ -244,12 +244,12 @@ void writeback_start(void)
 
 void writeback_schedule(struct page_cache *cache)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static struct once once = ONCE_INITIALIZER;
     if (cache->due)
         return;
     int64_t soon = clock_now() + DELAY;
     cache->due = GREATER(soon, cache->rest_until);
-    pthread_once(&once, writeback_start);
+    run_once_only(&once, writeback_start);
     pthread_mutex_lock(&lock);
     has_work = true;
     pthread_cond_signal(&scheduled);
