@@ -1,4 +1,7 @@
-"""Connections between a job's processes. Each end proves that it knows the listener's token."""
+"""Connections between a job's processes. Each end proves that it knows the listener's token.
+
+Those that leave the node are encrypted with it too.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,13 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import short_name
+
+if TYPE_CHECKING:
+    from osvhpc.net import tls
 
 VERSION = 2
 """Every message carries it. Those of version 1 had no such field."""
@@ -49,11 +55,10 @@ def same_host(one: str, other: str) -> bool:
 
 
 class Connection:
-    """It reads no more than it is asked for, so its socket can be handed on at any point."""
-
     def __init__(self, sock: socket.socket, peer: str) -> None:
         self.socket, self.peer = sock, peer
         self._sending = asyncio.Lock()
+        self._session: tls.Session | None = None
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -63,6 +68,12 @@ class Connection:
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
+
+    def hand_on(self) -> socket.socket:
+        """A plain socket for the rest of the stream. The caller closes it, and this connection."""
+        sock = self._session.tunnel() if self._session else self.socket.dup()
+        sock.setblocking(False)
+        return sock
 
     def break_on_silence(self) -> None:
         """The kernels exchange the probes, so a process that is busy or stopped does no harm."""
@@ -76,11 +87,16 @@ class Connection:
     def _lost(self, reason: object) -> ConnectionLostError:
         return ConnectionLostError(f"lost the agent on {self.peer} ({reason})")
 
+    def _receive(self, most: int) -> Awaitable[bytes]:
+        if self._session:
+            return self._session.receive(most)
+        return asyncio.get_running_loop().sock_recv(self.socket, most)
+
     async def read(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
             try:
-                part = await asyncio.get_running_loop().sock_recv(self.socket, size - len(data))
+                part = await self._receive(size - len(data))
             except OSError as error:
                 raise self._lost(error.strerror) from None
             if not part:
@@ -91,7 +107,10 @@ class Connection:
     async def write(self, data: bytes) -> None:
         try:
             async with self._sending:
-                await asyncio.get_running_loop().sock_sendall(self.socket, data)
+                if self._session:
+                    await self._session.send(data)
+                else:
+                    await asyncio.get_running_loop().sock_sendall(self.socket, data)
         except OSError as error:
             raise self._lost(error.strerror) from None
 
@@ -121,7 +140,18 @@ class Connection:
             raise error
         return message
 
+    async def _encrypt(self, token: str, *, calling: bool) -> None:
+        from osvhpc.net import tls  # slow to import, and a job on one node does without
+
+        self._session = tls.Session(self.socket, token, calling=calling)
+        try:
+            await self._session.handshake()
+        except OSError:
+            raise self._lost("it does not know the job's token, or has an older osvhpc") from None
+
     async def greet(self, token: str, *, calling: bool) -> None:
+        if self.socket.family != socket.AF_UNIX:
+            await self._encrypt(token, calling=calling)
         ours = os.urandom(_NONCE)
         await self.write(ours)
         theirs = await self.read(_NONCE)

@@ -20,7 +20,8 @@ Services = Mapping[type[Message], Callable[[Node, Connection, Any], Awaitable[No
 
 
 async def _carry_frames(node: Node, connection: Connection, _: CarryFrames) -> None:
-    await node.switch.carry_node(connection.socket)
+    with connection.hand_on() as frames:
+        await node.switch.carry_node(frames)
 
 
 async def _take_sample(node: Node, connection: Connection, _: TakeSample) -> None:

@@ -102,7 +102,8 @@ class Node:
         from osvhpc.net import messages
 
         found = next(guest for guest in self.context.ledger.guests() if guest.node == node)
-        return (await messages.call(found.agent, CarryFrames())).socket
+        with await messages.call(found.agent, CarryFrames()) as connection:
+            return connection.hand_on()
 
     def open_slots(self, plan: NodePlan) -> None:
         self._whole = plan.whole

@@ -43,8 +43,8 @@ _held: dict[str, dict[int | None, socket.socket]] = {}
 
 
 async def hold(_: Node, connection: Connection, request: HoldConnection) -> None:
-    _held.setdefault(request.move, {})[request.port] = connection.socket.dup()
     await messages.send(connection, Done())
+    _held.setdefault(request.move, {})[request.port] = connection.hand_on()
 
 
 async def forget(node: Node, connection: Connection, request: ForgetGuest) -> None:
@@ -68,18 +68,16 @@ async def _forward_connections(
     slot: GuestSlot, guest: RunningGuest, control: Connection, remote: dict[int, Connection]
 ) -> None:
     """Lasts as long as the ranks that were running at the move."""
-    splices = [
-        connections.splice(guest.ports.ends[port], connection.socket)
-        for port, connection in remote.items()
-    ]
+    far = {port: connection.hand_on() for port, connection in remote.items()}
+    splices = [connections.splice(guest.ports.ends[port], end) for port, end in far.items()]
     forwarding = asyncio.create_task(together(splices))
     try:
         await slot.until_vacant()
     finally:
         forwarding.cancel()
         await asyncio.wait([forwarding])
-        for connection in (control, *remote.values()):
-            connection.socket.close()
+        for end in (control.socket, *far.values(), *(each.socket for each in remote.values())):
+            end.close()
         await guest.close()
 
 
@@ -87,8 +85,8 @@ async def _send_state(guest: RunningGuest, control: Connection, stream: Connecti
     """Returns, with the time at which the guest stopped, once the other node has all of it."""
 
     async def send() -> float:
-        with stream:
-            await state.start_sending(guest.machine, stream.socket.fileno(), live=True)
+        with stream, stream.hand_on() as plain:
+            await state.start_sending(guest.machine, plain.fileno(), live=True)
         await state.reach(guest.machine, "pre-switchover")
         stopped = time.monotonic()
         await guest.ports.settle(guest.machine)
