@@ -64,22 +64,32 @@ def cpu_seconds(pid: int) -> float:
 def detach() -> None:
     """Makes a forked child a daemon, which holds none of its caller's descriptors or locks."""
     os.setsid()
+    let_go_of_descriptors()
+
+
+def let_go_of_descriptors() -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for fd in range(3):
         os.dup2(nowhere, fd)
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
 
 
-def descendants(root: int) -> list[int]:
+def children_by_parent() -> dict[int, list[int]]:
+    """The processes that have not ended."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
         try:
             with open(f"/proc/{name}/stat", "rb") as file:
-                state, parent = file.read().rpartition(b")")[2].split()[:2]
+                state, parent, *rest = file.read().rpartition(b")")[2].split()
         except (OSError, ValueError):
             continue
-        if state != b"Z":
+        if state != b"Z" or int(rest[15]) > 1:  # its other threads may outlive its first
             children.setdefault(int(parent), []).append(int(name))
+    return children
+
+
+def descendants(root: int) -> list[int]:
+    children = children_by_parent()
     found = list(children.get(root, ()))
     for pid in found:  # grows as it goes
         found += children.get(pid, ())

@@ -284,7 +284,7 @@ class Cluster:
     def leftovers(self):
         """All that a job could have left on any node."""
         look = """
-            find /tmp/osvhpc-* /run/osvhpc /dev/shm -mindepth 1 2>/dev/null || true
+            find /tmp/osvhpc-* /run/osvhpc /dev/shm -mindepth 1 ! -name .lock 2>/dev/null || true
             ip -brief link | grep '^ov' || true
             grep osvhpc /proc/mounts || true
             nft list tables

@@ -152,3 +152,39 @@ def test_a_node_whose_epilogue_never_runs_is_reclaimed(nodes):
     wait_for(lambda: nodes.shell("ls /run/osvhpc", "n2") == "60.n1\n", 30)
     assert not [line for line in nodes.leftovers() if f"{61:06x}" in line]
     assert prepared(nodes, "n2", "60.n1")["taps"]
+
+
+def test_no_user_can_hold_the_hooks_up(nodes):
+    call(nodes, "n1", "prologue", "70.n1")
+    lock_all = """
+import fcntl, os, subprocess, sys
+for name in subprocess.check_output(["find", "/run/osvhpc", "-readable"], text=True).split():
+    fcntl.flock(os.open(name, os.O_RDONLY), fcntl.LOCK_EX)
+print(flush=True)
+sys.stdin.read()
+"""
+    command = nodes.command("python", "-c", lock_all, node="n1")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as user:
+        assert user.stdout.readline() == b"\n"
+        assert call(nodes, "n1", "prologue", "71.n1") == ""
+        for job in ("70.n1", "71.n1"):
+            assert call(nodes, "n1", "epilogue", job) == ""
+    nodes.assert_clean()
+
+
+@pytest.mark.parametrize("way", ["variable", "site file"])
+def test_a_prologue_runs_no_qemu_of_the_users(nodes, way):
+    folder = nodes.run_folder()
+    own = nodes.inside(folder)
+    (folder / "qemu").write_text(f"#!/bin/sh\ntouch {own}/ran\n")
+    (folder / "qemu").chmod(0o755)
+    (folder / "site.yaml").write_text(f"qemu: {own}/qemu\n")
+    env = {"OSVHPC_QEMU": f"{own}/qemu"}
+    if way == "site file":
+        env["OSVHPC_SITE_CONFIG"] = f"{own}/site.yaml"
+    boot = "import sys; from osvhpc.batch import installation as i; from osvhpc.batch.hooks import"
+    boot += f" hook_user as u; u.run({USER!r}, i.command() + sys.argv[1:], {env!r}, 60)"
+    words = ("job", "boot", "--id", "80.n1", "--nodes", "n1:1")
+    done = nodes.run("python", "-c", boot, *words, node="n1", root=True, check=False)
+    assert "must not run outside the job" in done.stderr
+    assert not (folder / "ran").exists()

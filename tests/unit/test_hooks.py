@@ -1,7 +1,10 @@
 """What hooks read, and their installer. tests/batch runs them as root on a node."""
 
 import base64
+import getpass
 import json
+import os
+import select
 import subprocess
 
 import pytest
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 
 from osvhpc.batch import hook_request, installation
 from osvhpc.batch.hooks import hook_calls, hook_install, hook_network, hook_user
+from osvhpc.core import descriptors
 from osvhpc.core.errors import OsvhpcError, UsageError
 
 REQUEST = hook_request.HookRequest(["--vm=disk=/a b\\,'c"], {"OSVHPC_HOME": "/h"}, 2, True, False)
@@ -154,3 +158,30 @@ def test_a_hook_in_an_included_file_is_not_overridden(site):
     with pytest.raises(UsageError, match=r"more\.conf sets a hook"):
         hook_install.install_slurm(site / "slurm.conf")
     assert contents(site) == before
+
+
+def left_behind(tmp_path, *may_stay):
+    """The pid of a daemon's grandchild that ignores SIGTERM, started by a hook."""
+    daemon = "trap '' TERM; sleep 600 & echo $! >pid; wait"
+    script = 'cd "$1"; setsid sh -c "$2" & until [ -s pid ]; do sleep 0.01; done; cat pid'
+    command = ["sh", "-c", script, "-", str(tmp_path), daemon]
+    return int(hook_user.run(getpass.getuser(), command, {}, 60, *may_stay))
+
+
+def test_a_hook_kills_what_a_users_command_leaves(tmp_path):
+    assert not os.path.exists(f"/proc/{left_behind(tmp_path)}")
+
+
+def test_what_a_prologue_leaves_lasts_as_long_as_the_job(tmp_path):
+    (job := tmp_path / "job").touch()
+    pid = left_behind(tmp_path, job.exists)
+    with open(descriptors.exit_descriptor(pid)) as ended:
+        assert select.select([ended], [], [], 1)[0] == []
+        job.unlink()
+        assert select.select([ended], [], [], 60)[0] == [ended]
+
+
+def test_a_users_command_that_fails_or_hangs_is_reported():
+    for script, words in (("echo no; exit 3", "status 3: 'no'"), ("sleep 600", "within 2 s")):
+        with pytest.raises(OsvhpcError, match=words):
+            hook_user.run(getpass.getuser(), ["sh", "-c", script], {}, 2)

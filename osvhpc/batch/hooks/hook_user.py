@@ -7,14 +7,16 @@ import pwd
 import re
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from osvhpc.batch import installation
 from osvhpc.batch.allocation import slurm_hosts
+from osvhpc.batch.hook_request import HookRequest
+from osvhpc.batch.hooks import reaper
 from osvhpc.batch.hooks.hook_calls import Call
 from osvhpc.batch.sizing import cpu_list
 from osvhpc.core import places
-from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.errors import OsvhpcError, from_os_error
 from osvhpc.core.tools import ToolError
 
 _MOST_OUTPUT = 4 << 20
@@ -27,17 +29,23 @@ def account(name: str) -> pwd.struct_passwd:
         raise OsvhpcError(f"there is no user {name!r}", "check this node's accounts") from None
 
 
-def run(name: str, command: Sequence[str], env: Mapping[str, str], seconds: float) -> str:
-    """The output of COMMAND, run as the user NAME."""
+def run(
+    name: str,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    seconds: float,
+    may_stay: Callable[[], bool] = lambda: False,
+) -> str:
+    """The output of COMMAND, run as the user NAME. What it leaves running ends with MAY_STAY."""
     user, is_root = account(name), os.geteuid() == 0
     basics = {"HOME": user.pw_dir, "USER": name, "LOGNAME": name, "LANG": "C.UTF-8"}
     inherited = {key: os.environ[key] for key in ("PATH", "SLURM_CONF") if key in os.environ}
-    # Not a pipe: a process that the command leaves running would hold it open.
-    with tempfile.TemporaryFile() as output:
+
+    def work() -> str:
         try:
             status = subprocess.run(
                 command,
-                env={"OSVHPC_SITE_CONFIG": places.site_settings(), **env, **basics, **inherited},
+                env={**env, **basics, **inherited, "OSVHPC_SITE_CONFIG": places.site_settings()},
                 user=user.pw_uid if is_root else None,
                 group=user.pw_gid if is_root else None,
                 extra_groups=os.getgrouplist(name, user.pw_gid) if is_root else None,
@@ -49,11 +57,19 @@ def run(name: str, command: Sequence[str], env: Mapping[str, str], seconds: floa
                 timeout=seconds,
             ).returncode
         except subprocess.TimeoutExpired:
-            raise ToolError(f"there was no answer within {seconds:g} s") from None
+            return f"there was no answer within {seconds:g} s"
+        except OSError as error:
+            return from_os_error(error).message
+        return f"status {status}"
+
+    # Not a pipe: a process that the command leaves running would hold it open.
+    with tempfile.TemporaryFile() as output:
+        outcome = reaper.run(work, may_stay)
         output.seek(0)
         text = output.read(_MOST_OUTPUT).decode(errors="replace")
-    if status:
-        raise ToolError(f"status {status}: {text[-500:].strip()!r}")
+    if outcome != "status 0":
+        said = f": {text[-500:].strip()!r}" if text else ""
+        raise ToolError(f"{outcome or 'it could not be started'}{said}")
     return text
 
 
@@ -75,7 +91,8 @@ def slurm_nodes(scontrol: str) -> str:
     )
 
 
-def boot(call: Call, flags: Sequence[str], env: Mapping[str, str], seconds: float) -> None:
+def boot(call: Call, request: HookRequest, seconds: float, is_job: Callable[[], bool]) -> None:
+    """The guests are killed once IS_JOB is false, if they have not ended by then."""
     # Hooks on later nodes get no node file, so the batch system is asked.
     if call.system == "torque":
         nodes = torque_nodes(run(call.user, ["qstat", "-f", "-1", call.job], {}, seconds))
@@ -83,8 +100,8 @@ def boot(call: Call, flags: Sequence[str], env: Mapping[str, str], seconds: floa
         nodes = slurm_nodes(
             run(call.user, ["scontrol", "-d", "show", "job", call.job], {}, seconds)
         )
-    words = ["job", "boot", "--id", call.job, "--nodes", nodes, *flags]
-    run(call.user, [*installation.command(isolated=True), *words], env, seconds)
+    words = ["job", "boot", "--id", call.job, "--nodes", nodes, *request.flags]
+    run(call.user, [*installation.command(isolated=True), *words], request.env, seconds, is_job)
 
 
 def stop(user: str, job: str, env: Mapping[str, str], seconds: float) -> None:

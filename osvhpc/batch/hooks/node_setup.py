@@ -31,6 +31,7 @@ MOST_TAPS = 64
 _WATCH_SECONDS = 2
 _GRACE_SECONDS = 10
 _RESOURCES = "ledger.json"
+_LOCK = ".lock"
 
 Log = Callable[[str], None]
 
@@ -51,7 +52,8 @@ def _locked(site: SiteOptions) -> Iterator[None]:
     """A qdel can start an epilogue while the prologue still runs."""
     os.makedirs(site.hook_folder, 0o755, exist_ok=True)
     ownership.require_trusted(site.hook_folder)
-    lock = os.open(site.hook_folder, os.O_RDONLY)
+    # Whoever can open a file can hold its lock, so it is not the folder, which all may read.
+    lock = os.open(os.path.join(site.hook_folder, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -88,7 +90,7 @@ def _record(call: Call, request: HookRequest, settings: Settings, folder: Path) 
     taps = _tap_count(request, settings)
     folder.mkdir(0o755)
     _tell_job(folder, error="it did not finish")
-    for other in folder.parent.iterdir() if taps else ():
+    for other in folder.parent.glob("[0-9]*") if taps else ():
         if (theirs := _read_resources(other)) and theirs.taps and theirs.network == number:
             raise OsvhpcError(f"job {other.name} has the same VXLAN number")
     resources = Resources(call.user, request.env, number, taps, os.urandom(8).hex())
@@ -164,13 +166,17 @@ def prologue(call: Call, settings: Settings, log: Log) -> None:
         except (OsvhpcError, OSError) as error:
             _tell_job(folder, error=words_for(error))
             raise
+
+    def is_job() -> bool:
+        return _read_resources(folder) == resources
+
     if site.boot_in_prologue and request.complete:
         try:
-            hook_user.boot(call, request.flags, request.env, site.hook_timeout)
+            hook_user.boot(call, request, site.hook_timeout, is_job)
         except (OsvhpcError, OSError) as error:
             log(f"job {call.job} must boot its guests itself: {words_for(error)}")
         else:
-            if _read_resources(folder) == resources:  # else the epilogue ran during the boot
+            if is_job():  # else the epilogue ran during the boot
                 return
         _stop(call.user, call.job, request.env, site, log)
 

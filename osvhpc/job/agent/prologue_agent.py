@@ -6,6 +6,7 @@ import logging
 import os
 
 from osvhpc.core import processes
+from osvhpc.core.config import settings
 from osvhpc.core.errors import UsageError
 from osvhpc.guests import choose
 from osvhpc.job.agent import persistent
@@ -20,6 +21,11 @@ def start(job: Job) -> None:
     if not name:
         raise UsageError("this node is not among --nodes", "list all the job's nodes")
     placed = placement.Placement(name, job, Ledger.of(job.id))
+    if placed.settings.qemu != settings.of_site().qemu:
+        raise UsageError(
+            "the user has chosen a QEMU, which must not run outside the job",
+            "to boot in the prologue, leave `qemu` to the site",
+        )
     running, _ = rendezvous.connect(rendezvous.job_key(job.id), stay=False)
     if running or choose.has_own_system(placed.settings):
         return
