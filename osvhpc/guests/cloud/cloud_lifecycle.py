@@ -33,7 +33,8 @@ _UNMOUNT = (
 _HINTS = {
     "9p": "if the image's kernel has no 9p, give share_by=virtiofs",
     "virtiofs": "if the image's kernel has no virtiofs, give share_by=9p",
-    "nfs": "the export must allow this node and unprivileged ports (`insecure`)",
+    "nfs": "the export must allow this node and unprivileged ports (`insecure`); any user of the "
+    "node can then claim any uid on it, so add `all_squash` and export nothing private",
     "auto": "the disk needs a file system, on it or on its first partition",
 }
 

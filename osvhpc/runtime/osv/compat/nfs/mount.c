@@ -63,7 +63,8 @@ static char *explain(const char *url, const char *reason, int error)
 {
     if (error == -EACCES || strstr(reason, "ACCES") || strstr(reason, "PERM") || strstr(reason, "not accepted"))
         return text_print("%s is forbidden to this user or node (%s); check the path and its rights, and "
-                          "export it with `insecure`, as QEMU connects from an unprivileged port", url, reason);
+                          "export it with `insecure`, as QEMU connects from an unprivileged port; any user of the node "
+                          "can then claim any uid on it, so add `all_squash` and export nothing private", url, reason);
     if (error == -ENOENT || strstr(reason, "NOENT"))
         return text_print("%s does not exist, or is forbidden to this node (%s); check the path", url, reason);
     return text_print("%s is unreachable (%s); check the address, and that the server offers NFS 3", url, reason);
