@@ -14,6 +14,7 @@ from pathlib import Path
 
 from osvhpc.batch.submit import qsub, script, submission, systems
 from osvhpc.batch.submit.submission import PIPED, Request, Submission
+from osvhpc.batch.submit.to_slurm.plan import for_slurm
 from osvhpc.cli.main import guarded
 from osvhpc.core import files, places, processes
 from osvhpc.core.config import scope, settings
@@ -43,7 +44,7 @@ def _notify(*notices: str) -> None:
     sys.stderr.write("".join(f"osvhpc: {notice}\n" for notice in notices))
 
 
-def _read(words: qsub.Words) -> tuple[Request, bytes | None]:
+def _read(words: qsub.Words, system: str) -> tuple[Request, bytes | None]:
     """The request, and the input if the script came from there."""
     path, piped = next(iter(words.operands), "-"), None
     if path != "-":
@@ -57,9 +58,8 @@ def _read(words: qsub.Words) -> tuple[Request, bytes | None]:
         data = piped = sys.stdin.buffer.read()
     prefix = qsub.last(words.options, "C")
     name, text = PIPED if path == "-" else os.path.basename(path), script.decode(data)
-    head = script.read_head(
-        text, name, os.environ.get("PBS_DPREFIX", "#PBS") if prefix is None else prefix
-    )
+    prefix = os.environ.get("PBS_DPREFIX", "#PBS") if prefix is None else prefix
+    head = script.read_head(text, name, prefix, for_slurm=system == "slurm")
     return Request(words, name, text, head), piped
 
 
@@ -128,17 +128,22 @@ def submit(arguments: list[str]) -> int:
     system, program = systems.find(chosen.batch)
     if {"--version", "--about"} & set(words.passed):
         return _run([program, *words.passed])
-    request, piped = _read(words)
+    request, piped = _read(words, system)
     _notify(*request.head.notices)
     flags = submission.guest_flags(request) if request.wants_guests else None
+    is_untouched = flags is None and system != "slurm"
+    for place, line in request.head.mended.items():
+        verdict = "may be misread by qsub; write" if is_untouched else "is read as"
+        _notify(f"{place} {verdict}: {line}")
     if flags is not None:
         chosen = _checked(request, flags)
     if system == "slurm":
-        plan = submission.for_slurm(program, request, flags, chosen)
+        plan = for_slurm(program, request, flags, chosen)
     elif flags is None:
         return _as_it_is(program, words, piped)
     else:
         plan = submission.for_torque(program, request, flags, chosen)
+    _notify(*plan.notices)
     if words.dry_run:
         text = f"{shlex.join([*plan.command, request.name])}\n{plan.wrapper}"
         sys.stdout.buffer.write(os.fsencode(text))

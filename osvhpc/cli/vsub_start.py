@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 from osvhpc.batch import allocation, installation
-from osvhpc.batch.submit import sbatch, script, submission, wrapper
+from osvhpc.batch.submit import script, submission, wrapper
+from osvhpc.batch.submit.to_slurm import variables
 from osvhpc.cli.main import guarded
 from osvhpc.core import places
 from osvhpc.job.proxy import rank_proxy
@@ -38,7 +39,7 @@ def _unpack(task: wrapper.Task, folder: Path, arguments: list[str]) -> list[str]
 def _as_under_torque(nodes: allocation.Allocation, folder: Path) -> dict[str, str]:
     (path := folder / "nodes").write_text("".join(f"{h.name}\n" * h.slots for h in nodes.hosts))
     slots = [host.slots for host in nodes.hosts]
-    return sbatch.torque_variables(os.environ, slots) | {"PBS_NODEFILE": str(path)}
+    return variables.in_job(os.environ, slots) | {"PBS_NODEFILE": str(path)}
 
 
 def _start(path: str, arguments: list[str]) -> None:
@@ -61,7 +62,9 @@ def _start(path: str, arguments: list[str]) -> None:
         ours = ["job", "run", "--submitted", *task.flags, f"--name={task.name}", "--"]
         command = [*installation.command(), *ours, *command]
     if nodes.system == "slurm":
-        env |= _as_under_torque(nodes, folder)
+        env |= _as_under_torque(nodes, folder) | task.env
+    if task.umask is not None:
+        os.umask(task.umask)
     if task.folder:
         os.chdir(task.folder)
         env["PWD"] = task.folder

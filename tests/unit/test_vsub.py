@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from mpirun_shim import shims
 from osvhpc.batch import hook_request, installation
-from osvhpc.batch.submit import qsub, sbatch, script, wrapper
-from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.batch.submit import directives, wrapper
+from osvhpc.core.errors import OsvhpcError
 
 RECORDER = f"""\
 #!{sys.executable} -IS
@@ -167,47 +167,28 @@ def test_no_batch_system(vsub):
 
 
 def test_slurm_gets_the_same_options_in_its_words(vsub):
-    text = "#PBS -l nodes=2:ppn=4,walltime=90\n#PBS -vm\n"
+    text = "#PBS -l nodes=2:ppn=4,walltime=90\n#PBS -vm\n#PBS -c s\n"
     words = ("-l", "walltime=1:00:00", "-v", "A='1,2',HOME", "--comment=mine", "-F", "'a b' c")
     sent = vsub(*words, "job.sh", text=text, OSVHPC_BATCH="slurm")
     assert {"--nodes=2", "--ntasks-per-node=4", "--time=60:00", "--output=%x.o%j"} <= {*sent.words}
     assert sent.words[-2].startswith("--comment=mine osvhpc1-")
     assert (sent.task.env["A"], sent.task.env["HOME"]) == ("1,2", os.environ["HOME"])
     assert (sent.task.arguments, sent.task.folder) == (["a b", "c"], os.environ["HOME"])
+    assert sent.stderr == "osvhpc: job.sh:3: -c s has no counterpart in Slurm, and is ignored\n"
 
 
-def test_a_script_for_slurm_keeps_slurms_ways(vsub):
-    sent = vsub("-vm", "job.sh", text="#SBATCH -N 3\n#PBS -l nodes=2\n", OSVHPC_BATCH="slurm")
-    assert not [word for word in sent.words if word.startswith(("--nodes", "--output"))]
-    assert ("#SBATCH -N 3" in sent.text.splitlines(), sent.task.folder) == (True, None)
-
-
-@pytest.mark.parametrize(
-    ("theirs", "expected"),
-    [
-        ("-l nodes=a:ppn=2+b:ppn=2", "--nodes=2 --nodelist=a,b --ntasks-per-node=2"),
-        ("-l nodes=1:ib:gpus=2", "--nodes=1 --ntasks-per-node=1 --gres=gpu:2 --constraint=ib"),
-        ("-l mem=3gb,nodes=2", "--nodes=2 --ntasks-per-node=1 --mem=1536M"),
-        ("-l procs=7,pmem=100mb,walltime=90", "--ntasks=7 --mem-per-cpu=100M --time=1:30"),
-        ("-t 1-9%2 -q a@b -m abe", "--array=1-9%2 --partition=a --mail-type=FAIL,BEGIN,END"),
-        ("-W depend=afterok:1.h:2[3].h,afterany:4", "--dependency=afterok:1:2_3,afterany:4"),
-        ("-a 203001021530 -r n", "--begin=2030-01-02T15:30:00 --no-requeue"),
-    ],
-)
-def test_translation(theirs, expected):
-    assert sbatch.translate(qsub.parse(theirs.split()).options) == expected.split()
-
-
-@pytest.mark.parametrize("theirs", ["-l nodes=1:ppn=2+1", "-l cput=1", "-k oe", "-W umask=7"])
-def test_what_has_no_translation_is_refused(theirs):
-    with pytest.raises(UsageError, match="Slurm's words"):
-        sbatch.translate(qsub.parse(theirs.split()).options)
-
-
-def test_output_files_are_named_as_by_torque(tmp_path):
-    options = [("o", "head:5%.$PBS_JOBID"), ("e", str(tmp_path))]
-    assert sbatch.output_files(options) == ["--output=5%%.%j", f"--error={tmp_path}/%x.e%j"]
-    assert sbatch.output_files([("j", "eo"), ("t", "1")]) == ["--output=%x.e%A-%a"]
+def test_slips_are_mended_for_torque_or_named(vsub):
+    text = "#PBS \u2013q long\n#PBS -N my job\n#SBATCH -N 2 don't\n"
+    sent = vsub("-vm", "job.sh", text=text)
+    assert sent.text.splitlines()[1:3] == ["#PBS -q long", "#PBS -N my"]
+    assert sent.stderr.splitlines() == [
+        "osvhpc: job.sh:2: 'job' is not an option, and is ignored",
+        "osvhpc: job.sh:3 is ignored: #SBATCH lines are for Slurm",
+        "osvhpc: job.sh:1 is read as: #PBS -q long",
+    ]
+    plain = vsub("job.sh", text=text)
+    assert plain.text == text
+    assert "job.sh:1 may be misread by qsub; write: #PBS -q long" in plain.stderr
 
 
 @given(st.binary().map(os.fsdecode), st.lists(st.text()))
@@ -226,17 +207,5 @@ def test_a_wrapper_of_another_format():
 
 @given(st.lists(st.text("a #'\"\\,=[]\t")))
 def test_quoted_directives_split_back(words):
-    assert script.split(" " + shlex.join(words)) == words
-
-
-PIECES = ["#PBS", "#SBATCH", " -vm", " -l", " nodes=", " -a", " -W", *" \n\\'\"#=:,+1²"]
-
-
-@given(st.lists(st.sampled_from(PIECES)).map("".join))
-def test_any_head_is_read_or_refused(text):
-    try:
-        head = script.read_head("#PBS" + text, "job")
-        sbatch.translate(head.options)
-    except UsageError as error:
-        head = script.Head((f"#{error.hint}",), (), (), None, ())
-    assert all(line.lstrip().startswith("#") and len(line) > 0 for line in head.lines)
+    assert directives.split(" " + shlex.join(words)) == words
+    assert directives.split(directives.join("", words)) == words

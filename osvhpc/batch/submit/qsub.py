@@ -3,13 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from osvhpc.core.errors import UsageError
 
 OURS = ("-vm", "--vm", "--guest")
-_WITH_VALUE = "aAbcCdDeFijJkKlLmMNopPqrStTuvwW"
+DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d"
+"""What web pages and word processors make of a hyphen, or of two."""
+_WITH_VALUE = "aAbcCdDeFijJkKlLmMNopPqrRStTuvwW"
+
+
+class Option(NamedTuple):
+    name: str
+    """A letter or a resource. A long option is whole in the value, under the name `-`."""
+    value: str
+    place: str = ""
+    """FILE:LINE, or nothing for the command line."""
+
+    def about(self, text: str) -> str:
+        """TEXT, with the place that it speaks of."""
+        return f"{self.place}: {text}" if self.place else text
 
 
 @dataclass
@@ -23,8 +39,8 @@ class Words:
     dry_run: bool = False
     passed: list[str] = field(default_factory=list)
     """The options that are not ours, as typed."""
-    options: list[tuple[str, str]] = field(default_factory=list)
-    """The same, as each letter and its value. A long option is whole, under the letter `-`."""
+    options: list[Option] = field(default_factory=list)
+    """The same, one by one."""
     operands: list[str] = field(default_factory=list)
 
     @property
@@ -55,16 +71,25 @@ def _take_letters(word: str, rest: list[str], found: Words) -> None:
         if letter in _WITH_VALUE:
             if not (value := word[index:]):
                 found.passed.append(value := _take_value(f"-{letter}", rest))
-            found.options.append((letter, value))
+            found.options.append(Option(letter, value))
             return
-        found.options.append((letter, ""))
+        found.options.append(Option(letter, ""))
+
+
+def with_hyphens(word: str) -> str:
+    """WORD as it was before it was pasted, if it is an option."""
+    match = re.match(f"[-{DASHES}]{{1,2}}(?=[A-Za-z])", word)
+    if not match or match[0].isascii() or os.path.exists(word):
+        return word
+    rest = word[match.end() :]
+    return ("--" if len(match[0]) == 2 or rest.startswith(("guest", "dry-run")) else "-") + rest
 
 
 def parse(arguments: Sequence[str]) -> Words:
     """As with qsub, options may follow the script."""
     found, rest = Words(), list(arguments)
     while rest:
-        word = rest.pop(0)
+        word = with_hyphens(rest.pop(0))
         flag, equals, value = word.partition("=")
         if word == "--":
             found.operands += rest
@@ -79,7 +104,7 @@ def parse(arguments: Sequence[str]) -> Words:
             found.dry_run = True
         elif word.startswith("--"):
             found.passed.append(word)
-            found.options.append(("-", word))
+            found.options.append(Option("-", word))
         elif word.startswith("-") and word != "-":
             _take_letters(word, rest, found)
         else:
@@ -87,12 +112,25 @@ def parse(arguments: Sequence[str]) -> Words:
     return found
 
 
-def last(options: Sequence[tuple[str, str]], letter: str) -> str | None:
-    return dict(options).get(letter)
+def find(options: Sequence[Option], name: str) -> Option | None:
+    """The last of that name, which is the one that counts."""
+    return next((each for each in reversed(options) if each.name == name), None)
 
 
-def resources(options: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """Every `-l`, merged by resource."""
-    items = (item for letter, text in options if letter == "l" for item in text.split(","))
-    pairs = (item.partition("=") for item in items if item.strip())
-    return {name.strip(): value.strip() for name, _, value in pairs}
+def last(options: Sequence[Option], name: str) -> str | None:
+    return found.value if (found := find(options, name)) else None
+
+
+def listed(options: Sequence[Option]) -> dict[str, Option]:
+    """Every `-l`, merged by resource, in the order in which they were last given."""
+    found: dict[str, Option] = {}
+    for option in options:
+        for item in filter(str.strip, option.value.split(",")) if option.name == "l" else ():
+            name, _, value = (part.strip() for part in item.partition("="))
+            found.pop(name, None)
+            found[name] = Option(name, value, option.place)
+    return found
+
+
+def resources(options: Sequence[Option]) -> dict[str, str]:
+    return {name: each.value for name, each in listed(options).items()}

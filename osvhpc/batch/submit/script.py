@@ -5,30 +5,32 @@ from __future__ import annotations
 import codecs
 import os
 import re
-import shlex
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from osvhpc.batch.submit import qsub
+from osvhpc.batch.submit import directives, qsub, sbatch
+from osvhpc.batch.submit.qsub import Option
 from osvhpc.core.errors import UsageError
 
-SBATCH = "#SBATCH"
-_PIECE = re.compile(r"""'([^']*)'|"([^"]*)"|\\(.?)|([^\s'"\\]+)|(\s+(?:#.*)?)""", re.S | re.A)
 _OUR_FLAG = re.compile(rf"(?<!\S)(?:{'|'.join(qsub.OURS)})(?![^\s=])")
+_DASH = re.compile(rf"(?<!\S)[-{qsub.DASHES}]")
+_MOST_NAMED = 8
 
 
-class Head(NamedTuple):
-    lines: tuple[str, ...]
+@dataclass
+class Head:
+    lines: list[str] = field(default_factory=list)
     """The leading comments, without our options. The batch system reads its directives here."""
-    options: tuple[tuple[str, str], ...]
-    vm: tuple[tuple[str, str], ...]
+    options: list[Option] = field(default_factory=list)
+    """Those of the #PBS lines."""
+    slurms: list[Option] = field(default_factory=list)
+    """Those of the #SBATCH lines."""
+    vm: list[tuple[str, str]] = field(default_factory=list)
     """Each `-vm` list, and its place."""
-    guest: str | None
-    notices: tuple[str, ...]
-
-    @property
-    def is_for_slurm(self) -> bool:
-        return any(line.startswith(SBATCH) for line in self.lines)
+    guest: str | None = None
+    notices: list[str] = field(default_factory=list)
+    mended: dict[str, str] = field(default_factory=dict)
+    """The place of each directive that had a slip, and the line as we read it."""
 
 
 def decode(data: bytes) -> str:
@@ -42,21 +44,6 @@ def decode(data: bytes) -> str:
     return os.fsdecode(data)
 
 
-def split(text: str) -> list[str]:
-    """As qsub splits a directive: a backslash is plain within either kind of quotes."""
-    words: list[str | None] = [None]
-    position = 0
-    while position < len(text):
-        if not (match := _PIECE.match(text, position)):
-            raise ValueError(f"unmatched {text[position]}")
-        if match[5]:
-            words.append(None)
-        else:
-            words[-1] = (words[-1] or "") + "".join(match.groups(""))
-        position = match.end()
-    return [word for word in words if word is not None]
-
-
 def _joined(text: str, prefix: str) -> Iterator[tuple[int, str]]:
     """Numbered lines. A directive that ends in a backslash takes in the next."""
     lines = enumerate(text.split("\n"), start=1)
@@ -67,54 +54,86 @@ def _joined(text: str, prefix: str) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def _directive(line: str, prefix: str) -> tuple[str, str] | None:
-    """The prefix that LINE has, and what follows it."""
-    for each in filter(None, (prefix, SBATCH)):
-        if line.lstrip().startswith(each):
-            return each, line.lstrip().removeprefix(each)
-    return None
-
-
-def _parse(text: str, place: str) -> qsub.Words:
-    try:
-        words = qsub.parse(split(text))
-    except ValueError as error:
-        raise UsageError(f"{place}: {error}", "close the quote") from None
-    except UsageError as error:
-        raise UsageError(f"{place}: {error.message}", error.hint) from None
-    if words.wants_guests and words.operands:
+def _add_qsub(head: Head, prefix: str, line: str, place: str) -> None:
+    """Also reads our own options from an #SBATCH line."""
+    text = line.lstrip().removeprefix(prefix)
+    if not _DASH.search(text):  # a remark, such as "#PBS options for Bob's run"
+        if text.partition("#")[0].strip():
+            head.notices.append(f"{place} is ignored: it has no option, such as -l")
+        return
+    words, is_mended = directives.of_qsub(text)
+    found = qsub.parse(words)
+    stray = " ".join(found.operands)
+    if stray and found.wants_guests:
         raise UsageError(
-            f"{place}: {words.operands[0]!r} is not understood",
+            f"{found.operands[0]!r} is not understood",
             "write -vm KEY=VALUE,KEY=VALUE, and quote a value that has spaces",
         )
-    return words
+    if stray:
+        head.notices.append(f"{place}: {stray!r} is not an option, and is ignored")
+    if is_mended:
+        head.mended[place] = directives.join(prefix, words)
+    head.vm += [(each, place) for each in found.vm]
+    head.guest = found.guest or head.guest
+    if prefix == sbatch.PREFIX:
+        head.slurms += sbatch.parse(found.passed, place)
+    else:
+        head.options += [each._replace(place=place) for each in found.options]
+    if not (found.wants_guests or is_mended or stray):
+        head.lines.append(line)
+    elif found.passed:
+        head.lines.append(directives.join(prefix, found.passed))
 
 
-def read_head(text: str, name: str, prefix: str = "#PBS") -> Head:
-    lines, notices = [], []
-    options: list[tuple[str, str]] = []
-    vm: list[tuple[str, str]] = []
-    guest, ended = None, False
+def _add_sbatch(head: Head, line: str, place: str) -> None:
+    text = line.lstrip().removeprefix(sbatch.PREFIX)
+    if _OUR_FLAG.search(text.partition("#")[0]):
+        _add_qsub(head, sbatch.PREFIX, line, place)
+    elif line[0].isspace():
+        head.notices.append(f"{place} is ignored: sbatch reads no line that is indented")
+    else:
+        words, is_mended = directives.of_sbatch(text)
+        head.slurms += sbatch.parse(words, place)
+        if is_mended:
+            line = head.mended[place] = directives.join(sbatch.PREFIX, words)
+        head.lines.append(line)
+
+
+def name_lines(places: Sequence[str]) -> str:
+    """Such as `job.sh:3,4`, for places in one file."""
+    numbers = [each.rpartition(":")[2] for each in dict.fromkeys(places)]
+    more = ",..." if len(numbers) > _MOST_NAMED else ""
+    return f"{places[0].rpartition(':')[0]}:{','.join(numbers[:_MOST_NAMED])}{more}"
+
+
+def read_head(text: str, name: str, prefix: str = "#PBS", *, for_slurm: bool = True) -> Head:
+    """Unless it is FOR_SLURM, an #SBATCH line is a comment but for our own options."""
+    head, ended = Head(), False
+    late: list[str] = []
+    foreign: list[str] = []
     for number, line in _joined(text, prefix):
-        its_prefix, rest = _directive(line, prefix) or ("", "")
-        place, has_ours = f"{name}:{number}", _OUR_FLAG.search(re.split(r"\s#", rest)[0])
-        if ended:
-            if has_ours:
-                notices.append(f"{place} is ignored: directives end at the first command")
-        elif its_prefix == prefix != "" or has_ours:
-            words = _parse(rest, place)
-            options += words.options if its_prefix == prefix else []
-            vm += [(each, place) for each in words.vm]
-            guest = words.guest or guest
-            if not words.wants_guests:
-                lines.append(line)
-            elif words.passed:
-                lines.append(f"{its_prefix} {shlex.join(words.passed)}")
-        elif line.lstrip().startswith("#"):
-            lines += [] if line.startswith("#!") else [line]
-        else:
-            ended = bool(line.strip()) and not line.startswith(":")
-    return Head(tuple(lines), tuple(options), tuple(vm), guest, tuple(notices))
+        place, start = f"{name}:{number}", line.lstrip()
+        is_qsubs = bool(prefix) and start.startswith(prefix)
+        is_slurms = start.startswith(sbatch.PREFIX)
+        try:
+            if ended:
+                late += [place] if (is_qsubs or is_slurms) and _DASH.search(start) else []
+            elif is_qsubs:
+                _add_qsub(head, prefix, line, place)
+            elif is_slurms and (for_slurm or _OUR_FLAG.search(start)):
+                _add_sbatch(head, line, place)
+            elif start.startswith("#"):
+                foreign += [place] if is_slurms else []
+                head.lines += [] if line.startswith("#!") else [line]
+            else:
+                ended = bool(start) and not line.startswith(":")
+        except UsageError as error:
+            raise UsageError(f"{place}: {error.message}", error.hint) from None
+    if foreign:
+        head.notices.append(f"{name_lines(foreign)} is ignored: #SBATCH lines are for Slurm")
+    if late:
+        head.notices.append(f"{name_lines(late)} is ignored: directives end at the first command")
+    return head
 
 
 def interpreter(text: str, shell: str) -> list[str]:

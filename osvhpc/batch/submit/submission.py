@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from typing import NamedTuple
 
 from osvhpc.batch import hook_request, sizing
-from osvhpc.batch.submit import qsub, sbatch, script, wrapper
-from osvhpc.core import tools
+from osvhpc.batch.submit import qsub, script, wrapper
 from osvhpc.core.config import limits, settings
 from osvhpc.core.config.options import SECTIONS, Settings
 from osvhpc.core.errors import OsvhpcError, UsageError
@@ -32,7 +30,7 @@ class Request(NamedTuple):
         return self.words.wants_guests or bool(self.head.vm or self.head.guest)
 
     @property
-    def options(self) -> list[tuple[str, str]]:
+    def options(self) -> list[qsub.Option]:
         """The command line's come last, and so win."""
         return [*self.head.options, *self.words.options]
 
@@ -44,6 +42,7 @@ class Submission(NamedTuple):
     command: list[str]
     """All but the path of the wrapper, which comes last."""
     wrapper: str
+    notices: tuple[str, ...] = ()
 
 
 def guest_flags(request: Request) -> list[str]:
@@ -103,7 +102,7 @@ def _settings_in_environment() -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def _hook_request(task: wrapper.Task, chosen: Settings) -> str:
+def hook_word(task: wrapper.Task, chosen: Settings) -> str:
     vm = chosen.vm
     taps, ramdisk = vm.fabric in (None, "tap"), vm.fs_type == "ramdisk"
     return hook_request.encode(
@@ -111,7 +110,7 @@ def _hook_request(task: wrapper.Task, chosen: Settings) -> str:
     )
 
 
-def _task(request: Request, flags: list[str] | None) -> wrapper.Task:
+def task_of(request: Request, flags: list[str] | None) -> wrapper.Task:
     is_shell = request.has("I") and not request.has("x")
     shell = (qsub.last(request.options, "S") or "").partition(",")[0].partition("@")[0]
     return wrapper.Task(
@@ -126,8 +125,8 @@ def _task(request: Request, flags: list[str] | None) -> wrapper.Task:
 
 
 def for_torque(program: str, request: Request, flags: list[str], chosen: Settings) -> Submission:
-    task = _task(request, flags)
-    other = [qsub.resources(request.options).get("other"), _hook_request(task, chosen)]
+    task = task_of(request, flags)
+    other = [qsub.resources(request.options).get("other"), hook_word(task, chosen)]
     command = [program, *request.words.passed]
     if not (request.has("d") or request.has("w")) and _ODD.search(here := os.getcwd()):
         # Torque cuts the folder at a comma, and expands it as a shell would to deliver output.
@@ -138,58 +137,4 @@ def for_torque(program: str, request: Request, flags: list[str], chosen: Setting
     command += ["-l", "other=" + ":".join(filter(None, other))]
     if request.has("I"):  # qsub sends no script then, but can run one from the home
         command += ["-x"]
-    return Submission(command, wrapper.render(task, request.head.lines))
-
-
-def _native(request: Request, name: str) -> str | None:
-    """The value of one of Slurm's own long options."""
-    lines = [line for line in request.head.lines if line.startswith(script.SBATCH)]
-    words = [word for line in lines for word in script.split(line)] + request.words.passed
-    found = None
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        flag, equals, value = word.partition("=")
-        found = (value if equals else following) if flag == name else found
-    return found
-
-
-def _excluded(request: Request, chosen: Settings) -> list[str]:
-    if not chosen.site.excluded_hosts:
-        return []
-    nodes = set(os.fsdecode(tools.run(["sinfo", "-hN", "-o", "%N"], "slurm-client")).split())
-    names = [node for node in sorted(nodes) if limits.is_excluded(chosen.site, node)]
-    theirs = _native(request, "--exclude")
-    return ["--exclude=" + ",".join(filter(None, [theirs, *names]))] if names else []
-
-
-def for_slurm(
-    program: str, request: Request, flags: list[str] | None, chosen: Settings
-) -> Submission:
-    # A script with both kinds of directive has already said what it wants of Slurm.
-    is_native = request.head.is_for_slurm
-    options = request.words.options if is_native else request.options
-    task = _task(request, flags)
-    ours = []
-    if flags is not None:
-        comment = [_native(request, "--comment"), _hook_request(task, chosen)]
-        ours = [f"--comment={' '.join(filter(None, comment))}", *_excluded(request, chosen)]
-    try:
-        arguments = [*task.arguments, *shlex.split(qsub.last(options, "F") or "")]
-    except ValueError as error:
-        raise UsageError(f"-F: {error}", "write the arguments as in a shell") from None
-    folder = qsub.last(options, "d") or (None if is_native else os.path.expanduser("~"))
-    task = task._replace(
-        arguments=arguments,
-        env=sbatch.variables(options, os.environ) | task.env,
-        folder=folder and os.path.abspath(folder),
-    )
-    theirs = [*sbatch.translate(options), *ours]
-    if request.has("I"):
-        salloc, srun = (tools.find(name, "slurm-client") for name in ("salloc", "srun"))
-        terminal = ["--pty"] if os.isatty(0) else []
-        step = [srun, "--interactive", "--preserve-env", *terminal]
-        command = [salloc, f"--job-name={request.name}", *theirs, *step]
-    else:
-        has_files = is_native and not {*"oej"} & dict(options).keys()
-        files = [] if has_files else sbatch.output_files(options)
-        command = [program, "--parsable", "--ignore-pbs", *files, *theirs]
     return Submission(command, wrapper.render(task, request.head.lines))

@@ -30,6 +30,7 @@ class Task(NamedTuple):
     env: dict[str, str]
     folder: str | None
     """Where it starts, if that is not where the batch system starts it."""
+    umask: int | None = None
 
 
 def render(task: Task, head: Sequence[str]) -> str:

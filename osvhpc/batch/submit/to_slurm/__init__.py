@@ -1,0 +1,1 @@
+"""A request in the words of PBS, put into those of Slurm."""
