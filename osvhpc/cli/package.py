@@ -111,8 +111,19 @@ def build(word: str, target: Path | None) -> None:
 
 @command.command("import")
 @click.argument("paths", nargs=-1, type=_PATH, metavar="[FOLDER|FILE.mpm]...")
-def import_(paths: tuple[Path, ...]) -> None:
+@click.option("--root", metavar="SOURCE", help="Store this image or root folder as a package.")
+@click.option("--name", "-n", help="For --root. By default, the source's name.")
+@click.option("--version", "-v", default="", help="For --root.")
+def import_(paths: tuple[Path, ...], root: str | None, name: str | None, version: str) -> None:
     """Store packages from folders, by default this one, or from .mpm files."""
+    if paths if root else name or version:
+        raise UsageError("--name and --version go with --root, and it with no other path")
+    if root:
+        from osvhpc.composer.roots import packaged
+
+        stored = packaged.add(root, name, version, _user(), notify)
+        output.announce("stored", stored.manifest.label, stored.sha256)
+        return
     for path in paths or [Path()]:
         if path.is_dir():
             entries = package.entries(package.from_folder(path, notify), notify)

@@ -28,24 +28,32 @@ _from_option = click.option(
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[REQUIREMENT|FOLDER]...")
+@click.argument("words", nargs=-1, metavar="[REQUIREMENT|FOLDER|docker://NAME]...")
 @_from_option
 def pull(words: tuple[str, ...], addresses: tuple[str, ...]) -> None:
     """Download packages and all that they require.
 
-    For a FOLDER, by default this one, get what it requires or what its lock file pins.
+    For a FOLDER, by default this one, get what it requires or what its lock file pins. An image
+    from a registry becomes a package that `--vm root=` takes.
     """
     from osvhpc.cli import progress  # these two are slow to import, and few verbs need them
+    from osvhpc.composer.roots import packaged
     from osvhpc.packages.remote import package_pull
 
+    images = [word for word in words if word.startswith(packaged.REGISTRY)]
+    words = tuple(word for word in words or ["."] if word not in images)
+    if addresses and not words:
+        raise UsageError("--from is not for a registry's images", "write docker://HOST/NAME")
     remote = package_pull.Remote(addresses, notify)
-    folders = [Path(word) for word in words or ["."] if subjects.is_path(word)]
+    folders = [Path(word) for word in words if subjects.is_path(word)]
     wants = [word for word in words if not subjects.is_path(word)]
     done: list[package_store.Stored] = []
     try:
         with progress.downloads() as report:
             for_folders = (package_pull.pull_for(folder, remote, report) for folder in folders)
-            for stored in itertools.chain(package_pull.pull(wants, remote, report), *for_folders):
+            roots = (packaged.pull(image, report, notify) for image in images)
+            named = package_pull.pull(wants, remote, report)
+            for stored in itertools.chain(roots, named, *for_folders):
                 done.append(stored)
     finally:  # printed last, as progress bars redirect stdout to stderr
         for stored in done:
