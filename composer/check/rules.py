@@ -10,7 +10,7 @@ from osvhpc.runtime.abi import syscalls
 IN_MPI_HEADER = frozenset({"MPI_Comm_spawn", "MPI_Comm_spawn_multiple"})
 MPI_CLASSES = ("_ZN3MPI", "_ZNK3MPI")
 # A user's library may well define a function of its own by one of these names.
-COMMON_WORDS = frozenset({"clone", "daemon", "mount", "personality", "splice", "system", "tee"})
+COMMON_WORDS = frozenset({"clone", "daemon", "system", "unshare"})
 
 _MPI_SPAWNS = dict.fromkeys(
     (

@@ -145,9 +145,9 @@ def test_code_that_cannot_be_traced_is_refused(tmp_path):
 
 
 def test_a_librarys_own_function_may_share_a_calls_name(tmp_path):
-    genes = native.library(tmp_path / "libgenes.so", "int splice(void) { return 0; }")
-    assert problems(calling(tmp_path / "a", "splice", genes)) == []
-    assert problems(calling(tmp_path / "b", "splice")) == ["b calls splice"]
+    genes = native.library(tmp_path / "libgenes.so", "int unshare(void) { return 0; }")
+    assert problems(calling(tmp_path / "a", "unshare", genes)) == []
+    assert problems(calling(tmp_path / "b", "unshare")) == ["b calls unshare"]
 
 
 @pytest.mark.parametrize(

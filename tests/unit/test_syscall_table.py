@@ -60,7 +60,7 @@ def test_the_manual_is_up_to_date():
     assert page.read_text() == manual.page(), "run `make docs`"
 
 
-@pytest.mark.parametrize("function", ["mq_notify", "semop", "ptrace", "seteuid"])
+@pytest.mark.parametrize("function", ["ptrace", "setns"])
 def test_check_refuses_what_the_runtime_would(function, tmp_path):
     source = f"void {function}(void); int main(void) {{ {function}(); }}"
     command = ["cc", "-fPIE", "-pie", "-xc", "-", "-o", tmp_path / "program", "-lrt", "-pthread"]

@@ -28,6 +28,8 @@ static unsigned changes_of(struct task *task, struct file *file)
     unsigned on_host = 0;
     if (file->kind == FILE_HOST)
         connection_events(task->rank->connection, file->host, &on_host);
+    if (file->kind == FILE_OBJECT) /* another process may have changed it */
+        file->operations->events(task, file);
     return file->changes + on_host;
 }
 

@@ -56,6 +56,8 @@ long file_drop(struct task *task, struct file *file)
     if (!file || --file->references)
         return 0;
     epoll_forget(task->rank, file);
+    if (file->kind == FILE_OBJECT)
+        file->operations->release(task->rank, file);
     struct host_call call = {.number = CALL_CLOSE, .arg = {VALUE(file->host)}};
     bool on_host = file->kind == FILE_HOST && file->host != NOT_OPENED && !task->rank->finished;
     /* Others can tell when a written or locked file closes, and NFS reports errors then. */

@@ -7,7 +7,15 @@
 
 #include "sys/rank.h"
 
-enum file_kind { FILE_HOST, FILE_EVENTFD, FILE_EPOLL };
+enum file_kind { FILE_HOST, FILE_EVENTFD, FILE_EPOLL, FILE_OBJECT };
+
+/* What a FILE_OBJECT does. It cannot be written. */
+struct file_operations {
+    long (*read)(struct task *task, struct file *file, struct buffer *to, size_t most); /* gives 0 or an error */
+    short (*events)(struct task *task, struct file *file);
+    void (*hold)(struct file *file); /* for a copy of the struct file, which has the same object */
+    void (*release)(struct rank *rank, struct file *file);
+};
 
 struct file {
     enum file_kind kind;
@@ -31,6 +39,9 @@ struct file {
 
     struct interest *interests;
     struct file *next_epoll;
+
+    const struct file_operations *operations;
+    void *object;
 };
 
 struct descriptor {
@@ -74,6 +85,8 @@ long file_allocate(struct task *task, struct file *file, int mode, uint64_t offs
 long file_lock(struct task *task, struct file *file, int command, uint64_t address);
 
 /* fs/read_write.c */
+#define AT_POSITION (-1L) /* as an offset */
+long file_transfer(struct task *task, struct file *file, char *data, size_t size, long offset, bool out);
 void file_count(struct rank *rank, const struct file *file, long bytes, bool out);
 long file_read_at(struct task *task, struct file *file, void *to, size_t size, uint64_t offset);
 /* Copies between DATA and the rank's struct iovec array, past its first SKIP bytes. */
@@ -113,6 +126,11 @@ bool bounce_exchange(struct task *task, struct file *file, char *data, size_t *s
 
 /* fs/eventfd.c */
 long eventfd_transfer(struct task *task, struct file *file, void *data, size_t size, bool out);
+
+/* fs/object.c, fs/signalfd.c */
+struct file *file_for_object(const struct file_operations *operations, void *object, int flags);
+long object_read(struct task *task, struct file *file, char *to, size_t size, bool in_rank);
+void signalfd_wake(struct rank *rank); /* a signal has been queued */
 
 /* fs/select.c, fs/epoll.c */
 /* Calls SCAN until it gives other than 0, a signal comes, or the deadline passes. */

@@ -8,7 +8,6 @@
 #include "mm/mm.h"
 #include "routes.h"
 
-#define CURRENT (-1L)
 #define LARGEST_TRANSFER 0x7ffff000UL /* Linux's own limit */
 
 /* OSv aborts on a page fault inside pread, so it reads into a buffer of the runtime's. */
@@ -33,12 +32,12 @@ static long read_image(struct task *task, struct file *file, char *to, size_t si
 static long exchange(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
 {
     bool in_rank = region_at(task->rank, (uint64_t)data);
-    int number = offset == CURRENT ? (out ? SYS_write : SYS_read) : (out ? SYS_pwrite64 : SYS_pread64);
+    int number = offset == AT_POSITION ? (out ? SYS_write : SYS_read) : (out ? SYS_pwrite64 : SYS_pread64);
     size_t done = 0, part;
     long got;
     do {
         part = size - done;
-        if (bounce_exchange(task, file, data + done, &part, offset == CURRENT ? offset : offset + (long)done, out, &got)) {
+        if (bounce_exchange(task, file, data + done, &part, offset == AT_POSITION ? offset : offset + (long)done, out, &got)) {
             done += GREATER(got, 0);
             continue;
         }
@@ -64,7 +63,7 @@ long file_read_at(struct task *task, struct file *file, void *to, size_t size, u
 
 static long position_of(struct task *task, struct file *file, long offset)
 {
-    return offset == CURRENT ? HOST(task, SYS_lseek, VALUE(file->host), VALUE(0), VALUE(SEEK_CUR)) : offset;
+    return offset == AT_POSITION ? HOST(task, SYS_lseek, VALUE(file->host), VALUE(0), VALUE(SEEK_CUR)) : offset;
 }
 
 /* An append may land elsewhere than START, but then only past what the guest has cached. */
@@ -81,17 +80,19 @@ static long exchange_mapped(struct task *task, struct file *file, char *data, si
     return filemap_reload(task->rank, &file->status, start, GREATER(end - start, result)) ?: result;
 }
 
-static long transfer(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
+long file_transfer(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
 {
     long result;
     file->changes++;
     if (file->kind == FILE_EVENTFD)
         return eventfd_transfer(task, file, data, size, out);
+    if (file->kind == FILE_OBJECT && !out)
+        return object_read(task, file, data, size, region_at(task->rank, (uint64_t)data));
     if (file->kind != FILE_HOST)
         return -EINVAL;
     if (file->image && !out) {
-        result = read_image(task, file, data, size, offset == CURRENT ? file->image_offset : offset);
-        file->image_offset += offset == CURRENT ? GREATER(result, 0) : 0;
+        result = read_image(task, file, data, size, offset == AT_POSITION ? file->image_offset : offset);
+        file->image_offset += offset == AT_POSITION ? GREATER(result, 0) : 0;
         return result;
     }
     return (filemap_exists(&file->status) ? exchange_mapped : exchange)(task, file, data, size, offset, out);
@@ -114,7 +115,7 @@ static long transfer_plain(struct task *task, const uint64_t *arg, long offset, 
         return -EBADF;
     if (!region_allows(task->rank, arg[1], size, out ? PROT_READ : PROT_WRITE))
         return -EFAULT;
-    long result = transfer(task, file, (char *)arg[1], size, offset, out);
+    long result = file_transfer(task, file, (char *)arg[1], size, offset, out);
     file_count(task->rank, file, result, out);
     return result;
 }
@@ -158,7 +159,7 @@ static long transfer_vector(struct task *task, const uint64_t *arg, long offset,
     do {
         part = LESSER(size - done, WIRE_MAX_DATA);
         got = out ? vector_copy(task, arg[1], arg[2], done, data, part, true) : 0;
-        got = got ?: transfer(task, file, data, part, offset == CURRENT ? offset : offset + done, out);
+        got = got ?: file_transfer(task, file, data, part, offset == AT_POSITION ? offset : offset + done, out);
         if (!out && got > 0)
             got = vector_copy(task, arg[1], arg[2], done, data, got, false) ?: got;
         done += GREATER(got, 0);
@@ -171,7 +172,7 @@ static long transfer_vector(struct task *task, const uint64_t *arg, long offset,
 #define TRANSFER(name, how, positioned, out)                                                  \
     long syscall_##name(struct task *task, const uint64_t *arg)                               \
     {                                                                                         \
-        long offset = positioned ? (long)arg[3] : CURRENT;                                    \
+        long offset = positioned ? (long)arg[3] : AT_POSITION;                                \
         return positioned && offset < 0 ? -EINVAL : how(task, arg, offset, out);              \
     }
 TRANSFER(read, transfer_plain, false, false)
@@ -182,3 +183,19 @@ TRANSFER(readv, transfer_vector, false, false)
 TRANSFER(writev, transfer_vector, false, true)
 TRANSFER(preadv, transfer_vector, true, false)
 TRANSFER(pwritev, transfer_vector, true, true)
+
+/* The flags that are not served give EOPNOTSUPP, as they do on some of Linux's file systems. */
+long syscall_preadv2(struct task *task, const uint64_t *arg)
+{
+    enum { HIGH_PRIORITY = 1, SYNC_DATA = 2, SYNC_ALL = 4 }; /* RWF_*, which older headers lack */
+    bool out = task->syscall == SYS_pwritev2;
+    if ((long)arg[3] < AT_POSITION)
+        return -EINVAL;
+    if ((int)arg[5] & ~(HIGH_PRIORITY | SYNC_DATA | SYNC_ALL))
+        return -EOPNOTSUPP;
+    long done = transfer_vector(task, arg, arg[3], out);
+    long error = out && done > 0 && arg[5] & (SYNC_DATA | SYNC_ALL) ? forward(task, SYS_fsync, arg) : 0;
+    return error && error != -EINVAL ? error : done; /* a pipe has nothing to sync */
+}
+
+SAME_SYSCALL(pwritev2, preadv2);

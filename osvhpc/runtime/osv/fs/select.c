@@ -34,6 +34,8 @@ short poll_events(struct task *task, struct file *file, short events)
         ready = (file->counter ? POLLIN : 0) | (file->counter < UINT64_MAX - 1 ? POLLOUT : 0);
     else if (file->kind == FILE_EPOLL)
         ready = epoll_ready(task, file) ? POLLIN : 0;
+    else if (file->kind == FILE_OBJECT)
+        ready = file->operations->events(task, file);
     else if (is_local(file->host))
         ready = local_events(task, local_find(file->host), events);
     else if (file_can_wait(file))

@@ -71,7 +71,8 @@ static long receive_message(struct task *task, int fd, struct msghdr *message,
     do {
         part = LESSER(size - done, WIRE_MAX_DATA);
         address_size = sizeof address;
-        got = host_call(task, &(struct host_call){
+        got = file->kind == FILE_OBJECT && S_ISSOCK(file->status.st_mode) /* mq_notify's */
+                  ? object_read(task, file, data, part, false) : host_call(task, &(struct host_call){
             .number = SYS_recvfrom, .flags = blocking(file, flags), .trimmed = 2,
             .arg = {VALUE(file->host), OUTPUT(data, part), VALUE(part), VALUE(flags),
                     OUTPUT(&address, sizeof address), {0, &address_size, &address_size, 4, 4, false}}});

@@ -7,6 +7,7 @@
 
 #include "fs/local/local.h"
 #include "host/connection.h"
+#include "ipc/ipc.h"
 #include "mm/mm.h"
 #include "routes.h"
 #include "sys/timer.h"
@@ -106,6 +107,7 @@ static void clean_up(struct task *supervisor)
     struct rank *rank = supervisor->rank;
     /* Mapped files reach the host before the status does; the rest can go afterwards. */
     filemap_unmap_all(supervisor);
+    ipc_leave(rank);
     report_end(rank);
     spawn_give_back(rank);
 

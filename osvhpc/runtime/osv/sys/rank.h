@@ -12,7 +12,7 @@
  *   4. rank->lock. Of two ranks' locks, the newer rank's comes first, and so a child's before its
  *      parent's
  *   5. the lock of the serial ports (host/virtio_serial.c), or of the table of the guest's own
- *      files (fs/local/table.c)
+ *      files (fs/local/table.c), or ipc_lock
  *   6. connection->lock, or the lock of a futex bucket
  *   7. task->sleep_lock
  *
@@ -219,6 +219,8 @@ void signal_raise(struct task *task, int number);
 void signal_force(struct task *task, int number, int code, uint64_t address);
 void signal_from_fault(struct task *task);
 void signal_deliver(struct task *task, long call);
+uint64_t signal_pending(struct task *task);
+bool signal_take(struct task *task, uint64_t set, siginfo_t *info);
 void signal_set_mask(struct task *task, uint64_t mask);
 long signal_mask_for_call(struct task *task, uint64_t address);
 struct signal_action *signal_default_actions(void);

@@ -1,5 +1,6 @@
 /* OSv has one set of signal handlers for the guest. Here each rank has its own, and each task
  * its own mask and queue. */
+#include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
 #include "sys/timer.h"
@@ -51,9 +52,14 @@ static bool take_from(struct queued_signal **queue, uint64_t set, siginfo_t *inf
     return true;
 }
 
-static bool take(struct task *task, uint64_t set, siginfo_t *info)
+bool signal_take(struct task *task, uint64_t set, siginfo_t *info)
 {
     return take_from(&task->signals, set, info) || take_from(&task->rank->signals, set, info);
+}
+
+uint64_t signal_pending(struct task *task)
+{
+    return queued(task->signals) | queued(task->rank->signals);
 }
 
 static void discard(struct queued_signal **queue, uint64_t set)
@@ -145,6 +151,8 @@ bool signal_send_for_timer(struct rank *rank, struct task *target, struct task *
     **queue = (struct queued_signal){.info = *info, .timer = timer};
     if (taker && accepts(taker, bit))
         task_interrupt(taker);
+    else
+        signalfd_wake(rank);
     return true;
 }
 
@@ -273,7 +281,7 @@ void signal_deliver(struct task *task, long call)
         restore_mask(task);
     while (!rank->ending) {
         task->cpu.attention = 0;
-        if (!take(task, ~task->blocked, &info))
+        if (!signal_take(task, ~task->blocked, &info))
             break;
         int number = info.si_signo;
         struct signal_action *action = &rank->actions[number - 1];
@@ -333,7 +341,7 @@ long syscall_rt_sigprocmask(struct task *task, const uint64_t *arg)
 
 long syscall_rt_sigpending(struct task *task, const uint64_t *arg)
 {
-    uint64_t set = (queued(task->signals) | queued(task->rank->signals)) & task->blocked;
+    uint64_t set = signal_pending(task) & task->blocked;
     return arg[1] > sizeof set ? -EINVAL : copy_out(task, arg[0], &set, arg[1]);
 }
 
@@ -364,7 +372,7 @@ long syscall_rt_sigtimedwait(struct task *task, const uint64_t *arg)
     if (result)
         return result;
     task->awaited = set & ~UNBLOCKABLE;
-    for (bool in_time = true; !result && !take(task, task->awaited, &info);) {
+    for (bool in_time = true; !result && !signal_take(task, task->awaited, &info);) {
         result = !in_time ? -EAGAIN : task_interrupted(task) ? -EINTR : 0;
         in_time = result || task_sleep(task, deadline);
     }

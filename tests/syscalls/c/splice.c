@@ -1,0 +1,81 @@
+/* Data that goes from one descriptor to another. */
+#include "case.h"
+
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+static int file_with(const char *text)
+{
+    int fd = open("spliced", O_RDWR | O_CREAT | O_EXCL, 0600);
+    unlink("spliced");
+    CHECK(pwrite(fd, text, strlen(text), 0) == (long)strlen(text));
+    return fd;
+}
+
+static void show_read(int fd)
+{
+    char text[32] = "";
+    printf("read %ld '%s'\n", read(fd, text, sizeof text - 1), text);
+}
+
+CASE(sendfile_moves_its_offset_or_the_files)
+{
+    int from = file_with("0123456789"), ends[2];
+    off_t offset = 6;
+    socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
+    SHOW(sendfile(ends[0], from, &offset, 99)), SHOW(offset), SHOW(lseek(from, 0, SEEK_CUR));
+    SHOW(sendfile(ends[0], from, NULL, 3)), SHOW(lseek(from, 0, SEEK_CUR)), show_read(ends[1]);
+    TRY(sendfile(ends[0], 999, NULL, 1)), TRY(sendfile(ends[0], from, (off_t *)8, 1));
+    catch_signal(SIGPIPE), close(ends[1]);
+    TRY(sendfile(ends[0], from, NULL, 3)), SHOW(signals_caught);
+    close(ends[0]), close(from);
+}
+
+CASE(a_librarys_position_moves_too)
+{
+    int from = open("/proc/self/exe", O_RDONLY), to = file_with("");
+    lseek(from, 1, SEEK_SET);
+    SHOW(sendfile(to, from, NULL, 3)), SHOW(lseek(from, 0, SEEK_CUR));
+    lseek(to, 0, SEEK_SET), show_read(to);
+    close(from), close(to);
+}
+
+CASE(copies_agree_with_mappings)
+{
+    int from = file_with("0123456789"), to = file_with("..........");
+    char *source = mmap(NULL, 10, PROT_READ | PROT_WRITE, MAP_SHARED, from, 0);
+    char *target = mmap(NULL, 10, PROT_READ | PROT_WRITE, MAP_SHARED, to, 0);
+    source[1] = 'x', target[9] = 'y';
+    SHOW(syscall(SYS_copy_file_range, from, NULL, to, &(off_t){2}, 3, 0)), printf("%.10s\n", target);
+    source[4] = 'z';
+    SHOW(sendfile(to, from, NULL, 2)), printf("%.10s\n", target);
+    munmap(source, 10), munmap(target, 10), close(from), close(to);
+}
+
+CASE(pipes_are_spliced_and_duplicated)
+{
+    int file = file_with("0123456789"), first[2], second[2];
+    char back[8] = "";
+    off_t offset = 2;
+    CHECK(!pipe(first) && !pipe(second));
+    TRY(splice(first[0], NULL, file, NULL, 1, SPLICE_F_NONBLOCK)), TRY(splice(file, NULL, file, NULL, 1, 0));
+    SHOW(splice(file, &offset, first[1], NULL, 3, 0)), SHOW(offset);
+    SHOW(vmsplice(first[1], (struct iovec[]){{"ab", 2}, {"c", 1}}, 2, 0));
+    SHOW(tee(first[0], second[1], 99, 0)), TRY(tee(file, second[1], 1, 0));
+    SHOW(splice(first[0], NULL, file, &offset, 99, 0)), show_read(file);
+    SHOW(vmsplice(second[0], &(struct iovec){back, 7}, 1, 0)), puts(back);
+    TRY(vmsplice(second[0], &(struct iovec){back, 7}, 1, SPLICE_F_NONBLOCK)), TRY(vmsplice(file, &(struct iovec){back, 7}, 1, 0));
+    close(file), close(first[0]), close(first[1]), close(second[0]), close(second[1]);
+}
+
+CASE(vectors_with_flags)
+{
+    int file = file_with("0123456789");
+    char text[4] = "";
+    SHOW(pwritev2(file, &(struct iovec){"ab", 2}, 1, -1, RWF_DSYNC));
+    SHOW(preadv2(file, &(struct iovec){text, 3}, 1, 1, 0)), puts(text), SHOW(lseek(file, 0, SEEK_CUR));
+    TRY(preadv2(file, &(struct iovec){text, 3}, 1, -2, 0)), TRY(preadv2(file, &(struct iovec){text, 3}, 1, 0, 1 << 30));
+    close(file);
+}
