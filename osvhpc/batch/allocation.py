@@ -1,17 +1,16 @@
-"""The nodes that a job was given, and how a command is started on all of them at once."""
+"""The nodes that a job was given."""
 
 from __future__ import annotations
 
 import os
 import re
-import shlex
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from osvhpc.core import tools
+from osvhpc.batch import openpbs
 from osvhpc.core.config.values import slurm_counts
 from osvhpc.core.errors import OsvhpcError, UsageError
 
@@ -25,10 +24,18 @@ class Host(NamedTuple):
 
 class Allocation(NamedTuple):
     system: str
-    """Which is "torque", "slurm" or "local"."""
+    """Which is "torque", "openpbs", "slurm" or "local"."""
     id: str
     """The batch system's own; empty without one."""
     hosts: tuple[Host, ...]
+    """In the order of the request's chunks, or of a heterogeneous job's components."""
+
+
+class Component(NamedTuple):
+    """A Slurm job has one, unless it is heterogeneous."""
+
+    hosts: tuple[Host, ...]
+    cpus: tuple[int, ...]
 
 
 def _expand(item: str) -> Iterator[str]:
@@ -59,15 +66,32 @@ def hosts(text: str) -> tuple[Host, ...]:
     return tuple(Host(*each) for each in slots.items())
 
 
+def _component(env: Mapping[str, str], suffix: str) -> Component:
+    names = slurm_hosts(env[f"SLURM_JOB_NODELIST{suffix}"])
+    tasks = env.get(f"SLURM_TASKS_PER_NODE{suffix}") or env[f"SLURM_JOB_CPUS_PER_NODE{suffix}"]
+    cpus = slurm_counts(env.get(f"SLURM_JOB_CPUS_PER_NODE{suffix}") or tasks)
+    found = zip(names, slurm_counts(tasks), strict=True)
+    return Component(tuple(Host(*each) for each in found), tuple(cpus))
+
+
+def slurm_components(env: Mapping[str, str]) -> list[Component]:
+    if "SLURM_JOB_NODELIST_HET_GROUP_0" not in env:
+        return [_component(env, "")]
+    return [_component(env, f"_HET_GROUP_{n}") for n in range(int(env["SLURM_HET_SIZE"]))]
+
+
 def detect(env: Mapping[str, str]) -> Allocation:
     try:
-        if "SLURM_JOB_ID" in env and "SLURM_JOB_NODELIST" in env:
-            counts = env.get("SLURM_TASKS_PER_NODE") or env["SLURM_JOB_CPUS_PER_NODE"]
-            found = zip(slurm_hosts(env["SLURM_JOB_NODELIST"]), slurm_counts(counts), strict=True)
-            return Allocation("slurm", env["SLURM_JOB_ID"], tuple(Host(*each) for each in found))
+        lists = {"SLURM_JOB_NODELIST", "SLURM_JOB_NODELIST_HET_GROUP_0"}
+        if "SLURM_JOB_ID" in env and lists & env.keys():
+            slots: Counter[str] = Counter()
+            for component in slurm_components(env):
+                slots.update(dict(component.hosts))
+            return Allocation("slurm", env["SLURM_JOB_ID"], tuple(map(Host._make, slots.items())))
         if "PBS_JOBID" in env and "PBS_NODEFILE" in env:
             names = Path(env["PBS_NODEFILE"]).read_text().split()
-            return Allocation("torque", env["PBS_JOBID"], hosts(",".join(names)))
+            system = "openpbs" if openpbs.is_in_job(env) else "torque"
+            return Allocation(system, env["PBS_JOBID"], hosts(",".join(names)))
     except (KeyError, ValueError, OSError, UsageError) as error:
         raise OsvhpcError(
             f"the batch system's list of nodes cannot be read ({error})",
@@ -76,19 +100,15 @@ def detect(env: Mapping[str, str]) -> Allocation:
     return Allocation("local", "", (Host(socket.gethostname(), len(os.sched_getaffinity(0))),))
 
 
-def start_commands(
-    allocation: Allocation, others: Sequence[str], words: Sequence[str]
-) -> list[list[str]]:
-    """Commands that, run side by side, start WORDS on each of the OTHERS, and perhaps here too."""
-    if not others:
-        return []
-    if allocation.system == "slurm":
-        count = len(allocation.hosts)
-        step = ("--overlap", "--whole", "--mpi=none", "--cpu-bind=none", "--input=none", "--quiet")
-        spread = (f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--wait=0")
-        ending = ("--no-kill", "--kill-on-bad-exit=0", "--job-name=osvhpc")
-        return [[tools.find("srun", "slurm-client"), *step, *spread, *ending, *words]]
-    if allocation.system == "torque":
-        return [[tools.find("pbsdsh", "Torque's client"), "-u", *words]]
-    ssh = tools.find("ssh", "openssh-client")
-    return [[ssh, "-n", "-o", "BatchMode=yes", host, shlex.join(words)] for host in others]
+def cpus(given: Allocation, env: Mapping[str, str]) -> dict[str, int]:
+    """The job's CPUs on each host. They outnumber its slots if each rank is to have threads.
+    Empty where the batch system counts only slots."""
+    found: Counter[str] = Counter()
+    if given.system == "slurm":
+        for component in slurm_components(env):
+            for host, count in zip(component.hosts, component.cpus, strict=False):
+                found[host.name] += count
+    elif given.system == "openpbs":  # the node file may have longer names than the server
+        asked = {n.partition(".")[0]: count for n, count in openpbs.cpus_of_job(given.id).items()}
+        found.update({host.name: asked.get(host.name.partition(".")[0], 0) for host in given.hosts})
+    return dict(+found)

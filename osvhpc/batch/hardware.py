@@ -46,10 +46,10 @@ def survey(cpus: Iterable[int]) -> Hardware:
     return Hardware(tuple(sorted(cpus)), memory, numa)
 
 
-def is_confined(cpus: Iterable[int], slots: int) -> bool:
+def is_confined(cpus: Iterable[int], allocated: int) -> bool:
     """Whether CPUS are the job's alone: it has the whole node, or a cpuset within it."""
     count = len(list(cpus))
-    return count <= slots or count < (os.cpu_count() or 0)
+    return count <= allocated or count < (os.cpu_count() or 0)
 
 
 def prepared(hook_folder: str, job: str) -> Prepared:

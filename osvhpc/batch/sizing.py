@@ -107,10 +107,13 @@ def shared_block(slots: int, memory: int, settings: Settings) -> int:
     return limits.clamp(settings, "unclot_shmem", wanted) // _LARGE_PAGE * _LARGE_PAGE
 
 
-def _groups(cpus: list[int], slots: int, hardware: Hardware, wanted: int | str) -> list[list[int]]:
+def _groups(
+    cpus: list[int], slots: int, busy: int, hardware: Hardware, wanted: int | str
+) -> list[list[int]]:
     if isinstance(wanted, str):
         return [list(group) for _, group in itertools.groupby(cpus, hardware.numa.get)]
-    count = max(wanted, -(-min(slots, len(cpus)) // MOST_VCPUS), -(-slots // MOST_RANKS))
+    for_cpus = min(-(-min(busy, len(cpus)) // MOST_VCPUS), slots)  # a guest needs a rank
+    count = max(wanted, for_cpus, -(-slots // MOST_RANKS))
     if count > len(cpus):
         return [[cpus[index * len(cpus) // count]] for index in range(count)]
     edges = itertools.accumulate([0, *shares(len(cpus), [1] * count)])
@@ -118,17 +121,24 @@ def _groups(cpus: list[int], slots: int, hardware: Hardware, wanted: int | str) 
 
 
 def plan(
-    slots: int, hardware: Hardware, settings: Settings, *, ours: bool, undivided: int = 0
+    slots: int,
+    hardware: Hardware,
+    settings: Settings,
+    *,
+    ours: bool,
+    undivided: int = 0,
+    allocated: int = 0,
 ) -> tuple[Shape, ...]:
-    """The guests for SLOTS ranks. OURS says that no other job has these CPUs.
+    """The guests for SLOTS ranks. OURS says that no other job has these CPUs. ALLOCATED is
+    how many the job asked for, if its ranks have threads.
 
     With UNDIVIDED, there is one guest for the whole node, with at most that many vCPUs."""
-    vm, site = settings.vm, settings.site
+    vm, site, busy = settings.vm, settings.site, max(slots, allocated)
     if vm.vcpus and vm.vcpus > MOST_VCPUS:
         raise UsageError(f"a guest cannot have {vm.vcpus} vCPUs", f"give {MOST_VCPUS} or fewer")
     cpus = sorted(hardware.cpus, key=lambda cpu: (hardware.numa.get(cpu, 0), cpu))
     cpus = cpus[min(site.host_cores, len(cpus) - 1) :]
-    io_count = max(vm.iocm_min_cores, min(vm.iocm_max_cores, len(cpus) - slots)) if vm.iocm else 0
+    io_count = max(vm.iocm_min_cores, min(vm.iocm_max_cores, len(cpus) - busy)) if vm.iocm else 0
     if io_count >= len(cpus):
         raise UsageError(
             f"iocm wants {io_count} of the {len(cpus)} cores, which leaves the guests none",
@@ -136,9 +146,9 @@ def plan(
         )
     cpus, io_cpus = cpus[: len(cpus) - io_count], tuple(cpus[len(cpus) - io_count :])
     mapped = _is_mapped(settings)
-    groups = [cpus] if undivided else _groups(cpus, slots, hardware, vm.vms_per_node)
+    groups = [cpus] if undivided else _groups(cpus, slots, busy, hardware, vm.vms_per_node)
     if (allowed := limits.clamp(settings, "vms_per_node", len(groups))) != len(groups):
-        groups = _groups(cpus, slots, hardware, allowed)
+        groups = _groups(cpus, slots, busy, hardware, allowed)
     if mapped and len(given := _mapping(vm.vcpu_pinning, hardware.cpus)) != len(groups):
         raise UsageError(
             f"{vm.vcpu_pinning} has {len(given)} lines for {len(groups)} guests",

@@ -21,9 +21,9 @@ def node(cpus, numa_nodes=1):
     return Hardware(tuple(range(cpus)), 64 * GIB, {n: n % numa_nodes for n in range(cpus)})
 
 
-def plan(slots, hardware, site=None, **vm):
+def plan(slots, hardware, site=None, allocated=0, **vm):
     chosen = Settings(vm=VmOptions(**vm), site=SiteOptions(**site or {}))
-    return sizing.plan(slots, hardware, chosen, ours=True)
+    return sizing.plan(slots, hardware, chosen, ours=True, allocated=allocated)
 
 
 def test_slurm_allocation():

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 
-from osvhpc.batch import allocation
+from osvhpc.batch import allocation, remote_start
 from osvhpc.batch.allocation import Allocation
 from osvhpc.core import processes
 from osvhpc.core.config import settings
@@ -53,6 +53,7 @@ def describe(
         guest=guest,
         vm=vm,
         env=placement.kept_environment(os.environ),
+        cpus=allocation.cpus(given, os.environ),
     )
 
 
@@ -65,6 +66,8 @@ class Leader:
         self.settings = settings.load(job.guest, job.vm or (), job.cwd)
         placement.working_hosts(job, self.settings)
         self.job, self.ledger = ledger.claim(job)
+        if given.system == "openpbs" and not job.cpus:
+            notify("qstat does not say how many CPUs the job has, so guests count on one to a rank")
         self.hosts = [host.name for host in given.hosts]
         self.starters: list[subprocess.Popen[bytes]] = []
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
@@ -77,7 +80,7 @@ class Leader:
         here = placement.own_name(self.hosts) or ""
         words = [sys.executable, rendezvous.ENTRY, "node", str(self.ledger.folder)]
         others = [host for host in self.hosts if host != here]
-        commands = allocation.start_commands(self.allocation, others, [*words, here or "-"])
+        commands = remote_start.commands(self.allocation, others, [*words, here or "-"])
         for command in [*commands, *([[*words, "-"]] if here else [])]:
             self.starters.append(
                 subprocess.Popen(

@@ -81,7 +81,10 @@ class Placement:
 
     def fingerprint(self) -> str:
         """Equal for two agents if one's guests would do for the other."""
-        hosts = [(host.partition(".")[0], slots) for host, slots in self.job.hosts or ()]
+        hosts = [
+            (host.partition(".")[0], slots, _allocated(self.job, host, slots))
+            for host, slots in self.job.hosts or ()
+        ]
         return repr((self.name, hosts, self.settings, self.cpus, str(self.ledger.folder)))
 
     @property
@@ -109,14 +112,27 @@ class Placement:
         )
 
 
-def _shapes(context: Context, slots: int, undivided: int) -> tuple[sizing.Shape, ...]:
+def _allocated(job: Job, host: str, slots: int) -> int:
+    """How many of HOST's CPUs the job has."""
+    return max((job.cpus or {}).get(host, 0), slots)
+
+
+def _shapes(
+    context: Context, slots: int, allocated: int, undivided: int
+) -> tuple[sizing.Shape, ...]:
     cpus, chosen = os.sched_getaffinity(0), context.settings
-    ours = context.job.system != "local" and hardware.is_confined(cpus, slots)
-    planned = sizing.plan(slots, hardware.survey(cpus), chosen, ours=ours, undivided=undivided)
+    ours = context.job.system != "local" and hardware.is_confined(cpus, allocated)
+    planned = sizing.plan(
+        slots, hardware.survey(cpus), chosen, ours=ours, undivided=undivided, allocated=allocated
+    )
     if ours or chosen.vm.vcpus:
         return planned
-    # Other jobs share these CPUs, so the job gets as many vCPUs as it has slots.
-    return tuple(each._replace(vcpus=min(each.vcpus, each.slots)) for each in planned)
+    # Other jobs share these CPUs, so the job gets as many vCPUs as it was given CPUs.
+    counts = sizing.shares(allocated, [each.slots for each in planned])
+    return tuple(
+        each._replace(vcpus=min(each.vcpus, max(count, each.slots)))
+        for each, count in zip(planned, counts, strict=True)
+    )
 
 
 def _disks(context: Context, run_folder: RunFolder) -> Path:
@@ -138,18 +154,18 @@ def plan(
     bare = provision.bare_machine(context, notify)
     if context.name not in (names := [host for host, _ in hosts]):
         return provision.NodePlan()
+    sizes = [(slots, _allocated(context.job, host, slots)) for host, slots in hosts]
     sizings = {
-        slots: provision.size(chosen, bare, partial(_shapes, context, slots))
-        for slots in {slots for _, slots in hosts}
+        size: provision.size(chosen, bare, partial(_shapes, context, *size)) for size in {*sizes}
     }
     index = names.index(context.name)
-    own = sizings[hosts[index][1]]
+    own = sizings[sizes[index]]
     if len(own.guests) > addresses.GUESTS_TO_A_NODE:
         raise UsageError(f"a node cannot have {len(own.guests)} guests", "lower vms_per_node")
     everyone = tuple(
         (addresses.guest_name(host, guest), addresses.number(place, guest), shape.slots)
-        for place, (host, slots) in enumerate(hosts)
-        for guest, shape in enumerate(sizings[slots].guests, 1)
+        for place, host in enumerate(names)
+        for guest, shape in enumerate(sizings[sizes[place]].guests, 1)
     )
     named = names_guests(chosen, len(own.guests))
     disks = _disks(context, run_folder) if choose.has_own_system(chosen) else None

@@ -42,6 +42,8 @@ class Job(NamedTuple):
     env: dict[str, str] | None = None
     """The variables that its agents need."""
     batch_id: str = ""
+    cpus: dict[str, int] | None = None
+    """How many the batch system gave it on each host, if that says more than the slots."""
 
 
 class GuestLocation(NamedTuple):
