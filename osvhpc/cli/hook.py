@@ -12,11 +12,11 @@ from typing import Any
 
 import click
 
-from osvhpc.batch.hooks import hook_calls, hook_install, node_setup, ownership
+from osvhpc.batch.hooks import hook_calls, hook_install, node_setup, openpbs_hook, ownership
 from osvhpc.core import places
 from osvhpc.core.config import settings
 from osvhpc.core.config.options import Settings
-from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.errors import OsvhpcError, UsageError
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PLACES = {"torque": "/var/spool/torque/mom_priv", "slurm": "/etc/slurm/slurm.conf"}
@@ -24,7 +24,7 @@ _PLACES = {"torque": "/var/spool/torque/mom_priv", "slurm": "/etc/slurm/slurm.co
 
 @click.group("hook")
 def command() -> None:
-    """Prologues and epilogues for Torque and Slurm."""
+    """Prologues and epilogues for Torque, OpenPBS and Slurm."""
 
 
 def _log(message: str) -> None:
@@ -86,7 +86,12 @@ _add_hook(hook_calls.PRECANCEL, "End a job's guests on this node, as its user.")
 def _system_and_place(function: Callable[..., None]) -> Any:
     places_help = f"By default {' or '.join(_PLACES.values())}."
     at = click.option("--at", type=click.Path(path_type=Path), help=places_help)
-    return click.argument("system", type=click.Choice(list(_PLACES)))(at(function))
+    return click.argument("system", type=click.Choice([*_PLACES, "openpbs"]))(at(function))
+
+
+def _refuse_place(at: Path | None) -> None:
+    if at:
+        raise UsageError("OpenPBS keeps its hooks in the server", "leave out --at")
 
 
 def _report(system: str, lines: list[str]) -> None:
@@ -98,19 +103,27 @@ def _report(system: str, lines: list[str]) -> None:
 @command.command()
 @_system_and_place
 def install(system: str, at: Path | None) -> None:
-    """Install the hooks on this node. The site's own keep running."""
+    """Install the hooks on this node, or in OpenPBS's server. The site's own keep running."""
     hook_install.require_trusted_installation()
-    _sites_settings()
-    act = hook_install.install_torque if system == "torque" else hook_install.install_slurm
-    _report(system, act(at or Path(_PLACES[system])))
+    site = _sites_settings().site
+    if system == "openpbs":
+        _refuse_place(at)
+        _report(system, openpbs_hook.install(site))
+    else:
+        act = hook_install.install_torque if system == "torque" else hook_install.install_slurm
+        _report(system, act(at or Path(_PLACES[system])))
 
 
 @command.command()
 @_system_and_place
 def uninstall(system: str, at: Path | None) -> None:
     """Undo `install`."""
-    act = hook_install.uninstall_torque if system == "torque" else hook_install.uninstall_slurm
-    _report(system, act(at or Path(_PLACES[system])))
+    if system == "openpbs":
+        _refuse_place(at)
+        _report(system, openpbs_hook.uninstall())
+    else:
+        act = hook_install.uninstall_torque if system == "torque" else hook_install.uninstall_slurm
+        _report(system, act(at or Path(_PLACES[system])))
 
 
 @command.command()

@@ -78,10 +78,12 @@ def run(
 @_guest_options
 @click.option("--id", "job", required=True, help="The batch job's id.")
 @click.option("--nodes", required=True, metavar="HOST:SLOTS,...", help="All the job's nodes.")
-def boot(guest: str | None, vm: tuple[str, ...], job: str, nodes: str) -> None:
+@click.option("--cpus", metavar="HOST:CPUS,...", help="Its CPUs, where they outnumber its slots.")
+def boot(guest: str | None, vm: tuple[str, ...], job: str, nodes: str, cpus: str | None) -> None:
     """For a prologue: start this node's guests ahead of the job's script."""
     given = allocation.Allocation("prologue", job, allocation.hosts(nodes))
-    prologue_agent.start(job_leader.describe(given, ["true"], None, guest, list(vm)))
+    described = job_leader.describe(given, ["true"], None, guest, list(vm))
+    prologue_agent.start(described._replace(cpus=dict(allocation.hosts(cpus)) if cpus else None))
 
 
 @command.command()

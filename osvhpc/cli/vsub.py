@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from osvhpc.batch.submit import qsub, script, submission, systems
+from osvhpc.batch.submit import qsub, script, submission, systems, to_openpbs
 from osvhpc.batch.submit.submission import PIPED, Request, Submission
 from osvhpc.batch.submit.to_slurm.plan import for_slurm
 from osvhpc.cli.main import guarded
@@ -25,7 +25,7 @@ from osvhpc.guests import abilities
 _HELP = """\
 Usage: vsub [QSUB_OPTIONS] [-vm [KEY=VALUE,...]]... [SCRIPT [ARGS]...]
 
-  Submit a job to Torque or Slurm, and run its mpirun lines in guests.
+  Submit a job to Torque, OpenPBS or Slurm, and run its MPI ranks in guests.
   Without -vm, here or on a `#PBS -vm` line, the job gets no guests.
 
 Options:
@@ -47,6 +47,9 @@ def _notify(*notices: str) -> None:
 def _read(words: qsub.Words, system: str) -> tuple[Request, bytes | None]:
     """The request, and the input if the script came from there."""
     path, piped = next(iter(words.operands), "-"), None
+    if words.is_command and system == "openpbs":
+        text = f"#!/bin/sh\nexec {shlex.join(words.operands)}\n"
+        return Request(words, PIPED, text, script.Head()), None
     if path != "-":
         if not os.path.isfile(path):
             hint = "check the path" + ("; -vm takes KEY=VALUE,KEY=VALUE" if words.vm else "")
@@ -108,7 +111,8 @@ def _write(path: Path, plan: Submission) -> None:
 
 
 def _as_it_is(program: str, words: qsub.Words, piped: bytes | None) -> int:
-    operands = ["--"] * any(each.startswith("-") and each != "-" for each in words.operands)
+    has_dashes = any(each.startswith("-") and each != "-" for each in words.operands)
+    operands = ["--"] * (has_dashes or words.is_command)
     command = [program, *words.passed, *operands, *words.operands]
     if not (words.dry_run or words.generate):
         return _run(command, piped)
@@ -141,6 +145,8 @@ def submit(arguments: list[str]) -> int:
         plan = for_slurm(program, request, flags, chosen)
     elif flags is None:
         return _as_it_is(program, words, piped)
+    elif system == "openpbs":
+        plan = to_openpbs.plan(program, request, flags, chosen)
     else:
         plan = submission.for_torque(program, request, flags, chosen)
     _notify(*plan.notices)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from osvhpc.batch import allocation, installation
+from osvhpc.batch import allocation, installation, openpbs
 from osvhpc.batch.submit import script, submission, wrapper
 from osvhpc.batch.submit.to_slurm import variables
 from osvhpc.cli.main import guarded
@@ -48,6 +48,7 @@ def _start(path: str, arguments: list[str]) -> None:
     env = rank_proxy.given_environment() | task.env
     env.pop("OSVHPC_VM", None)  # it is among the flags, with its paths made absolute
     os.environ.pop("OSVHPC_VM", None)
+    env.pop(openpbs.HOOK_REQUEST, None)  # `qsub -V` would hand it to another job
     nodes = allocation.detect(os.environ)
     if task.flags is None:
         os.makedirs(places.jobs(), 0o700, exist_ok=True)

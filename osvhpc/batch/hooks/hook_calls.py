@@ -1,4 +1,4 @@
-"""What Torque and Slurm tell a hook."""
+"""What Torque, OpenPBS and Slurm tell a hook."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from osvhpc.batch import hook_request
+from osvhpc.batch import hook_request, openpbs
 from osvhpc.core.errors import UsageError
 
-PROLOGUES = ("prologue", "prologue.parallel", "slurm-prolog")
-EPILOGUES = ("epilogue", "epilogue.parallel", "slurm-epilog")
+PROLOGUES = ("prologue", "prologue.parallel", "openpbs-begin", "slurm-prolog")
+EPILOGUES = ("epilogue", "epilogue.parallel", "openpbs-end", "slurm-epilog")
 PRECANCEL = "epilogue.precancel"
 
 
@@ -21,6 +21,9 @@ class Call(NamedTuple):
     request: hook_request.HookRequest | None
     job_file: str | None = None
     """A file of Torque's that is there from the end of the prologue until the job leaves."""
+    slots: Mapping[str, int] | None = None
+    cpus: Mapping[str, int] | None = None
+    """With SLOTS, the job's share of each host, where the batch system tells the hook."""
 
 
 def job_id(text: str) -> str:
@@ -44,10 +47,22 @@ def _torque(name: str, arguments: Sequence[str]) -> Call:
     )
 
 
+def _openpbs(name: str, arguments: Sequence[str]) -> Call:
+    if len(arguments) != 5:
+        raise UsageError(f"{name} got other arguments", "use `osvhpc hook install openpbs`")
+    job, user, word, exec_host, select = arguments
+    slots, cpus = openpbs.slots_by_host(exec_host, select), openpbs.cpus_by_host(exec_host)
+    return Call("openpbs", job_id(job), user, hook_request.find(word), slots=slots, cpus=cpus)
+
+
 def read(name: str, arguments: Sequence[str], env: Mapping[str, str]) -> Call:
+    if name.startswith("openpbs-"):
+        return _openpbs(name, arguments)
     if not name.startswith("slurm-"):
         return _torque(name, arguments)
     if not {"SLURM_JOB_ID", "SLURM_JOB_USER"} <= env.keys():
         raise UsageError(f"{name} was not told of a job", "let slurmd call it")
     found = hook_request.find(env.get("SLURM_JOB_COMMENT", ""))
-    return Call("slurm", job_id(env["SLURM_JOB_ID"]), env["SLURM_JOB_USER"], found)
+    # Each component of a heterogeneous job has an id, and our job goes by the first's.
+    job = env.get("SLURM_HET_JOB_ID") or env["SLURM_JOB_ID"]
+    return Call("slurm", job_id(job), env["SLURM_JOB_USER"], found)

@@ -91,16 +91,23 @@ def slurm_nodes(scontrol: str) -> str:
     )
 
 
+def _listed(counts: Mapping[str, int]) -> str:
+    return ",".join(f"{host}:{count}" for host, count in counts.items())
+
+
 def boot(call: Call, request: HookRequest, seconds: float, is_job: Callable[[], bool]) -> None:
     """The guests are killed once IS_JOB is false, if they have not ended by then."""
-    # Hooks on later nodes get no node file, so the batch system is asked.
-    if call.system == "torque":
+    # Hooks on later nodes get no node file, so the batch system is asked, unless it has told.
+    if call.slots:
+        nodes = _listed(call.slots)
+    elif call.system == "torque":
         nodes = torque_nodes(run(call.user, ["qstat", "-f", "-1", call.job], {}, seconds))
     else:
         nodes = slurm_nodes(
             run(call.user, ["scontrol", "-d", "show", "job", call.job], {}, seconds)
         )
     words = ["job", "boot", "--id", call.job, "--nodes", nodes, *request.flags]
+    words += [f"--cpus={_listed(call.cpus)}"] if call.cpus else []
     run(call.user, [*installation.command(isolated=True), *words], request.env, seconds, is_job)
 
 

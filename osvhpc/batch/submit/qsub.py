@@ -42,6 +42,8 @@ class Words:
     options: list[Option] = field(default_factory=list)
     """The same, one by one."""
     operands: list[str] = field(default_factory=list)
+    is_command: bool = False
+    """They all follow `--`. To OpenPBS they are then a program and its arguments, and no script."""
 
     @property
     def wants_guests(self) -> bool:
@@ -92,6 +94,7 @@ def parse(arguments: Sequence[str]) -> Words:
         word = with_hyphens(rest.pop(0))
         flag, equals, value = word.partition("=")
         if word == "--":
+            found.is_command = bool(rest) and not found.operands
             found.operands += rest
             break
         if flag == "--guest":

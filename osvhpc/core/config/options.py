@@ -251,7 +251,7 @@ SECTIONS: dict[str, dict[str, Reader]] = {
         "cache_size": _single(values.size),
         "repositories": lambda text, _: tuple(text.split()),
         "sample_interval": _single(values.seconds),
-        "batch": _single(values.one_of("auto", "torque", "slurm")),
+        "batch": _single(values.one_of("auto", "torque", "openpbs", "slurm")),
     },
     "vm": {
         "ram": _single(_ram),
