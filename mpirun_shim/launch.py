@@ -12,7 +12,7 @@ from osvhpc.core import places
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import NotFoundError, UsageError
 from osvhpc.guests import abilities
-from osvhpc.job.protocol import rendezvous
+from osvhpc.job.protocol import intel_gtool, rendezvous
 from osvhpc.job.proxy import rank_proxy
 
 _HOST_OPTIONS = {
@@ -20,6 +20,7 @@ _HOST_OPTIONS = {
     *(dashes + name for dashes in ("-", "--") for name in ("host", "hostfile", "machinefile")),
 }
 _HYDRAS_HOST_OPTIONS = {"-f", "-hosts", "--hosts", "-hostlist", "--hostlist"}
+_HYDRAS_HOST_OPTIONS |= {"-machine", "-hosts-group"}  # Intel's
 
 
 def find_real(name: str, setting: str | None) -> str:
@@ -28,15 +29,14 @@ def find_real(name: str, setting: str | None) -> str:
         path = os.path.join(folder, wanted)
         if os.path.isfile(path) and os.access(path, os.X_OK) and not places.is_shim(path):
             return path
-    raise NotFoundError(
-        f"{wanted} was not found",
-        "install Open MPI (Debian: openmpi-bin), load its module, or set OSVHPC_MPIRUN",
-    )
+    cure = "install Open MPI (Debian: openmpi-bin), load its module, or set OSVHPC_MPIRUN"
+    raise NotFoundError(f"{wanted} was not found", "put it on PATH" if name == "srun" else cure)
 
 
-def environment(guest: str | None, vm: list[str]) -> dict[str, str]:
-    ours = rendezvous.fork_agent()
-    if os.environ.get("OMPI_MCA_odls") == "pspawn" and rendezvous.JOB in os.environ:
+def environment(kind: str, guest: str | None, vm: list[str]) -> dict[str, str]:
+    job = os.environ.get(rendezvous.JOB, "")
+    ours = intel_gtool.variables(job) if kind == kinds.INTEL else rendezvous.fork_agent()
+    if os.environ.get("OMPI_MCA_odls") == "pspawn" and job:
         ours = {}  # the job's daemons are in the guests, and start the ranks there
     # Settings from the environment must reach the agents on other nodes too.
     for name, value in os.environ.items():
@@ -59,11 +59,15 @@ def command_line(
     """The real launcher's words. It refuses those that would start a rank on the host."""
     if kind != kinds.ORTE and chosen.vm.orted == "guest":
         raise UsageError(f"orted=guest is for Open MPI 4, and {real} is {kind}", "leave it out")
+    needed = [name for name in env if name.startswith(rendezvous.PRIVATE_PREFIX)]
+    if kind == kinds.INTEL:
+        from mpirun_shim import intel
+
+        return intel.command_line(real, arguments, os.environ, needed)
     if kind == kinds.HYDRA:
         from mpirun_shim import hydra
 
         proxy = [sys.executable, "-I", "-S", rendezvous.ENTRY, "rank"]
-        needed = [name for name in env if name.startswith(rendezvous.PRIVATE_PREFIX)]
         return hydra.command_line(real, arguments, env, proxy, needed)
     openmpi.refuse_other_agents(arguments, os.environ)
     if kind == kinds.PRRTE:
@@ -74,17 +78,26 @@ def command_line(
     return [os.path.basename(real), *arguments]
 
 
+def _spans_pbs_nodes() -> bool:
+    if "PBS_JOBID" not in os.environ:
+        return False
+    if "PBS_NUM_NODES" in os.environ:  # only Torque sets it
+        return os.environ["PBS_NUM_NODES"] != "1"
+    from osvhpc.batch import allocation
+
+    return len(allocation.detect(os.environ).hosts) > 1
+
+
 def needs_a_job(kind: str, chosen: Settings, arguments: list[str]) -> bool:
     """Whether guests must be up before mpirun starts: it is to see them as nodes, or to reach
-    Torque's nodes, which it cannot do unless it was built for Torque."""
+    a PBS job's nodes, which it cannot do unless it was built for that PBS."""
     if rendezvous.JOB in os.environ or not _HOST_OPTIONS.isdisjoint(arguments):
         return False
-    if kind == kinds.HYDRA and not _HYDRAS_HOST_OPTIONS.isdisjoint(arguments):
+    if kind in (kinds.HYDRA, kinds.INTEL) and not _HYDRAS_HOST_OPTIONS.isdisjoint(arguments):
         return False
     vm = chosen.vm
-    in_torque = "PBS_JOBID" in os.environ and os.environ.get("PBS_NUM_NODES", "1") != "1"
     as_nodes = (vm.vms_per_node != 1 and not vm.unclot) or vm.orted == "guest" or vm.spare_nodes
-    return bool(in_torque or as_nodes) and abilities.keeps_launcher_on_host(chosen)
+    return bool(as_nodes or _spans_pbs_nodes()) and abilities.keeps_launcher_on_host(chosen)
 
 
 def _start_agent(key: str, env: dict[str, str], typed: list[str]) -> int:

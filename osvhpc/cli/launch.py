@@ -54,7 +54,7 @@ def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) ->
     flags, arguments = guest_commands.admit(chosen, vm, arguments)
     if flags != vm:
         vm, chosen = flags, settings.load(guest, flags)
-    env = launch.environment(guest, vm)
+    env = launch.environment(kind, guest, vm)
     if "PATH" in os.environ:  # it may have gained stubs
         env["PATH"] = os.environ["PATH"]
     words = launch.command_line(kind, chosen, real, arguments, env)

@@ -11,6 +11,10 @@ from osvhpc.core.errors import OsvhpcError, from_os_error
 
 
 def _dispatch(arguments: list[str], shim_name: str | None) -> None:
+    if shim_name == "srun":
+        from mpirun_shim import srun
+
+        srun.run(arguments)
     if shim_name or arguments[:1] in (["mpirun"], ["exec"]):
         from osvhpc.cli import launch
 

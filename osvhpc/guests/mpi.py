@@ -54,7 +54,14 @@ _MPICH_BETWEEN_GUESTS = {
     "MPIR_CVAR_CH4_XPMEM_ENABLE": "0",
     "MPIR_CVAR_SHM_SYMHEAP_RETRY": "0",
 }
-_MPICH_SEGMENTS = "/dev/shm/mpich_"
+# Intel MPI's would too. And it reserves over 2 GiB for a heap and spare cells, which it can do
+# without, and which the guests' common block could not hold.
+_INTEL_BETWEEN_GUESTS = {
+    "I_MPI_SHM_CMA": "0",
+    "I_MPI_SHM_HEAP_VSIZE": "0",
+    "I_MPI_SHM_CELL_EXT_NUM_TOTAL": "0",
+}
+_MPICH_SEGMENTS, _INTEL_SEGMENTS = "/dev/shm/mpich_", "/dev/shm/Intel_MPI_"
 # MPI-IO would keep its shared file pointer in a mapped file, of which each guest has a copy.
 _LOCKED_POINTER = {"OMPI_MCA_sharedfp": "lockedfile"}
 _LUSTRE_MAGIC, _STATFS_WORDS = 0x0BD00BD0, 15
@@ -85,25 +92,40 @@ def _is_mpich(env: Mapping[str, str], *, linked: bool) -> bool:
     return not linked and "PMIX_NAMESPACE" not in env and "PMI_RANK" in env
 
 
+def _is_intel(env: Mapping[str, str]) -> bool:
+    """Intel MPI is built on MPICH. Its launcher sets the first, and srun needs the second."""
+    return "I_MPI_HYDRA_UUID" in env or (
+        "I_MPI_PMI_LIBRARY" in env and "MPI_LOCALNRANKS" not in env
+    )
+
+
 def segment_prefix(env: Mapping[str, str], folder: str, *, linked: bool) -> str:
     """How the paths of a rank's shared-memory files begin. Open MPI is told to use FOLDER, and
     MPICH has no such setting."""
-    return _MPICH_SEGMENTS if _is_mpich(env, linked=linked) else f"{folder}/"
+    if not _is_mpich(env, linked=linked):
+        return f"{folder}/"
+    return _INTEL_SEGMENTS if _is_intel(env) else _MPICH_SEGMENTS
 
 
-def _for_mpich(request: GuestRequest, *, shares_memory: bool) -> dict[str, str]:
+def _for_mpich(request: GuestRequest, *, shares_memory: bool, is_intel: bool) -> dict[str, str]:
     """MPICH's own shared memory serves a node's ranks. UCX and libfabric would try theirs
     between guests, where it cannot work, so they get TCP alone."""
     if request.split and not shares_memory:
         raise UsageError(
-            "MPICH needs shared memory between a node's ranks, and their guests share none",
+            f"{'Intel MPI' if is_intel else 'MPICH'} needs shared memory between a node's ranks, "
+            "and their guests share none",
             "use one guest to a node, or OSv guests with unclot=true",
         )
-    between_guests = _MPICH_BETWEEN_GUESTS if request.split else {}
+    between_guests = {}
+    if request.split:
+        between_guests = _INTEL_BETWEEN_GUESTS if is_intel else _MPICH_BETWEEN_GUESTS
     if not request.place.number:
         return between_guests
     interface = f"eth{int(bool(request.machine.network))}"
-    return between_guests | {
+    provider = {"I_MPI_OFI_PROVIDER": "tcp"} if is_intel else {}  # it wins over FI_PROVIDER
+    return {
+        **between_guests,
+        **provider,
         "UCX_TLS": "self,tcp",
         "UCX_NET_DEVICES": interface,
         "FI_PROVIDER": "tcp",
@@ -119,7 +141,8 @@ def environment(
     SEGMENTS is the folder for shared memory, in a guest that has no /dev/shm of its own."""
     shares_memory = bool(segments and request.machine.shared_memory)
     if _is_mpich(env, linked=linked):
-        return {**_for_romio(request), **env, **_for_mpich(request, shares_memory=shares_memory)}
+        required = _for_mpich(request, shares_memory=shares_memory, is_intel=_is_intel(env))
+        return {**_for_romio(request), **env, **required}
     if not linked and "PMIX_NAMESPACE" not in env:
         return dict(env)
     place, result = request.place, dict(env)

@@ -9,7 +9,9 @@ def main() -> None:
     sys.path = [path for path in sys.path if path != os.path.realpath(here)]
     sys.path.append(os.path.dirname(os.path.dirname(here)))
     role, *arguments = sys.argv[1:]
-    if role == "rank":
+    if role == "rank" and arguments[1:2] == ["exec"] and os.path.basename(arguments[0]) == "osvhpc":
+        os.execvp(arguments[0], arguments)  # the user has placed a rank proxy by hand
+    elif role == "rank":
         from osvhpc.job.proxy import rank_proxy
 
         rank_proxy.run_under_mpirun(arguments)

@@ -17,6 +17,7 @@ from pathlib import Path
 from tests.batch import software
 from tests.guests import KEEP
 from tests.vm.harness import SLOWNESS
+from tests.vm.witness import systems_in
 
 USER, UID, HOME = "alice", 4242, "/home/alice"
 HEAD = "head"
@@ -69,6 +70,12 @@ class Job:
     @property
     def stderr(self):
         return self._output("e")
+
+    @property
+    def systems(self):
+        """What each of its ranks ran on."""
+        jobs = self.cluster.local(HOME) / ".local/state/osvhpc/jobs"
+        return systems_in((jobs / self.id / "events").glob("*.jsonl"))
 
     def describe(self):
         return f"job {self.id}\n{self.stdout}\n{self.stderr}\n{self.cluster.queue()}"

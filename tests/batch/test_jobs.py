@@ -74,6 +74,21 @@ def test_srun_osvhpc_exec_gives_bare_metals_results(slurm):
     slurm.assert_clean()
 
 
+def test_a_plain_srun_takes_mpi_programs_into_the_guests(in_osv, slurm):
+    expected = lines(slurm.run("srun", "--mpi=pmix", "-N2", "-n4", RANKS, "sum").stdout)
+    script = f"""#!/bin/sh
+#SBATCH -N2 -n4 -o job.o%j -e job.e%j
+export SLURM_MPI_TYPE=pmix
+srun --export=NONE -n 4 {RANKS} sum
+srun -n 2 {MEMORY}
+"""
+    job = slurm.submit(script, "-vm")
+    assert (job.wait(), len(expected)) == (0, 4), job.describe()
+    assert (in_guests(job.stdout), job.stdout.count("MemTotal")) == ((0, expected), 2)
+    assert [system[:3] for system in job.systems] == ["OSv"] * 4
+    slurm.assert_clean()
+
+
 def test_a_piped_array_through_the_qsub_shim(in_osv, cluster):
     folder = cluster.run_folder()
     script = f'echo "$PBS_ARRAYID $PWD $GIVEN"; mpirun {MEMORY}\n'

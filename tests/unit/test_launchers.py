@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from mpirun_shim import kinds, openmpi
+from mpirun_shim import intel, kinds, openmpi
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.job.protocol import rendezvous
+from osvhpc.job.protocol import intel_gtool, rendezvous
 from osvhpc.job.proxy.launcher import is_beside_mpirun
 
 
@@ -37,9 +37,24 @@ def test_other_launchers_are_refused(tmp_path, version):
 
 
 def test_intels_launcher_is_not_taken_for_mpichs(tmp_path):
+    assert kinds.identify(launcher(tmp_path / "mpiexec.hydra", "")) == kinds.HYDRA
     (tmp_path / "hydra_bstrap_proxy").touch()
-    with pytest.raises(OsvhpcError, match="Intel"):
-        kinds.identify(launcher(tmp_path / "mpiexec.hydra", "Intel(R) MPI Library"))
+    assert kinds.identify(str(tmp_path / "mpiexec.hydra")) == kinds.INTEL
+
+
+@pytest.mark.parametrize(
+    ("line", "env"),
+    [("-gtool vtune:0 a", {}), ("--gdb a", {}), ("a", {"I_MPI_GTOOL": "vtune:0"})],
+)
+def test_another_tool_of_intels_launcher_is_refused(line, env):
+    with pytest.raises(UsageError, match="would take its place"):
+        intel.command_line("mpirun", line.split(), env, ["OURS"])
+
+
+def test_intels_launcher_lets_the_proxys_variables_through():
+    line = "-genvnone -n 1 a : -envlist X b"
+    words = intel.command_line("mpirun", line.split(), intel_gtool.variables("7"), ["A", "B"])
+    assert " ".join(words) == "mpirun -genvlist A,B -n 1 a : -envlist X,A,B b"
 
 
 @pytest.mark.parametrize(

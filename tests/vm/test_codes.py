@@ -92,7 +92,7 @@ MEMORY = ("-np", 1, "head", "-n1", "/proc/meminfo")
 
 def test_every_program_of_a_line_is_in_the_guest(quick_guest, prefix, tmp_path):
     mpirun = own.launcher_of(prefix)
-    options = ["-genvnone"] if kinds.identify(mpirun) == kinds.HYDRA else []
+    options = ["-genvnone"] if kinds.identify(mpirun) in (kinds.HYDRA, kinds.INTEL) else []
     command = quick_guest.command("mpirun", *options, *MEMORY, ":", *MEMORY)
     assert_in_guests(run(command, tmp_path, quick_guest.environment(OSVHPC_MPIRUN=mpirun)), 2)
 

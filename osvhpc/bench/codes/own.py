@@ -14,7 +14,12 @@ from osvhpc.core import tools
 from osvhpc.core.errors import UsageError
 
 SOURCES = Path(__file__).parent / "programs"
-LABELS = {kinds.ORTE: "openmpi4", kinds.PRRTE: "openmpi5", kinds.HYDRA: "mpich"}
+LABELS = {
+    kinds.ORTE: "openmpi4",
+    kinds.PRRTE: "openmpi5",
+    kinds.HYDRA: "mpich",
+    kinds.INTEL: "intel",
+}
 _PROGRAMS = ("messages.c", "openmp.c", "onesided.c", "mpiio.c", "cxx.cpp")
 _VM = {"mpiio": "vms_per_node=2"}
 _COMPILERS = {".c": ("mpicc", "cc", "CC"), ".cpp": ("mpicxx", "c++", "CXX")}
@@ -24,11 +29,12 @@ def build(source: Path, program: Path, prefix: Path | None) -> None:
     wrapper, plain, variable = _COMPILERS[source.suffix]
     wrapper = installed(str(prefix / "bin" / wrapper) if prefix else wrapper, "libopenmpi-dev")
     # conda's wrappers name a compiler of conda's, which need not be installed.
-    named = os.fsdecode(tools.run([wrapper, "-show"], "libopenmpi-dev")).split()[:1]
-    command: list[str | Path] = []
+    # Intel's find their installation by a variable.
+    command: list[str | Path] = ["env", *([f"I_MPI_ROOT={prefix}"] if prefix else [])]
+    named = os.fsdecode(tools.run([*command, wrapper, "-show"], "libopenmpi-dev")).split()[:1]
     if not (named and shutil.which(named[0])):
         plain = installed(plain, "build-essential")
-        command = ["env", *(f"{mpi}_{variable}={plain}" for mpi in ("OMPI", "MPICH"))]
+        command += [f"{mpi}_{variable}={plain}" for mpi in ("OMPI", "MPICH")]
     command += [wrapper, source, "-o", program, "-O2", "-fPIE", "-pie", "-pthread"]
     command += ["-fopenmp"] if source.stem == "openmp" else []
     command += [f"-Wl,-rpath,{prefix}/lib"] if prefix else []
@@ -49,7 +55,9 @@ def read(output: Output) -> Results:
 
 def launcher_of(prefix: Path) -> str:
     for name in ("mpirun", "mpiexec"):
-        if found := shutil.which(prefix / "bin" / name):
+        found = shutil.which(prefix / "bin" / name)
+        # Intel's mpirun is a script, which works only if its folder is on PATH.
+        if found and (name == "mpiexec" or kinds.identify(str(found)) != kinds.INTEL):
             return str(found)
     raise UsageError(f"{prefix} has no bin/mpirun", "name the folder that holds an MPI's bin/")
 

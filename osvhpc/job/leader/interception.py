@@ -14,7 +14,7 @@ from osvhpc.core import places
 from osvhpc.core.config.options import Settings
 from osvhpc.core.files import replacing
 from osvhpc.job.node import placement
-from osvhpc.job.protocol import rendezvous
+from osvhpc.job.protocol import intel_gtool, rendezvous
 from osvhpc.job.state.hostfiles import HOSTFILE, HYDRA_HOSTFILE, write_hostfile
 from osvhpc.job.state.ledger import Job, Ledger
 
@@ -32,13 +32,19 @@ def _write_script(path: Path, text: str) -> None:
         partial.chmod(0o700)
 
 
-def _before_hydra(folder: Path, path: str) -> str:
-    """For the front of PATH. No variable intercepts Hydra, so our shim takes its names."""
-    for name in ("mpirun", "mpiexec", "mpiexec.hydra"):
-        if (real := shutil.which(name, path=path)) and Path(real).resolve().name == "mpiexec.hydra":
-            ours = shlex.join([sys.executable, "-c", _SHIM.format(name)])
-            _write_script(folder / name, f'exec {ours} "$@"')
-            (folder / places.SHIMS_MARKER).touch()
+def _is_mpichs(name: str, path: str) -> bool:
+    real = os.path.realpath(shutil.which(name, path=path) or "")
+    return os.path.basename(real) == "mpiexec.hydra" and not intel_gtool.is_intels(real)
+
+
+def _shims(folder: Path, job: Job, path: str) -> str:
+    """For the front of PATH. No variable intercepts MPICH's Hydra or srun, so shims take their
+    names."""
+    names = [name for name in ("mpirun", "mpiexec", "mpiexec.hydra") if _is_mpichs(name, path)]
+    for name in names + ["srun"] * (job.system == "slurm"):
+        ours = shlex.join([sys.executable, "-c", _SHIM.format(name)])
+        _write_script(folder / name, f'exec {ours} "$@"')
+        (folder / places.SHIMS_MARKER).touch()
     return f"{folder}:" if folder.exists() else ""
 
 
@@ -72,9 +78,10 @@ def environment(
     )
     return {
         **unbound,
+        **intel_gtool.variables(job.id),  # if the user has another, our rsh refuses the launch
         **given,
         **mapping,
-        "PATH": f"{_before_hydra(ledger.folder / 'shims', path)}{path}:{folder}",
+        "PATH": f"{_shims(ledger.folder / 'shims', job, path)}{path}:{folder}",
         rendezvous.JOB: job.id,
         "OMPI_MCA_ras": "^slurm,tm",
         "OMPI_MCA_plm": "rsh",
@@ -90,4 +97,8 @@ def environment(
         "HYDRA_LAUNCHER": "rsh",
         "HYDRA_LAUNCHER_AUTOFORK": "0",  # so that our rsh sees any mpiexec that evaded the shim
         "HYDRA_LAUNCHER_EXEC": str(folder / _RSH),
+        "I_MPI_HYDRA_HOST_FILE": str(ledger.folder / HYDRA_HOSTFILE),
+        "I_MPI_HYDRA_BOOTSTRAP": "rsh",
+        "I_MPI_HYDRA_BOOTSTRAP_AUTOFORK": "0",
+        "I_MPI_HYDRA_BOOTSTRAP_EXEC": str(folder / _RSH),
     }

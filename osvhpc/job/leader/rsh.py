@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.job.protocol import rendezvous
+from osvhpc.job.protocol import intel_gtool, rendezvous
 from osvhpc.job.state.ledger import Ledger
 from osvhpc.net import connections
 from plm_osvrest.launch_agent import start_daemon
@@ -28,11 +28,16 @@ def _agent_of(ledger: Ledger, host: str) -> connections.Address:
 
 
 def _is_unintercepted_hydra(command: str) -> bool:
-    """Whether the caller is an mpiexec that bypassed our shim, and so starts no rank proxies."""
+    """Whether the caller is an mpiexec that bypassed our shim or tool, and starts no proxies."""
     if "hydra_pmi_proxy" not in command:
         return False
     words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
-    return b"osvhpc\0exec\0" not in words and os.fsencode(rendezvous.ENTRY) not in words
+    if b"osvhpc\0exec\0" in words:
+        return False
+    if "hydra_bstrap_proxy" in command:  # Intel's
+        other = intel_gtool.rival(os.fsdecode(words).split("\0"), os.environ)
+        return bool(other) or not os.environ.get(intel_gtool.VARIABLE)
+    return os.fsencode(rendezvous.ENTRY) not in words
 
 
 def main(arguments: list[str]) -> None:
@@ -47,7 +52,7 @@ def main(arguments: list[str]) -> None:
         command = " ".join(words[1:])
         if _is_unintercepted_hydra(command):
             raise UsageError(
-                f"this mpiexec of MPICH's would run its ranks outside the guests, on {words[0]}",
+                f"this mpiexec would run its ranks outside the guests, on {words[0]}",
                 "start it with `osvhpc mpirun`; OSVHPC_MPIRUN can name it",
             )
         sys.exit(

@@ -42,9 +42,9 @@ IN_GUEST = f"{PRIVATE_PREFIX}IN_GUEST"
 
 def fork_agent(python: str = sys.executable, entry: str = ENTRY) -> dict[str, str]:
     """The variables that make Open MPI start each rank through a rank proxy."""
-    if " " not in python + entry:
+    if not {*" :;"} & {*python, *entry}:
         return dict.fromkeys(AGENTS, f"{python} -I -S {entry} rank")
-    # Open MPI splits the command at spaces; `env -S` takes a variable as one word.
+    # Launchers split the command at those; `env -S` takes a variable as one word.
     names = (f"{PRIVATE_PREFIX}PYTHON", f"{PRIVATE_PREFIX}ENTRY")
     command = rf"/usr/bin/env -S${{{names[0]}}}\_-I\_-S\_${{{names[1]}}}\_rank"
     return {**dict.fromkeys(AGENTS, command), names[0]: python, names[1]: entry}

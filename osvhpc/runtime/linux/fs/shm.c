@@ -11,7 +11,8 @@
 #define SHM "/dev/shm"
 
 /* Open MPI's launcher would remove these after a crash, but it cannot see them. */
-static const char *const mpi_segments[] = {"vader_segment.", "sm_segment.", "osc_sm.", "osc_rdma.", "mpich_"};
+static const char *const mpi_segments[] = {"vader_segment.", "sm_segment.", "osc_sm.", "osc_rdma.",
+                                           "mpich_",         "Intel_MPI_"};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static unsigned running_ranks;
