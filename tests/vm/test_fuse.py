@@ -195,6 +195,16 @@ def test_the_hosts_changes_show_at_once(guest, tmp_path):
     assert guest("os.path.isfile('file'), read('file')") == (True, b"three")
 
 
+def test_a_file_that_is_open_follows_its_size_on_the_host(guest, tmp_path):
+    path = tmp_path / "file"
+    assert guest("os.pread(fd := new('file', b'one'), 99, 0)") == b"one"
+    for text in (b"one and two", b"less", b"and much more again"):
+        path.write_bytes(text)
+        assert guest("os.pread(fd, 99, 0)") == text
+        path.write_bytes(text[:-2])
+        assert guest("os.lseek(fd, 0, os.SEEK_END)") == len(text) - 2
+
+
 def test_appends_from_both_sides_all_arrive(guest, tmp_path):
     guest("(fd := os.open('log', os.O_CREAT | os.O_WRONLY | os.O_APPEND))")
     guest.send("sum(os.write(fd, b'g' * 2999 + b'\\n') for _ in range(100))")

@@ -41,10 +41,21 @@ static uint64_t name_lifetime(const struct volume *volume, const struct node *pa
     return S_ISDIR(mode) && volume->protocol >= RECHECKS_BEFORE_MKDIR ? FOLDER_SECONDS : 0;
 }
 
+/* The kernel ignores a reply if a write to the file ended while it waited. So after a write, a new
+ * size counts as known only once it has been told twice. */
+static bool tell_size(struct node *node, off_t size)
+{
+    bool is_news = node->size_in_kernel != size;
+    if (!atomic_exchange(&node->written, false))
+        node->size_in_kernel = size;
+    return is_news;
+}
+
 struct node *describe_entry(struct volume *volume, struct node *parent, const char *name,
                             const struct stat *status, struct fuse_entry_out *entry)
 {
     struct node *node = node_found(volume, parent, name, status);
+    tell_size(node, status->st_size);
     *entry = (struct fuse_entry_out){
         .nodeid = node_id(node), .entry_valid = name_lifetime(volume, parent, status->st_mode),
         .attr_valid = volume->cached ? FOREVER : 0, .attr = convert(volume, status)};
@@ -110,8 +121,11 @@ long do_getattr(struct operation *operation)
     struct stat status;
     long result = locate(operation->node, &at) ?: reply_attributes(operation, &at, &status);
     bool precedes_read = in->getattr_flags & FUSE_GETATTR_FH && S_ISREG(operation->node->type);
+    /* A new size makes the kernel drop the data by itself. If we asked for that, it would also
+     * ignore this reply, and so keep the old size. */
+    bool size_is_news = result > 0 && tell_size(operation->node, status.st_size);
     if (result > 0 && precedes_read && !operation->volume->cached)
-        operation->data_is_stale = !cached_data_is_current(operation->node, &status);
+        operation->data_is_stale = !cached_data_is_current(operation->node, &status) && !size_is_news;
     return location_done(&at, result);
 }
 
@@ -147,8 +161,10 @@ long do_setattr(struct operation *operation)
 {
     struct location at;
     struct stat status;
-    return location_done(&at, locate(operation->node, &at) ?: change(operation->in, &at)
-                                                          ?: reply_attributes(operation, &at, &status));
+    long result = locate(operation->node, &at) ?: change(operation->in, &at) ?: reply_attributes(operation, &at, &status);
+    if (result > 0)
+        operation->node->size_in_kernel = status.st_size;
+    return location_done(&at, result);
 }
 
 long do_access(struct operation *operation)

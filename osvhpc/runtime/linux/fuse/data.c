@@ -56,6 +56,13 @@ static long write_range(struct descriptor *descriptor, const char *data, size_t 
     return 0;
 }
 
+static void note_write(struct node *node, off_t end)
+{
+    node->written = true;
+    if (node->size_in_kernel < end)
+        node->size_in_kernel = end;
+}
+
 long do_write(struct operation *operation)
 {
     const struct fuse_write_in *in = operation->in;
@@ -68,6 +75,7 @@ long do_write(struct operation *operation)
     long error = set_appending(descriptor, in->flags & O_APPEND) ?: write_range(descriptor, data, in->size, in->offset, &done);
     pthread_mutex_unlock(&descriptor->writing);
     handle->written = true;
+    note_write(operation->node, done ? in->offset + done : 0);
     if (!(in->write_flags & FUSE_WRITE_LOCKOWNER)) /* only a direct write has that flag */
         shadow_record(operation->node, in->offset, data, done);
     if (handle->direct)
@@ -115,6 +123,8 @@ long do_fallocate(struct operation *operation)
     const struct fuse_fallocate_in *in = operation->in;
     long error = proxy_wait(CALL(SYS_fallocate, NUMBER(HANDLE(in)->descriptor->number), NUMBER(in->mode),
                                  NUMBER(in->offset), NUMBER(in->length)));
+    if (!error && !(in->mode & FALLOC_FL_KEEP_SIZE))
+        note_write(operation->node, in->offset + in->length);
     if (!error && in->mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE))
         shadow_record_hole(operation->node, in->offset, in->length);
     return error;

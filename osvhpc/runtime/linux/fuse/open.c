@@ -29,6 +29,8 @@ static long open_at(struct operation *operation, const struct location *at, int 
     long number = proxy_open(at->path, flags | (at->descriptor ? 0 : O_NOFOLLOW), 0, &status);
     if (number < 0)
         return number == -ELOOP ? -ESTALE : number;
+    if (flags & O_TRUNC)
+        node->size_in_kernel = 0;
     struct descriptor *descriptor = descriptor_add(node, number, flags, at->descriptor ? NULL : &status);
     bool keep_cache = descriptor && (operation->volume->cached || cached_data_is_current(node, &status));
     return reply_handle(operation->out, descriptor, flags, keep_cache);

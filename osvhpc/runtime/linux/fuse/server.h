@@ -29,6 +29,8 @@ struct node {
         time_t first_seen;
         bool settled; /* any later write must give the file another version */
     } version;        /* of the data in the kernel's page cache */
+    _Atomic off_t size_in_kernel;
+    atomic_bool written; /* since the kernel was last told the size */
 };
 
 /* One mount of the host's root. */
