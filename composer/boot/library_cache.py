@@ -12,7 +12,7 @@ import msgspec
 from osvhpc.composer.elf.closure import Closure
 from osvhpc.composer.formats import osv_disk, rofs
 from osvhpc.core import cache
-from osvhpc.core.files import Identity
+from osvhpc.core.filesystem import HOST, FileSystem
 
 # The runtime's fs/library_cache.c has the same two paths.
 COPIES = "/host"
@@ -27,13 +27,16 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def plan(
-    closures: Iterable[Closure], own_files: Mapping[str, rofs.Entry], more: Iterable[str] = ()
+    closures: Iterable[Closure],
+    own_files: Mapping[str, rofs.Entry],
+    more: Iterable[str] = (),
+    files: FileSystem = HOST,
 ) -> Plan:
     """Copies of all that the programs load, with an index from host files to their copies."""
     paths = sorted(
         {member.real_path for closure in closures for member in closure.members} | {*more}
     )
-    copies = [rofs.Copy(path, Identity.of(path)) for path in paths]
+    copies = [rofs.Copy(path, files.identity(path), files) for path in paths]
     copies = [copy for copy in copies if copy.identity.size >= _PAGE]
     index = b"".join(
         b"%d %d %d %d %s\0" % (*c.identity, os.fsencode(c.source))

@@ -10,6 +10,7 @@ import msgspec
 from osvhpc.composer.check import reachability, rules
 from osvhpc.composer.elf.closure import Closure, Member, resolve
 from osvhpc.composer.elf.elf_file import MAGIC
+from osvhpc.core.filesystem import HOST, FileSystem
 
 _ALWAYS = {
     reachability.AT_LOAD: " as it loads",
@@ -34,15 +35,15 @@ class Report(msgspec.Struct, frozen=True):
     closure: Closure | None = None
 
 
-def check(program: str, env: Mapping[str, str], cwd: str) -> Report:
+def check(program: str, env: Mapping[str, str], cwd: str, files: FileSystem = HOST) -> Report:
     """PROGRAM is a real path, and ENV and CWD are those it will run with."""
-    if not os.access(program, os.R_OK):
+    if not files.access(program, os.R_OK):
         return Report(program, (Finding("unreadable", program, "cannot be read"),))
-    with open(program, "rb") as file:
+    with files.open(program) as file:
         if file.read(len(MAGIC)) != MAGIC:
             message = "is a script, and OSv has no processes to run its commands in"
             return Report(program, (Finding("script", program, message),))
-    closure = resolve(program, env, cwd)
+    closure = resolve(program, env, cwd, files)
     calls = list(_needed_calls(closure))
     return Report(program, (*_form(closure), *calls), tuple(_idle_imports(closure, calls)), closure)
 
@@ -59,7 +60,7 @@ def _form(closure: Closure) -> Iterator[Finding]:
     for name, parent in closure.missing:
         yield Finding("missing-library", parent.path, f"needs {name}, which was not found")
     for member in closure.members:
-        if _is_used_interpreter(closure.program, member):
+        if _is_used_interpreter(closure, member):
             yield Finding(
                 "interpreter", member.path, "is an interpreter, whose needs cannot be told"
             )
@@ -67,11 +68,13 @@ def _form(closure: Closure) -> Iterator[Finding]:
             yield Finding("sanitizer", member.path, "needs an address space of its own")
 
 
-def _is_used_interpreter(program: Member, member: Member) -> bool:
+def _is_used_interpreter(closure: Closure, member: Member) -> bool:
     """Whether MEMBER is an interpreter, and is the program or is called by it directly. One that
     only a library calls does not count: like that library's call of system, it is rarely used."""
+    program = closure.program
     return bool(rules.INTERPRETERS.match(member.name)) and (
-        member is program or bool(reachability.exports(member.real_path, program.facts.imports))
+        member is program
+        or bool(reachability.exports(member.real_path, program.facts.imports, closure.files))
     )
 
 
@@ -90,16 +93,16 @@ def _unserved(closure: Closure, libraries: list[Member]) -> set[str]:
     if words := {name for each in callers for name in rules.COMMON_WORDS & {*each.facts.imports}}:
         for library in libraries:
             if "dlsym" not in library.facts.imports:  # or it may be a wrapper of the real one
-                names -= reachability.exports(library.real_path, words)
+                names -= reachability.exports(library.real_path, words, closure.files)
     return names
 
 
-def _own_imports(program: Member) -> set[str]:
+def _own_imports(program: Member, files: FileSystem) -> set[str]:
     """The program's imports, less those that only MPI's C++ header put there."""
     names = set(program.facts.imports)
     doubtful = names & rules.IN_MPI_HEADER
     if doubtful and any(name.startswith(rules.MPI_CLASSES) for name in names):
-        for name, entries in reachability.entry_points(program.real_path, doubtful).items():
+        for name, entries in reachability.entry_points(program.real_path, doubtful, files).items():
             if all(entry.startswith(rules.MPI_CLASSES) for entry in entries):
                 names.remove(name)
     return names
@@ -117,7 +120,7 @@ def _needed_calls(closure: Closure) -> Iterator[Finding]:
         for library in libraries:
             known = entries[library.path]
             if names := (leads_to.keys() & library.facts.imports) - known.keys():
-                known |= reachability.entry_points(library.real_path, names)
+                known |= reachability.entry_points(library.real_path, names, closure.files)
             for name, starts in known.items():
                 calls = {(call, maker or library.path) for call, maker in leads_to[name]}
                 for start in starts:
@@ -125,7 +128,7 @@ def _needed_calls(closure: Closure) -> Iterator[Finding]:
                         leads_to[start] |= calls
                         growing = True
     found = {call: where for start, where in _ALWAYS.items() for call in leads_to.get(start, ())}
-    for name in sorted(_own_imports(closure.program) & leads_to.keys()):
+    for name in sorted(_own_imports(closure.program, closure.files) & leads_to.keys()):
         for call, maker in leads_to[name]:
             found.setdefault((call, maker or closure.program.path), f" in {name}" if maker else "")
     for (call, maker), where in sorted(found.items()):

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from osvhpc.composer.check import rules
 from osvhpc.composer.elf import elf_file as elf_files
 from osvhpc.core import cache
-from osvhpc.core.files import Identity
+from osvhpc.core.filesystem import HOST, FileSystem
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
@@ -194,8 +194,10 @@ class _Graph:
         return sorted(node for node in seen if isinstance(node, str) and node != name)
 
 
-def _remembered(library: str, question: object, answer: Callable[[], Any]) -> Any:
-    identity = Identity.of(library)
+def _remembered(
+    library: str, files: FileSystem, question: object, answer: Callable[[], Any]
+) -> Any:
+    identity = files.identity(library)
     key = (_FORMAT, library, identity, question)
 
     def make(path: Path) -> None:
@@ -207,28 +209,30 @@ def _remembered(library: str, question: object, answer: Callable[[], Any]) -> An
     return answer()
 
 
-def entry_points(library: str, imports: Iterable[str]) -> dict[str, list[str]]:
+def entry_points(
+    library: str, imports: Iterable[str], files: FileSystem = HOST
+) -> dict[str, list[str]]:
     """For each of IMPORTS, the library's exported names that lead to it."""
     wanted = sorted(imports)
 
     def answer() -> dict[str, list[str]]:
         try:
-            with elf_files.opened(library) as elf:
+            with elf_files.opened(library, files) as elf:
                 graph = _Graph(elf)
         except elf_files.BadElfError:  # the loader needs none of what was unreadable
             return {name: [UNTRACED] for name in wanted}
         return {name: graph.entry_points(name) for name in wanted}
 
-    return dict(_remembered(library, ("entry points", wanted), answer))
+    return dict(_remembered(library, files, ("entry points", wanted), answer))
 
 
-def exports(library: str, names: Iterable[str]) -> set[str]:
+def exports(library: str, names: Iterable[str], files: FileSystem = HOST) -> set[str]:
     """Those of NAMES that the library defines."""
     wanted = set(names)
 
     def answer() -> list[str]:
-        with elf_files.opened(library) as elf:
+        with elf_files.opened(library, files) as elf:
             symbols = elf_files.Loaded(elf).symbols()
         return [symbol.name for symbol in symbols if symbol.defined and symbol.name in wanted]
 
-    return set(_remembered(library, ("exports", sorted(wanted)), answer))
+    return set(_remembered(library, files, ("exports", sorted(wanted)), answer))

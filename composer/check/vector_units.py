@@ -15,7 +15,7 @@ from osvhpc.composer.check import rules
 from osvhpc.composer.elf import elf_file
 from osvhpc.composer.elf.closure import Closure, Member
 from osvhpc.core import cache
-from osvhpc.core.files import Identity
+from osvhpc.core.filesystem import FileSystem
 
 _FORMAT = 1
 _KEPT = 1 << 20
@@ -23,9 +23,9 @@ _EXECUTABLE = 4  # SHF_EXECINSTR
 _ASKING = {"__cpu_model", "__cpu_indicator_init", "__x86_get_cpu_features", "_rtld_global_ro"}
 
 
-def _units_in(path: str) -> set[str]:
+def _units_in(path: str, files: FileSystem) -> set[str]:
     units = set()
-    with elf_file.opened(path) as file:
+    with elf_file.opened(path, files) as file:
         code = [s.data() for s in file.iter_sections() if s["sh_flags"] & _EXECUTABLE]
     for instruction in (each for section in code for each in Decoder(64, section)):
         if instruction.mnemonic == Mnemonic.CPUID:
@@ -37,13 +37,13 @@ def _units_in(path: str) -> set[str]:
     return units
 
 
-def _needs(member: Member) -> list[str]:
+def _needs(member: Member, files: FileSystem) -> list[str]:
     def scan(path: Path) -> None:
-        path.write_text(" ".join(sorted(_units_in(member.real_path))))
+        path.write_text(" ".join(sorted(_units_in(member.real_path, files))))
 
     if not _ASKING.isdisjoint(member.facts.imports):
         return []
-    key = (_FORMAT, member.real_path, Identity.of(member.real_path))
+    key = (_FORMAT, member.real_path, files.identity(member.real_path))
     return cache.cached("vector-units", key, scan, _KEPT).read_text().split()
 
 
@@ -52,7 +52,7 @@ def first_user(closure: Closure, units: Collection[str]) -> tuple[str, str] | No
     run on any CPU, and a plug-in is loaded only if it suits."""
     for member in closure.members:
         is_ours = not (member.late or member.real_path.startswith(rules.SYSTEM_FOLDERS))
-        for unit in _needs(member) if is_ours else ():
+        for unit in _needs(member, closure.files) if is_ours else ():
             if unit in units:
                 return os.path.basename(member.path), unit
     return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
-import glob
 import os
 import re
 from collections import deque
@@ -15,6 +14,7 @@ import msgspec
 
 from osvhpc.composer.elf import ldcache, plugins
 from osvhpc.composer.elf.elf_file import BadElfError, ElfFacts, facts
+from osvhpc.core.filesystem import HOST, FileSystem
 
 PRELOAD_FILE = "/etc/ld.so.preload"
 _MULTIARCH = "x86_64-linux-gnu"
@@ -46,6 +46,8 @@ class Closure(msgspec.Struct, frozen=True):
     """Each name that was not found, with what needs it."""
     not_found: frozenset[str] = frozenset()
     """Paths at which the loader will look in vain."""
+    files: FileSystem = HOST
+    """Where all these paths lead."""
 
     @property
     def program(self) -> Member:
@@ -56,16 +58,16 @@ class Closure(msgspec.Struct, frozen=True):
 
 
 class _Search:
-    def __init__(self, program: str, env: Mapping[str, str], cwd: str) -> None:
-        self.cwd = cwd
-        self.cache = ldcache.read()
-        self.program = Member(program, program, facts(program), None, late=False)
-        loader = os.path.realpath(self.program.facts.interpreter or _STANDARD_LOADER)
+    def __init__(self, program: str, env: Mapping[str, str], cwd: str, files: FileSystem) -> None:
+        self.cwd, self.files = cwd, files
+        self.cache = ldcache.read(files=files)
+        self.program = Member(program, program, facts(program, files), None, late=False)
+        loader = files.realpath(self.program.facts.interpreter or _STANDARD_LOADER)
         self.multiarch = _MULTIARCH in loader
         standard = _MULTIARCH_FOLDERS if self.multiarch else _LIB64_FOLDERS
         # A glibc that is installed elsewhere also searches the folder that its loader is in.
         self.default_folders = (*standard, os.path.join(os.path.dirname(loader), ""))
-        self.has_levels = functools.cache(lambda folder: os.path.isdir(f"{folder}/glibc-hwcaps"))
+        self.has_levels = functools.cache(lambda folder: files.isdir(f"{folder}/glibc-hwcaps"))
         self.library_path = self.folders(
             env.get("LD_LIBRARY_PATH", "").replace(";", ":"), self.program
         )
@@ -111,16 +113,16 @@ class _Search:
 
     def take(self, path: str, parent: Member, late: bool) -> bool:
         """False if the loader would look further."""
-        if not os.access(path, os.R_OK):
-            self.not_found |= set() if os.path.lexists(path) else {path}
+        if not self.files.access(path, os.R_OK):
+            self.not_found |= set() if self.files.lexists(path) else {path}
             return False
-        if not os.path.isfile(path):
+        if not self.files.isfile(path):
             raise BadElfError(
                 f"{path} is not a file, so it cannot be loaded", "remove or rename it"
             )
-        real_path = os.path.realpath(path)
+        real_path = self.files.realpath(path)
         if real_path not in self.members:
-            member = Member(path, real_path, facts(real_path), parent, late)
+            member = Member(path, real_path, facts(real_path, self.files), parent, late)
             if not member.facts.native:
                 return False
             self.members[real_path] = member
@@ -156,37 +158,36 @@ class _Search:
         while seen < len(self.members):
             owners, seen = list(self.members.values())[seen:], len(self.members)
             for owner in owners:
-                for path in _plugins(owner):
+                for path in _plugins(owner, self.files):
                     self.load(path, owner, late=True)
             self.load_needed()
 
 
-def _plugins(owner: Member) -> list[str]:
-    folder = glob.escape(os.path.dirname(owner.real_path))
+def _plugins(owner: Member, files: FileSystem) -> list[str]:
+    folder = os.path.dirname(owner.real_path)
     return [
         path
         for pattern in plugins.PLUGINS.get(owner.name.partition(".so")[0], ())
-        for path in sorted(glob.glob(os.path.join(folder, pattern)))
+        for path in files.matching(folder, pattern)
         if not plugins.UNUSED_PLUGINS.search(os.path.basename(path))
     ]
 
 
-def _preloads(env: Mapping[str, str]) -> list[str]:
+def _preloads(env: Mapping[str, str], files: FileSystem) -> list[str]:
     names = re.split("[: ]", env.get("LD_PRELOAD", ""))
-    with contextlib.suppress(OSError), open(PRELOAD_FILE, "rb") as file:
+    with contextlib.suppress(OSError), files.open(PRELOAD_FILE) as file:
         names += re.split("[: \t\n]", re.sub("#.*", "", os.fsdecode(file.read())))
     return [name for name in names if name]
 
 
-def resolve(program: str, env: Mapping[str, str], cwd: str) -> Closure:
+def resolve(program: str, env: Mapping[str, str], cwd: str, files: FileSystem = HOST) -> Closure:
     """PROGRAM is a real path, and ENV and CWD are those it will run with."""
-    search = _Search(program, env, cwd)
+    search = _Search(program, env, cwd, files)
     if interpreter := search.program.facts.interpreter:
         search.load(interpreter, search.program, late=False)
-        for name in _preloads(env):
+        for name in _preloads(env, files):
             search.load(name, search.program, late=False, optional=True)
     search.load_needed()
     search.load_plugins()
-    return Closure(
-        tuple(search.members.values()), tuple(search.missing), frozenset(search.not_found)
-    )
+    members = tuple(search.members.values())
+    return Closure(members, tuple(search.missing), frozenset(search.not_found), files)

@@ -15,6 +15,7 @@ import msgspec
 from osvhpc.core import cache, places
 from osvhpc.core.errors import NotExecutableError, OsvhpcError
 from osvhpc.core.files import Identity, write_text
+from osvhpc.core.filesystem import HOST, FileSystem
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile
@@ -54,11 +55,11 @@ class Symbol(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[ELFFile]:
+def opened(path: str, files: FileSystem = HOST) -> Iterator[ELFFile]:
     """Any failure to understand the file inside the block becomes BadElfError."""
     from elftools.elf.elffile import ELFFile  # slow to import, and a warm job never needs it
 
-    with open(path, "rb") as file:
+    with files.open(path) as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise BadElfError(f"{path} is not an ELF file", "name a compiled program or library")
         try:
@@ -172,12 +173,12 @@ def dynamic_symbols(elf: ELFFile, *, defined: bool = True) -> list[Symbol]:
     return _symbols(table.data(), elf.get_section(table["sh_link"]).data(), defined)
 
 
-def _read(path: str) -> ElfFacts:
-    with open(path, "rb") as file:
+def _read(path: str, files: FileSystem) -> ElfFacts:
+    with files.open(path) as file:
         start = file.read(64)
     if len(start) == 64 and start.startswith(MAGIC) and start[4:5] != _NATIVE_CLASS:
         return ElfFacts(native=False)  # the loader reads no further either
-    with opened(path) as elf:
+    with opened(path, files) as elf:
         if elf["e_machine"] != "EM_X86_64":
             return ElfFacts(native=False)
         loaded = Loaded(elf)
@@ -198,19 +199,21 @@ def _read(path: str) -> ElfFacts:
         )
 
 
-def facts(path: str) -> ElfFacts:
-    return _facts(path, Identity.of(path), places.cache())
+def facts(path: str, files: FileSystem = HOST) -> ElfFacts:
+    if on_host := files.host_path(path):
+        path, files = on_host, HOST
+    return _facts(path, files, files.identity(path), places.cache())
 
 
 @functools.lru_cache(4096)  # a job's agent asks again at each mpirun
-def _facts(path: str, identity: Identity, _cache: str) -> ElfFacts:
-    entry = cache.entry("elf", (_FACTS_FORMAT, path))
+def _facts(path: str, files: FileSystem, identity: Identity, _cache: str) -> ElfFacts:
+    entry = cache.entry("elf", (_FACTS_FORMAT, files.name + path))
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         known_identity, known = json.loads(entry.read_bytes())
         if known_identity == list(identity):
             return ElfFacts(**known | {key: tuple(known[key]) for key in ("needed", "imports")})
     identity.settle()
-    result = _read(path)
+    result = _read(path, files)
     with contextlib.suppress(OSError):  # a full or read-only cache only costs time
         write_text(entry, json.dumps([identity, msgspec.structs.asdict(result)]))
         if entry.name.startswith("00"):  # now and then: a job writes hundreds

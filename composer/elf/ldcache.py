@@ -6,6 +6,8 @@ import functools
 import os
 import struct
 
+from osvhpc.core.filesystem import HOST, FileSystem
+
 PATH = "/etc/ld.so.cache"
 _MAGIC = b"glibc-ld.so.cache1.1"
 _HEADER_SIZE = 48
@@ -36,9 +38,9 @@ def parse(data: bytes) -> dict[str, str]:
     return result
 
 
-def read(path: str = PATH) -> dict[str, str]:
+def read(path: str = PATH, files: FileSystem = HOST) -> dict[str, str]:
     try:
-        with open(path, "rb") as file:
+        with files.open(path) as file:
             return parse(file.read())
     except OSError:
         return {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import stat
 import struct
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import msgspec
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
+from osvhpc.core.filesystem import HOST, FileSystem
 
 BLOCK = 512
 MAGIC = 0xDEADBEAD
@@ -21,10 +23,11 @@ _LONGEST_TARGET = 4095  # OSv reads a link into PATH_MAX bytes
 
 
 class Copy(msgspec.Struct, frozen=True):
-    """A host file, which must still be as IDENTITY says."""
+    """A file, which must still be as IDENTITY says."""
 
     source: str
     identity: Identity
+    files: FileSystem = HOST
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -76,10 +79,14 @@ def _tree(entries: Mapping[str, Entry]) -> _Tree:
 
 
 def _copy(entry: Copy, out: BinaryIO) -> None:
+    if not (on_host := entry.files.host_path(entry.source)):
+        with entry.files.open(entry.source) as file:
+            shutil.copyfileobj(file, out)
+        return
     entry.identity.settle()
     out.flush()
     try:
-        source = os.open(entry.source, os.O_RDONLY | os.O_NONBLOCK)
+        source = os.open(on_host, os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, NotADirectoryError):
         raise FileChangedError(entry.source) from None
     try:

@@ -112,5 +112,5 @@ class Mounted(FileSystem):
             return os.access(found, mode)
         return not mode & os.W_OK and found.mode >> 6 & mode == mode
 
-    def is_hosts(self, path: str) -> bool:
-        return isinstance(self._place(self.realpath(path)), str)
+    def host_path(self, path: str) -> str | None:
+        return place if isinstance(place := self._place(self.realpath(path)), str) else None

@@ -31,9 +31,12 @@ class FileSystem:
     def access(self, path: str, mode: int) -> bool:
         return os.access(path, mode)
 
-    def is_hosts(self, path: str) -> bool:
-        """Whether the host has the same file at that path."""
-        return True
+    def host_path(self, path: str) -> str | None:
+        """Where the host has the file, if it has."""
+        return path
+
+    def __repr__(self) -> str:
+        return f"FileSystem({self.name})"
 
     def _type(self, path: str, *, follow: bool = True) -> int:
         try:

@@ -164,7 +164,7 @@ def test_the_sites_preload_file(root, leaf, plain, monkeypatch):
 
 
 def test_the_cache_comes_after_the_library_path(root, leaf, plain, monkeypatch):
-    monkeypatch.setattr(ldcache, "read", lambda: {"libleaf.so": leaf, "libc.so.6": "/gone"})
+    monkeypatch.setattr(ldcache, "read", lambda **_: {"libleaf.so": leaf, "libc.so.6": "/gone"})
     copy = place(leaf, root)
     for env, expected in [({}, leaf), ({"LD_LIBRARY_PATH": str(root)}, copy)]:
         found = closure.resolve(plain, env, "/")

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from osvhpc.composer.elf import ldcache
 from osvhpc.composer.elf.closure import Closure
+from osvhpc.core.filesystem import HOST, FileSystem
 
 _STAT = struct.Struct("<3Q3I4x4q6q24x")
 _PLUGIN = re.compile(r"(pmix_)?mca_")  # Open MPI looks at every file beside these
@@ -27,7 +28,7 @@ def _pack(status: os.stat_result) -> bytes:
     )
 
 
-def table(closures: Iterable[Closure]) -> bytes:
+def table(closures: Iterable[Closure], files: FileSystem = HOST) -> bytes:
     present: set[str] = set()
     absent: set[str] = set()
     plugin_folders: set[str] = set()
@@ -39,11 +40,11 @@ def table(closures: Iterable[Closure]) -> bytes:
         }
     for folder in plugin_folders:
         with contextlib.suppress(OSError):
-            present |= {f"{folder}/{name}" for name in os.listdir(folder)}
+            present |= {f"{folder}/{name}" for name in files.listdir(folder)}
     for folder in {os.path.dirname(path) for path in absent}:
-        absent |= {path for name in _CPU_FOLDERS if not os.path.lexists(path := f"{folder}/{name}")}
+        absent |= {path for name in _CPU_FOLDERS if not files.lexists(path := f"{folder}/{name}")}
     records = [bytes(_STAT.size) + os.fsencode(path) + b"\0" for path in sorted(absent)]
     for path in sorted(present):
         with contextlib.suppress(OSError):
-            records.append(_pack(os.stat(path)) + os.fsencode(path) + b"\0")
+            records.append(_pack(files.stat(path)) + os.fsencode(path) + b"\0")
     return b"".join(records)
