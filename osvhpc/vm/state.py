@@ -8,6 +8,7 @@ import json
 import os
 from typing import Any
 
+from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.vm import capabilities
 from osvhpc.vm.machine import Machine
@@ -15,6 +16,8 @@ from osvhpc.vm.machine import Machine
 _POLL_SECONDS = 0.005
 _UNLIMITED = 1 << 40
 _LONGEST_PAUSE = 2_000_000
+_SAVE_DEVICES = "xen-save-devices-state"  # despite its name, every QEMU for x86 has it
+_HEADER_SIZE, _DESCRIPTION, _CONFIGURATION = 8, b"\6", b"\7"  # of QEMU's migration stream
 _CURES = {
     "VirtFS": "QEMU cannot save a mounted 9p folder; use OSv, share_by=fuse, "
     "or a cloud disk with share_by=none",
@@ -93,6 +96,24 @@ async def start_writing(machine: Machine, fd: int) -> None:
         await machine.execute("migrate", {"uri": f"file:/proc/{os.getpid()}/fd/{fd}"})
     else:
         await start_sending(machine, fd, live=False)
+
+
+async def can_save_devices(machine: Machine) -> bool:
+    return any(each["name"] == _SAVE_DEVICES for each in await machine.execute("query-commands"))
+
+
+async def devices(machine: Machine) -> bytes:
+    """The state of a stopped guest's CPUs and devices, as a transfer that carries no memory."""
+    with open(memory_file("devices"), "rb") as file:
+        path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        await machine.execute(_SAVE_DEVICES, {"filename": path, "live": False})
+        header, sections = file.read(_HEADER_SIZE), file.read()
+    # That command leaves out the first and last sections, which the receiving QEMU expects.
+    if not sections.startswith(_CONFIGURATION):
+        kind = await machine.execute("qom-get", {"path": "/machine", "property": "type"})
+        name = kind.removesuffix("-machine").encode()
+        header += _CONFIGURATION + len(name).to_bytes(4, "big") + name
+    return header + sections + _DESCRIPTION + bytes(4)
 
 
 async def switch_over(machine: Machine) -> dict[str, Any]:

@@ -69,20 +69,22 @@ def test_a_job_goes_on_as_if_undisturbed(osv, programs, tmp_path, vm):
 def test_a_damaged_save_is_refused_and_can_be_put_back(osv, programs, tmp_path):
     with Steady(osv, programs, tmp_path) as job:
         job.must("suspend")
-        (file,) = job.saves.glob("*/*.state")
-        good = file.read_bytes()
-        for bad, words in ((good[:-1], "is cut off"), (good[:-1] + b"\xff", "has changed")):
-            file.write_bytes(bad)
-            refused = job.steer("resume")
-            assert (refused.returncode, job.qemus()) == (125, [])
-            assert f"{file} {words}" in refused.stderr
-        file.write_bytes(good)
+        for pattern in ("*/*.state", "*/*.ram.*.pages"):
+            (file,) = job.saves.glob(pattern)
+            good = file.read_bytes()
+            changed = good[:-1] + bytes([good[-1] ^ 1])
+            for bad, words in ((good[:-1], "is cut off"), (changed, "has changed")):
+                file.write_bytes(bad)
+                refused = job.steer("resume")
+                assert (refused.returncode, job.qemus()) == (125, [])
+                assert f"{file} {words}" in refused.stderr
+            file.write_bytes(good)
         job.must("resume")
         job.assert_ends_whole()
 
 
 def test_a_kill_during_a_save_costs_nothing(osv, programs, tmp_path):
-    with Steady(osv, programs, tmp_path, "ram=4G") as job:
+    with Steady(osv, programs, tmp_path) as job:
         with subprocess.Popen([*OSVHPC, "suspend", job.id]) as suspend:
             wait_until(lambda: list(job.saves.glob("*/*.state")))
             suspend.send_signal(signal.SIGKILL)

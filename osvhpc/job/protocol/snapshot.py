@@ -20,6 +20,8 @@ SavedGuest = dict[str, Any]
 class SaveGuests(Message):
     phase: Phase
     folder: Path
+    earlier: Path | None = None
+    """The folder of the last save, whose unchanged pages need not be written again."""
 
 
 class Checked(Message):

@@ -69,8 +69,9 @@ async def save(ledger: Ledger, phase: Phase) -> Save:
     job = ledger.job().id
     _agents(ledger)
     folder = saves.begin(job)
+    request = SaveGuests(phase, folder, saves.committed(folder.parent))
     try:
-        async with _call_all_agents(ledger, SaveGuests(phase, folder)) as agents:
+        async with _call_all_agents(ledger, request) as agents:
             checked = await _receive_from_all(agents, Checked)
             reason = next(filter(None, (each.not_restartable for each in checked)), None)
             if reason and phase == "checkpoint":

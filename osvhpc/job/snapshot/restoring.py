@@ -16,7 +16,7 @@ from osvhpc.job.node.node import Node
 from osvhpc.job.node.slot import GuestSlot
 from osvhpc.job.node.slot_state import State
 from osvhpc.job.protocol.snapshot import SavedGuest
-from osvhpc.job.snapshot import saving, state_files
+from osvhpc.job.snapshot import state_files
 from osvhpc.job.state import saves
 from osvhpc.job.state.saves import Save
 from osvhpc.runtime.abi.wire import REST_PORT
@@ -61,7 +61,7 @@ async def _load(slot: GuestSlot, request: GuestRequest, plan: GuestPlan) -> None
             to_script, ends[port] = socket.socketpair()
         process = transfer.waiting_process(entry, slot.folder, ends, **here)
         guest = slot.adopt(request, plan, process, to_script)
-        await saving.load(guest, entry, save.folder)
+        await state_files.load(guest, entry, save.folder)
         await transfer.wake(guest)
         await guest.during("resume", plan.lifecycle.resumed(guest.client), guest.limit)
     slot.publish("running")

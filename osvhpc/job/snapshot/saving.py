@@ -5,7 +5,6 @@ step, so that no guest is saved before all have stopped, and none runs before al
 from __future__ import annotations
 
 import contextlib
-from pathlib import Path
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
@@ -63,8 +62,10 @@ async def _stop(guest: RunningGuest) -> None:
     await guest.ports.settle(guest.machine)
 
 
-async def _write(slot: GuestSlot, guest: RunningGuest, folder: Path, disks: bool) -> SavedGuest:
-    files = await state_files.write(guest, folder / str(slot.number), disks=disks)
+async def _write(
+    slot: GuestSlot, guest: RunningGuest, writer: state_files.Writer, disks: bool
+) -> SavedGuest:
+    files = await writer.write(disks=disks)
     base = {str(path): Identity.of(path)[1:3] for path in guest.plan.relies_on}
     place = {"name": slot.name, "number": slot.number, "files": files, "relies_on": base}
     return place | await transfer.describe(guest)
@@ -78,6 +79,11 @@ async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
         occupied = await _hold_slots(node, stack)
         for slot, guest in occupied:
             await transfer.require_portable(guest, slot.name, stays=True)
+        writers = {slot: state_files.Writer(g, folder / str(slot.number)) for slot, g in occupied}
+        for index, writer in enumerate(writers.values()):
+            await writer.prepare(request.earlier, with_shared_memory=not index)
+        if phase == "checkpoint":
+            await together(writer.write_memory() for writer in writers.values())
         reasons = [await _not_restartable(guest, stack) for _, guest in occupied]
         order = await messages.ask(
             connection, Checked(next(filter(None, reasons), None)), StopGuests
@@ -87,7 +93,7 @@ async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
             await stack.enter_async_context(transfer.undisturbed(guest))
         await together(_stop(guest) for _, guest in occupied)
         await messages.ask(connection, Done(), Proceed)
-        written = await together(_write(*each, folder, order.disks) for each in occupied)
+        written = await together(_write(s, g, writers[s], order.disks) for s, g in occupied)
         await messages.ask(connection, Written(written), Proceed)
         for (slot, guest), entry in zip(occupied, written, strict=True):
             if phase == "suspend":
@@ -98,23 +104,12 @@ async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
     await messages.send(connection, Done())
 
 
-async def load(guest: RunningGuest, entry: SavedGuest, folder: Path) -> None:
-    """Gives the guest's new QEMU the state in a save. If that fails, the QEMU is ended."""
-    try:
-        await transfer.make_ready(guest, entry)
-        with (folder / entry["files"][state_files.STATE]["name"]).open("rb") as file:
-            await transfer.take_state(guest, file.fileno())
-    except BaseException:
-        await guest.end_machine()
-        raise
-
-
 async def _load_again(slot: GuestSlot, guest: RunningGuest) -> None:
     assert slot.suspension
     folder, entry = slot.suspension
     await state_files.verify(entry["files"], folder)
     guest.replace_machine(Machine(transfer.waiting_process(entry, slot.folder, guest.ports.ends)))
-    await load(guest, entry, folder)
+    await state_files.load(guest, entry, folder)
 
 
 async def resume(node: Node, connection: Connection, _: ResumeGuests) -> None:

@@ -13,7 +13,7 @@ from osvhpc.core import places, records
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.job.state.ledger import Ledger
 
-FORMAT = 1
+FORMAT = 2
 _RECORD = "save.json"
 
 
@@ -68,13 +68,13 @@ def commit(job: str, folder: Path, guests: list[dict[str, Any]], *, restartable:
         json.dump(record | {"restartable": restartable, "guests": guests}, file, indent=1)
         file.flush()
         os.fsync(file.fileno())
-    older = _committed(folder.parent)
+    older = committed(folder.parent)
     partial.replace(folder.parent / _RECORD)
     if older:
         shutil.rmtree(older, ignore_errors=True)
 
 
-def _committed(home: Path) -> Path | None:
+def committed(home: Path) -> Path | None:
     try:
         return _open(home).folder
     except OsvhpcError:
@@ -82,7 +82,7 @@ def _committed(home: Path) -> Path | None:
 
 
 def abandon(folder: Path) -> None:
-    if _committed(folder.parent) != folder:
+    if committed(folder.parent) != folder:
         shutil.rmtree(folder, ignore_errors=True)
 
 
