@@ -35,7 +35,11 @@ def test_the_last_good_save_stays_until_the_next_is_whole(home):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("", "damaged"), ("[]", "damaged"), (json.dumps({"format": saves.FORMAT + 1}), "newer osvhpc")],
+    [
+        ("", "damaged"),
+        ("[]", "damaged"),
+        (json.dumps({"format": saves.FORMAT + 1}), "newer osvhpc"),
+    ],
 )
 def test_a_record_that_cannot_be_read(home, text, words):
     (saved("7", b"").parent / "save.json").write_text(text)

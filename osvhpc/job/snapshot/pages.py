@@ -87,7 +87,7 @@ class Writer:
         before, places = self._extents.get(offset) or (zeros, array("Q", bytes(8 * _PAGES)))
         if digests == before:
             return
-        view, added, end = memoryview(data), [], self._sizes[self._number]
+        view, added, end = memoryview(data), list[memoryview](), self._sizes[self._number]
         for page, digest in enumerate(digests):
             if digest == before[page]:
                 continue
