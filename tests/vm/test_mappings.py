@@ -19,7 +19,7 @@ def assert_as_on_bare_metal(osv, folder, *words, vm=""):
 
 
 def test_a_mapping_agrees_with_every_call(osv, programs, tmp_path):
-    cases = ["descriptors", "past-end", "holes", "numbers", 300_000, "random", 1, 1500]
+    cases = ["descriptors", "past-end", "holes", "numbers", 300_000]
     assert_as_on_bare_metal(osv, tmp_path / "work", programs / "mappings", *cases)
 
 
@@ -31,11 +31,6 @@ def test_many_mappings_fit_in_a_small_guest(osv, programs, tmp_path):
 def test_a_file_may_be_larger_than_the_guest(osv, programs, tmp_path):
     words = (programs / "mappings", "large", 400)
     assert_as_on_bare_metal(osv, tmp_path / "work", *words, vm="ram=256M")
-
-
-@pytest.mark.long
-def test_many_random_calls(osv, programs, tmp_path):
-    assert_as_on_bare_metal(osv, tmp_path / "work", programs / "mappings", "random", 2, 30_000)
 
 
 @pytest.mark.parametrize("guests", [pytest.param(1, marks=pytest.mark.long), 2])

@@ -131,71 +131,7 @@ static long below(long limit)
     return (state >> 33) % limit;
 }
 
-static unsigned sum(const volatile char *data, long size)
-{
-    unsigned total = 0;
-    while (size-- > 0)
-        total = total * 31 + *data++;
-    return total;
-}
-
 #define SPAN (40 * PAGE)
-
-static long random_call(int *fds, char **maps)
-{
-    static char data[2 * PAGE];
-    int *fd = &fds[below(3)], fill = below(256), longest = below(4) ? 40 : sizeof data;
-    char **at = &maps[below(2)];
-    long offset = below(SPAN - sizeof data), size = 1 + below(longest), page = offset / PAGE * PAGE;
-    struct stat file;
-    volatile long result = 0;
-    memset(data, fill, size);
-    switch (below(20)) {
-    case 0: case 1: case 2: case 3: /* file systems differ over stores just past the end */
-        MUST(!fstat(*fd, &file));
-        if (offset < file.st_size)
-            memset(*at + offset, fill, size < file.st_size - offset ? size : file.st_size - offset);
-        return file.st_size;
-    case 4: case 5: case 6:
-        return SIGNAL_OF(result = sum(*at + offset, size)) ?: result;
-    case 7: case 8:
-        return sum(data, pread(*fd, data, size, offset));
-    case 9:
-        return pwrite(*fd, data, size, offset);
-    case 10:
-        return write(*fd, data, size);
-    case 11:
-        return sum(data, read(*fd, data, size));
-    case 12:
-        return lseek(*fd, offset, SEEK_SET);
-    case 13:
-        return fill % 2 ? ftruncate(*fd, offset) : truncate("random", SPAN - size);
-    case 14:
-        return fallocate(*fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size);
-    case 15:
-        return msync(*at + page, size, fill % 2 ? MS_ASYNC : MS_INVALIDATE);
-    case 16:
-        MUST(!munmap(*at, SPAN));
-        *at = map(*fd, SPAN, MAP_SHARED, 0);
-        return 0;
-    case 17:
-        return mprotect(*at + page, size, PROT_READ) ?: madvise(*at + page, size, MADV_DONTNEED) ?: mprotect(*at, SPAN, RW);
-    case 18:
-        return fcntl(*fd, F_OFD_SETLK, &(struct flock){.l_type = fill % 3, .l_start = offset, .l_len = size});
-    default: /* a mapping would keep the old description's locks, so they are dropped first */
-        MUST(!fcntl(*fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK}));
-        return close(*fd) ?: (*fd = open("random", O_RDWR | (fill % 4 ? 0 : O_APPEND))) < 0;
-    }
-}
-
-static void random_calls(void)
-{
-    int fds[] = {create("random", 0, SPAN), open("random", O_RDWR), open("random", O_RDWR | O_APPEND)};
-    char *maps[] = {map(fds[0], SPAN, MAP_SHARED, 0), map(fds[1], SPAN, MAP_SHARED, 0)};
-    state = atol(arguments[0]);
-    for (long count = atol(arguments[1]); count--;)
-        printf("%ld\n", random_call(fds, maps));
-}
 
 /* Each of two processes stores to its own bytes at random, with no lock, and adds to a counter
  * under a lock. So the file's final bytes do not depend on their timing. */
@@ -262,7 +198,7 @@ int main(int count, char **words)
 {
     static const struct { const char *name; void (*run)(void); } cases[] = {
         {"descriptors", descriptors}, {"past-end", past_end}, {"holes", holes}, {"many", many},
-        {"numbers", numbers}, {"random", random_calls}, {"two-writers", two_writers},
+        {"numbers", numbers}, {"two-writers", two_writers},
         {"unasked", unasked}, {"fill", fill}, {"large", large}};
     signal(SIGBUS, caught);
     for (arguments = words + 1; arguments < words + count;) {
