@@ -19,6 +19,8 @@ Reader = Callable[[str], bytes | None]
 FORMAT: Step = ("format", "1")
 CLOUD_INIT: Step = ("cloud-init", "")
 LIBRARY_PATH = "LD_LIBRARY_PATH"
+BUILT_IN = tuple(f"/bin/{name}.so" for name in ("cat", "cd", "echo", "showenv", "sleep"))
+"""The programs that the runtime's init/builtins.c stands in for."""
 _OSV_FOLDERS = ("", "/usr/lib")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from osvhpc.composer.elf import closure, elf_file
 from osvhpc.composer.formats import rofs
-from osvhpc.composer.image import image_reader, link_check
+from osvhpc.composer.image import image_reader, link_check, own_builds
 from osvhpc.composer.recipes import recipe_build
 from osvhpc.composer.recipes.recipe_build import Resolution
 from osvhpc.core import cache
@@ -21,7 +21,7 @@ from osvhpc.core.files import PARTIAL, Identity
 from osvhpc.packages.mpm import cmdline
 from osvhpc.packages.mpm.file_tree import Item, follow
 from osvhpc.packages.mpm.manifest import Notify
-from osvhpc.packages.resolve import config_sets, recipe_catalog, tree_merge
+from osvhpc.packages.resolve import config_sets, tree_merge
 from osvhpc.packages.store import integrity, package_store
 
 _SMALLEST_IMAGE = 1 << 20
@@ -39,13 +39,29 @@ class Contents:
     provides: dict[str, str]
     loose: dict[str, str] = field(default_factory=dict)
     """The names and versions of the packages that are not in the store."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """The variables that those need."""
 
     def add(self, path: str, source: str | Path, package: str) -> None:
         """Adds the file, unless the tree already has something at PATH."""
-        real = follow(self.tree, path)
-        self.tree.setdefault(real, Item("file", Path(source), None, False, package))
-        while (real := posixpath.dirname(real)) != "/":
-            self.tree.setdefault(real, Item("folder", None, None, False, package))
+        self.put(follow(self.tree, path), Item("file", Path(source), None, False, package))
+
+    def put(self, path: str, item: Item) -> None:
+        self.tree.setdefault(path, item)
+        while (path := posixpath.dirname(path)) != "/":
+            self.tree.setdefault(path, Item("folder", None, None, False, item.package))
+
+    def add_copy(self, copy: own_builds.Copy) -> None:
+        """All of it but the files that the recipes have brought."""
+        own = {
+            path: it for path, it in copy.files.items() if path not in self.tree or not it.source
+        }
+        for path, item in own.items():
+            self.put(own_builds.ROOT + path, own_builds.moved(item))
+        held = {posixpath.dirname(path) for path, item in own.items() if item.source}
+        folders = [own_builds.ROOT + folder for folder in copy.library_path if folder in held]
+        self.library_path = tuple(dict.fromkeys((*folders, *self.library_path)))
+        self.environment |= copy.environment
 
 
 def boot_line(sets: Sequence[str]) -> str:
@@ -97,30 +113,25 @@ def of_program(program: str, name: str, notify: Notify) -> Contents:
             problem = report.problems[0]
             kind = NotFoundError if problem.kind == "missing-library" else NotExecutableError
             raise kind(f"cannot run on OSv: {problem}", f"`osvhpc check {name}` lists all reasons")
-        loaded, wanted = report.closure, ["glibc"]
-        solver = f"openfoam.{name.lower()}"
-        if loaded.uses("libOpenFOAM.so"):
-            wanted.append(
-                solver if recipe_catalog.find(solver) and _on_path(name) else "openfoam.core"
-            )
-        elif loaded.uses("libopen-pal*"):
-            wanted.append("openmpi")
+        loaded = report.closure
+        wanted, copies = own_builds.choose(loaded, name)
     else:
-        loaded, wanted = closure.resolve(program, os.environ, os.getcwd()), []
+        loaded, wanted, copies = closure.resolve(program, os.environ, os.getcwd()), [], []
     contents = of_packages(wanted, notify)
+    for copy in copies:
+        contents.add_copy(copy)
     folder = _LIBRARIES if wanted else "/usr/lib"
     for member in loaded.members[1:]:
         supplied = not wanted and link_check.IN_OSV_KERNEL.match(member.name)
-        if not (member.late or supplied or tree_merge.locate(contents.tree, member.path)):
+        places = (member.path, own_builds.ROOT + member.path)
+        if not (
+            member.late or supplied or any(tree_merge.locate(contents.tree, p) for p in places)
+        ):
             contents.add(f"{folder}/{os.path.basename(member.path)}", member.real_path, name)
             contents.library_path = tuple(dict.fromkeys((folder, *contents.library_path)))
     contents.add(path := f"{_PROGRAMS}/{name}", program, name)
     contents.boot, contents.provides[name], contents.loose[name] = cmdline.quote(path), path, ""
     return contents
-
-
-def _on_path(name: str) -> bool:
-    return any(os.path.isfile(os.path.join(folder, name)) for folder in os.get_exec_path())
 
 
 def entries(items: Mapping[str, Item]) -> dict[str, rofs.Entry]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import posixpath
@@ -103,6 +104,8 @@ def _programs(found: Contents, made: Record, listed: Iterable[Command]) -> dict[
             cwd = command.cwd or "/"
             if path := boot_script.find_program(found.tree, argv[0], env["PATH"], cwd):
                 programs[path] = env.get(boot_script.LIBRARY_PATH, "")
+            elif argv[0] in boot_script.BUILT_IN:
+                continue
             elif not posixpath.join(cwd, argv[0]).startswith(tuple(mounted)):
                 programs[argv[0]] = ""
     others = [follow(found.tree, path) for path in made.provides.values()]
@@ -156,7 +159,7 @@ def _record(
     kernel: Kernel,
     runtime: Path,
 ) -> Record:
-    environment = found.resolution.environment
+    environment = found.resolution.environment | found.environment
     if found.library_path:
         folders = (environment.get(boot_script.LIBRARY_PATH), *found.library_path)
         environment[boot_script.LIBRARY_PATH] = ":".join(filter(None, folders))
@@ -175,6 +178,16 @@ def _record(
     )
 
 
+def _sets(made: Record, paths: Iterable[str], read: boot_script.Reader) -> dict[str, bytes]:
+    """For a `runscript` from cloud-init or REST. A faulty set matters only if it is booted."""
+    found = {}
+    for path in paths:
+        with contextlib.suppress(UsageError):
+            listed = boot_script.commands(f"runscript {cmdline.quote(path)}", made.env, read)
+            found[record.SETS + path] = boot_script.encode(boot_script.steps(made, listed))
+    return found
+
+
 def plan(found: Contents, options: Options, kernel: Kernel, runtime: Path, notify: Notify) -> Plan:
     loader = kernel.folder / osv_kernels.DISK_HEAD
     if not loader.is_file():
@@ -191,7 +204,7 @@ def plan(found: Contents, options: Options, kernel: Kernel, runtime: Path, notif
         found.add(path, source, BOOTSTRAP)
     entries = contents.entries(found.tree)
     made = _record(found, options, entries, kernel, runtime)
-    run_files = config_sets.run_files(found.resolution)
+    run_files = config_sets.run_files(found.resolution, found.tree)
 
     def read(path: str) -> bytes | None:
         item = tree_merge.locate(found.tree, path)
@@ -204,6 +217,7 @@ def plan(found: Contents, options: Options, kernel: Kernel, runtime: Path, notif
     script = (*boot_script.opening(made), *serves, *boot_script.steps(made, listed))
     own: dict[str, rofs.Entry] = {
         **run_files,
+        **_sets(made, run_files, read),
         "/etc/fstab": osv_disk.FSTAB,
         record.RECORD: made.dump(),
         record.SCRIPT: boot_script.encode(script),

@@ -12,8 +12,10 @@ OWN_FOLDER = "/osvhpc"
 RECORD = "/osvhpc/image.json"
 RUNTIME = "/osvhpc/runtime.so"
 KERNEL = "/osvhpc/loader.elf"
-# The runtime's boot_script.h and compat/nfs/mount.c have the same two paths.
+# The runtime's boot_script.h and compat/nfs/mount.c have the same three paths.
 SCRIPT = "/osvhpc/boot"
+SETS = "/osvhpc/sets"
+"""Holds, below each set's own path, its steps."""
 LIBNFS = "/osvhpc/libnfs.so"
 
 

@@ -6,7 +6,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from osvhpc.composer.elf import elf_file, ldcache
@@ -55,12 +55,13 @@ def find_library(pattern: str, folders: Iterable[str]) -> str | None:
 
 
 def find_program(lower_name: str, needs: str, folders: Iterable[str]) -> str | None:
-    """The program of that name, in any case, which is linked to the library NEEDS."""
+    """The program of that name, in any case, which is linked to the library NEEDS if one is given.
+    A script, such as a version manager puts on PATH, does not count."""
     for folder in filter(os.path.isabs, folders):
         for path in sorted(glob.glob(os.path.join(glob.escape(folder), "*"))):
             if os.path.basename(path).lower() == lower_name:
                 found = _facts(path)
-                if found and needs in found.needed:
+                if found and (not needs or needs in found.needed):
                     return path
     return None
 
@@ -78,6 +79,10 @@ def prefix_of(library: str) -> str:
     """The folder above the library's `lib` or `lib64`, under which its data is installed."""
     above = next((p.parent for p in Path(library).parents if p.name in ("lib", "lib64")), None)
     return "/usr" if above in (None, Path("/")) else str(above)
+
+
+def is_among(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, each) for each in patterns)
 
 
 class HostFiles:
@@ -109,11 +114,12 @@ class HostFiles:
                     self.tree[step] = Item("file", Path(step), None, executable, self.package)
                 return
 
-    def add_matches(self, pattern: str) -> None:
+    def add_matches(self, pattern: str, without: Sequence[str] = ()) -> None:
         for path in glob.glob(pattern):
             self.add(path)
             for folder, folders, files in os.walk(path):
-                for name in folders + files:
+                folders[:] = [name for name in folders if not is_among(name, without)]
+                for name in folders + [name for name in files if not is_among(name, without)]:
                     self.add(os.path.join(folder, name))
 
     def add_link(self, path: str, target: str) -> None:

@@ -7,6 +7,7 @@ import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from osvhpc import __version__
 from osvhpc.composer.elf import closure
@@ -38,11 +39,11 @@ class Plan:
 class Survey:
     """What the host has for one recipe. Raises NotInstalledError if a part is missing."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, env: Mapping[str, str] = os.environ) -> None:
         self.recipe = recipe
-        self.values = dict(os.environ)
+        self.values = dict(env)
         search = host.filled(recipe.search, self.values)
-        self.folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), *search]
+        self.folders = [*filter(None, env.get("LD_LIBRARY_PATH", "").split(":")), *search]
         self.provides: dict[str, str] = {}
         self.libraries = [self.library(pattern) for pattern in recipe.libraries]
         if self.libraries:
@@ -52,7 +53,7 @@ class Survey:
             beside = [os.path.dirname(self.libraries[0]), *self.folders]
             optional = (host.find_library(each, beside) for each in recipe.optional_libraries)
             self.libraries += filter(None, optional)
-        if recipe.program:
+        if recipe.program or recipe.programs:
             self.find_program([*search, *os.get_exec_path()])
         for name, candidates in recipe.folders.items():
             self.values[name] = self.folder(host.filled(candidates, self.values))
@@ -69,10 +70,13 @@ class Survey:
         return path
 
     def find_program(self, folders: list[str]) -> None:
-        path = host.find_program(self.recipe.program, self.recipe.program_needs, folders)
-        if not path:
-            raise self.lack(f"program {self.recipe.program} that uses {self.recipe.program_needs}")
-        self.values |= {"command": os.path.basename(path), "path": os.path.realpath(path)}
+        names, needs = self.recipe.programs or (self.recipe.program,), self.recipe.program_needs
+        found = (host.find_program(name, needs, folders) for name in names)
+        if not (path := next(filter(None, found), None)):
+            raise self.lack(f"program {names[0]}" + (needs and f" that uses {needs}"))
+        real = Path(path).resolve()
+        self.values |= {"command": os.path.basename(path), "path": str(real), "file": real.name}
+        self.values["prefix"] = str(real.parent.parent)
         self.provides[self.values["command"]] = self.values["path"]
 
     def folder(self, candidates: list[str]) -> str:
@@ -98,19 +102,26 @@ class Survey:
         """Adds all the recipe's files. Returns the paths of libraries that are loaded by name."""
         named = list(self.libraries)
         env = {"LD_LIBRARY_PATH": ":".join(self.folders)}
-        for start in (*self.provides.values(), *self.libraries):
+        literal = {name: glob.escape(value) for name, value in self.values.items()}
+        plugins = [
+            path
+            for pattern in host.filled(self.recipe.plugins, literal)
+            for path in sorted(glob.glob(pattern, recursive=True))
+            if os.path.isfile(path) and not host.is_among(Path(path).name, self.recipe.without)
+        ]
+        for start in (*self.provides.values(), *self.libraries, *plugins):
             files.add(start)
             found = closure.resolve(os.path.realpath(start), env, "/")
-            for name, owner in found.missing:
+            # A plug-in may count on a library that its program has loaded by then.
+            for name, owner in found.missing if start not in plugins else ():
                 raise self.lack(f"{name}, which {owner.path} needs")
             needed = {name for member in found.members for name in member.facts.needed}
             for member in found.members:
                 files.add(member.path)
                 files.add(os.path.join(os.path.dirname(member.path), member.name))
                 named += [member.path] if os.path.basename(member.path) in needed else []
-        literal = {name: glob.escape(value) for name, value in self.values.items()}
         for pattern in host.filled(self.recipe.files, literal):
-            files.add_matches(pattern)
+            files.add_matches(pattern, self.recipe.without)
         for path, target in self.recipe.links.items():
             files.add_link(self.text(path), self.text(target))
         return named

@@ -144,7 +144,8 @@ def examine(path: Path, name: object, notify: Notify, *, made_here: bool = False
     if f"/{MANIFEST}" not in survey.metadata:
         raise BadArchiveError(name, f"it has no {MANIFEST}")
     manifest, run = (
-        yamlfile.parse(survey.metadata.get(each, b""), f"{name}:{each[1:]}") for each in _METADATA
+        yamlfile.parse(survey.metadata.get(each, b""), f"{name}:{each[1:]}", notify)
+        for each in _METADATA
     )
     reader = Keys(notify, own=False)
     return Contents(

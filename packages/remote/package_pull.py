@@ -81,6 +81,9 @@ class _Catalog:
         if name == BOOTSTRAP:
             return None
         if modern := recipe_catalog.modern_name(name):
+            # An application is written for one version of its language, so that is preferred.
+            if recipe_catalog.is_language(modern) and self.remote.named(name):
+                return wanted
             return self.meaning(Requirement(modern))
         return None if recipe_catalog.find(name) and not self.remote.named(name) else wanted
 

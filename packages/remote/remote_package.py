@@ -52,7 +52,7 @@ class Offer:
         if isinstance(self.described_by, Manifest):
             return self.described_by
         data = read(self.described_by, yamlfile.MAX_BYTES)
-        node = yamlfile.parse(data, shown(self.described_by))
+        node = yamlfile.parse(data, shown(self.described_by), silent)
         return package_yaml.read(node, Keys(silent, own=False))
 
     @property

@@ -10,31 +10,43 @@ from osvhpc.packages.mpm import cmdline
 from osvhpc.packages.mpm.cmdline import Command, expand
 from osvhpc.packages.mpm.manifest import BOOTSTRAP, silent
 from osvhpc.packages.mpm.run_yaml import RunSet
-from osvhpc.packages.resolve import tree_merge
+from osvhpc.packages.resolve import recipe_catalog, tree_merge
 from osvhpc.packages.resolve.resolver import Resolution
 
 __all__ = ["Command", "command_line", "commands", "default_sets", "expand", "run_files"]
+_BOOTSTRAP_SETS = {
+    "sleep": RunSet("/bin/sleep.so $SLEEP_SECONDS", None, {"SLEEP_SECONDS": "-1"}, BOOTSTRAP),
+    "hello_world": RunSet("/bin/echo.so Hello World", None, {}, BOOTSTRAP),
+    "report_ready": RunSet(r"/bin/echo.so \n--- OSV REPORTING READY ---", None, {}, BOOTSTRAP),
+}
+"""Every image that Capstan composed had these. The runtime has their programs built in."""
 
 
 def _sets(resolution: Resolution) -> dict[str, RunSet]:
     """Of two sets with one name, the later package's wins."""
     runs = (package.run for package in resolution.packages if package.run)
-    return {name: each for run in runs for name, each in run.sets.items()}
+    return _BOOTSTRAP_SETS | {name: each for run in runs for name, each in run.sets.items()}
 
 
 def _choose(name: str, names: Iterable[str]) -> str:
+    if name.startswith("format_volume"):
+        return f"that set of {BOOTSTRAP} made a ZFS volume, and images have no ZFS; use NFS"
     return suggestion(name, known) if (known := sorted(names)) else "add one to meta/run.yaml"
 
 
 def _base(resolution: Resolution, child: RunSet, owner: str, name: str) -> RunSet:
     packages = {package.name: package for package in resolution.packages}
     package = packages.get(resolution.renamed.get(owner, owner))
-    if package is None:
-        cure = "give a bootcmd instead" if owner == BOOTSTRAP else f"add {owner} to `require`"
+    package = package or packages.get(recipe_catalog.modern_name(owner) or "")
+    if package:
+        owner, sets = package.name, package.run.sets if package.run else {}
+    elif owner == BOOTSTRAP:
+        sets = _BOOTSTRAP_SETS
+    else:
+        cure = f"add {owner} to `require`"
         raise UsageError(f"{child.place}: the base {owner}:{name} is not in the image", cure)
-    sets = package.run.sets if package.run else {}
     if name not in sets:
-        raise UsageError(f"{child.place}: {package.name} has no set {name}", _choose(name, sets))
+        raise UsageError(f"{child.place}: {owner} has no set {name}", _choose(name, sets))
     return sets[name]
 
 
@@ -51,9 +63,14 @@ def _script(resolution: Resolution, run_set: RunSet) -> str:
     return " ".join((*options, run_set.bootcmd))
 
 
-def run_files(resolution: Resolution) -> dict[str, bytes]:
-    """`/run/SET` for each set, holding `--env=NAME?=VALUE ... COMMAND`."""
+def run_files(resolution: Resolution, tree: Mapping[str, tree_merge.Item]) -> dict[str, bytes]:
+    """`/run/SET` for each set, holding `--env=NAME?=VALUE ... COMMAND`. Those that no package
+    defines give way to what TREE has there."""
     sets = _sets(resolution)
+    for name, each in _BOOTSTRAP_SETS.items():
+        is_taken = f"/run/{name}" in tree or ("/run" in tree and tree["/run"].kind != "folder")
+        if is_taken and sets[name] is each:
+            del sets[name]
     return {f"/run/{name}": _script(resolution, sets[name]).encode() for name in sorted(sets)}
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +17,12 @@ from osvhpc.packages.mpm.yaml_keys import Keys
 
 _ANY = "{program}"
 _TEXTS = ("name", "title", "install", "program_needs", "default_set")
-_LISTS = ("historic", "require", "features", "search", "libraries", "optional_libraries", "files")
+_LISTS = (
+    *("historic", "historic_programs", "require", "features", "search", "programs"),
+    *("libraries", "optional_libraries", "files", "plugins", "without"),
+)
+_FIRST_PREFIXES = re.compile(r"^eu\.mikelangelo-project\.(app\.)?")
+"""What the names of Capstan's packages began with in its first years."""
 _OTHERS = ("folders", "version", "links", "environment", "sets")
 
 
@@ -35,16 +42,25 @@ class Recipe:
     """For a template: the library that marks a program as one of its family."""
     default_set: str
     historic: tuple[str, ...]
+    """Patterns of the names of the published packages that it stands for."""
+    historic_programs: tuple[str, ...]
+    """For a template: where the historic package of its requirement had programs of its kind."""
     require: tuple[str, ...]
     """In a range, `{version}` is that of the required recipe."""
     features: tuple[str, ...]
     search: tuple[str, ...]
     """Folders to look in, besides the host's usual ones."""
+    programs: tuple[str, ...]
+    """Names on PATH. The first that is found gives `{path}`, its `{file}` name and `{prefix}`."""
     libraries: tuple[str, ...]
     """Patterns of names. The first one gives `{library}`, `{libdir}` and `{prefix}`."""
     optional_libraries: tuple[str, ...]
     files: tuple[str, ...]
     """Patterns of paths. A folder is taken with all that it holds."""
+    plugins: tuple[str, ...]
+    """Patterns of paths that are loaded with dlopen. The libraries that they need are taken."""
+    without: tuple[str, ...]
+    """Patterns of names that are left out of `files` and `plugins`."""
     folders: dict[str, tuple[str, ...]]
     """Values to find: each is the first of its candidates that holds the file after the `:`."""
     version: tuple[tuple[str, str], ...]
@@ -117,8 +133,25 @@ def find(name: str) -> Recipe | None:
 
 def modern_name(name: str) -> str | None:
     """The recipe that replaces a package that Capstan's repositories once had."""
+    name = _FIRST_PREFIXES.sub("", name)
     for recipe in recipes():
         for pattern in recipe.historic:
-            if (program := _match(pattern, name)) is not None:
+            if fnmatch.fnmatchcase(name, pattern):
+                return recipe.name
+            if program := _match(pattern, name):
                 return recipe.name.replace(_ANY, program)
+    return None
+
+
+def is_language(name: str) -> bool:
+    return any(recipe.programs for recipe in recipes() if recipe.name == name)
+
+
+def provider(path: str, present: Collection[str]) -> str | None:
+    """The recipe for a program that was in the historic package of one of the PRESENT recipes."""
+    for recipe in recipes():
+        if all(text.split()[0] in present for text in recipe.require):
+            for pattern in recipe.historic_programs:
+                if program := _match(pattern, path.lower()):
+                    return recipe.name.replace(_ANY, program)
     return None

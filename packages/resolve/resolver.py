@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from osvhpc.core.config.yamlfile import YamlNode
 from osvhpc.packages.mpm import versions
 from osvhpc.packages.mpm.manifest import BOOTSTRAP, LOCK, Notify, label
 from osvhpc.packages.mpm.versions import Requirement
@@ -18,6 +20,7 @@ from osvhpc.packages.store.package_store import Stored
 
 Maker = Callable[[str], object]
 """Builds the recipe of that name into the store, or raises recipe_catalog.NotInstalledError."""
+_BARE_IMAGES = ("", "osv", "osv-base", "osv-loader")
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,34 @@ class _Store:
         )
 
 
+def _for_base(base: YamlNode, catalog: _Store) -> tuple[Requirement, ...]:
+    """A Capstanfile's base is a disk image, for which a package of its name can stand."""
+    name = base.text("base").rpartition("/")[2]
+    if name in _BARE_IMAGES:
+        return ()
+    is_stored = versions.is_name(name) and catalog.stored(name)
+    if is_stored or recipe_catalog.find(name) or recipe_catalog.modern_name(name):
+        return (versions.requirement(name),)
+    catalog.notify(
+        f"{base.place}: the image {base.text('base')} is not used; "
+        f"if it has files that are needed, store them as a package named {name}"
+    )
+    return ()
+
+
+def _for_programs(packages: Sequence[Package], catalog: _Store) -> list[Requirement]:
+    """Recipes for the programs that sets name, and that a historic package had built in."""
+    runs = [each.run for each in packages if each.run]
+    words = {word for run in runs for each in run.sets.values() for word in each.bootcmd.split()}
+    present, found = {each.name for each in packages}, []
+    for word in sorted(words) if catalog.renamed else ():
+        name = recipe_catalog.provider(word.rstrip(";"), present)
+        is_held = any(os.path.lexists(f"{each.root}{word.rstrip(';')}") for each in packages)
+        if name and not is_held and catalog.candidates(Requirement(name)):
+            found.append(Requirement(name))
+    return found
+
+
 def resolve(
     root: Path | Sequence[str], make: Maker, notify: Notify, *, locked: bool = True
 ) -> Resolution:
@@ -149,7 +180,11 @@ def resolve(
         top, pins = None, None
         wants = tuple(map(versions.requirement, [root] if isinstance(root, str) else root))
     catalog = _Store(pins, make, notify)
+    if top and top.template:
+        wants += _for_base(top.template.base, catalog)
     found = solver.solve(wants, catalog, top)
+    if top and (more := _for_programs([*found.packages, top], catalog)):
+        found = solver.solve([*wants, *more], catalog, top)
     if top is None:
         return Resolution(found.packages, found.direct, found.chains, catalog.renamed)
     return Resolution(

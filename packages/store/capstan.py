@@ -43,7 +43,7 @@ def manifest(name: str) -> Manifest:
     """From the small file beside the archive, if it is there."""
     beside = _folder() / f"{name}.yaml"
     if beside.is_file():
-        return package_yaml.read(yamlfile.read(beside), Keys(silent, own=False))
+        return package_yaml.read(yamlfile.read(beside, silent), Keys(silent, own=False))
     return archive_reader.examine(
         importer.check_file(archive_of(name)), archive_of(name), silent
     ).manifest

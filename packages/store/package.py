@@ -9,7 +9,8 @@ from pathlib import Path
 
 from osvhpc.core.config import yamlfile
 from osvhpc.core.errors import UsageError
-from osvhpc.packages.mpm import capstanignore, file_tree, package_yaml, run_yaml
+from osvhpc.packages.mpm import capstanfile, capstanignore, file_tree, package_yaml, run_yaml
+from osvhpc.packages.mpm.capstanfile import Capstanfile
 from osvhpc.packages.mpm.file_tree import Item
 from osvhpc.packages.mpm.manifest import LOCK, MANIFEST, RUN, Manifest, Notify, silent
 from osvhpc.packages.mpm.run_yaml import RunFile
@@ -30,6 +31,8 @@ class Package:
     """The digest of its .mpm; None for a folder."""
     release: str | None = None
     """The tag of the GitHub release that it was pulled from. See also `manifest.platform`."""
+    template: Capstanfile | None = None
+    """What a folder with no meta/ says of itself instead."""
 
     @property
     def name(self) -> str:
@@ -48,6 +51,8 @@ class Package:
 
     def walk(self, notify: Notify) -> Iterator[tuple[str, Item]]:
         """What it puts in a guest."""
+        if self.template:
+            return self.template.walk(self.name, notify)
         rules = (
             capstanignore.of(["meta"])
             if self.sha256
@@ -56,14 +61,14 @@ class Package:
         return file_tree.walk(self.root, self.name, rules, notify)
 
 
-def _read(path: Path) -> yamlfile.YamlNode:
+def _read(path: Path, reader: Keys) -> yamlfile.YamlNode:
     if not path.is_file():
         raise UsageError(f"{path} is not a file", "make it one, or remove it")
-    return yamlfile.read(path)
+    return yamlfile.read(path, reader.notify)
 
 
 def _run(root: Path, reader: Keys) -> RunFile | None:
-    return run_yaml.read(_read(root / RUN), reader) if os.path.lexists(root / RUN) else None
+    return run_yaml.read(_read(root / RUN, reader), reader) if os.path.lexists(root / RUN) else None
 
 
 def from_store(stored: Stored) -> Package:
@@ -79,8 +84,14 @@ def from_folder(folder: Path, notify: Notify, *, unnamed: bool = False) -> Packa
     for name in (MANIFEST, RUN):
         if (short := (folder / name).with_suffix(".yml")).exists() and not (folder / name).exists():
             raise UsageError(f"{short} would not be read", f"rename it to {name}")
+    if os.path.lexists(path := folder / capstanfile.FILE):
+        if any(os.path.lexists(folder / name) for name in (MANIFEST, RUN)):
+            notify(f"{path} is not read, since meta/ makes the folder a package")
+        elif unnamed:
+            template = capstanfile.read(_read(path, reader), folder, reader)
+            return Package(_UNNAMED, template.run, folder.absolute(), template=template)
     if os.path.lexists(folder / MANIFEST):
-        manifest = package_yaml.read(_read(folder / MANIFEST), reader)
+        manifest = package_yaml.read(_read(folder / MANIFEST, reader), reader)
     elif unnamed:
         manifest = _UNNAMED
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,12 +52,13 @@ class YamlNode(NamedTuple):
         return [item for item in items if item.value is not None]
 
 
-def read(path: Path) -> YamlNode:
+def read(path: Path, on_repeat: Callable[[str], None] | None = None) -> YamlNode:
     with path.open("rb") as file:
-        return parse(file.read(MAX_BYTES + 1), str(path))
+        return parse(file.read(MAX_BYTES + 1), str(path), on_repeat)
 
 
-def parse(data: bytes, name: str) -> YamlNode:
+def parse(data: bytes, name: str, on_repeat: Callable[[str], None] | None = None) -> YamlNode:
+    """A key that is given twice is an error. With ON_REPEAT, that is told, and the last counts."""
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name} is larger than {MAX_BYTES >> 20} MiB", "is it the right file?")
     text = decode(data, name)
@@ -75,7 +77,9 @@ def parse(data: bytes, name: str) -> YamlNode:
     if len(roots) > 1:
         place = f"{name}:{roots[1].start_mark.line + 1}"
         raise UsageError(f"{place}: a second document starts here", "remove the `---` above it")
-    return _Converter(name).convert(roots[0], 0) if roots else YamlNode(None, f"{name}:1")
+    return (
+        _Converter(name, on_repeat).convert(roots[0], 0) if roots else YamlNode(None, f"{name}:1")
+    )
 
 
 def _syntax_error(text: str, name: str, suspects: tuple[int, ...], problem: object) -> UsageError:
@@ -129,8 +133,9 @@ def _check_size(text: str, name: str) -> None:
 
 
 class _Converter:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_repeat: Callable[[str], None] | None) -> None:
         self.name = name
+        self.on_repeat = on_repeat
         self.nodes = 0
         self.characters = 0
 
@@ -159,7 +164,10 @@ class _Converter:
             if not name.isprintable():
                 raise key.fail(f"the key {name!r} holds an invisible character", "type it again")
             if name in result:
-                raise key.fail(f"{name} is given twice", f"it is also at {result[name].place}")
+                earlier = result[name].place
+                if not self.on_repeat:
+                    raise key.fail(f"{name} is given twice", f"it is also at {earlier}")
+                self.on_repeat(f"{key.place}: {name} is given twice; that at {earlier} is ignored")
             child = self.convert(value, depth + 1, key_node.start_mark.line)
             if key_node.tag.endswith(":merge"):
                 for source in child.value if isinstance(child.value, list) else [child]:

@@ -23,6 +23,8 @@ _NOT_THE_IMAGES = (*osv_disk.MOUNT_POINTS, "/run")
 # Ranks get the host's copies, so that names of users and hosts mean what they do on the node.
 _HOSTS_FILES = ("passwd", "group", "hosts", "resolv.conf", "localtime")
 _LAUNCHERS_FOLDERS = ("TMPDIR", "PMIX_SERVER_TMPDIR", "PMIX_SYSTEM_TMPDIR")
+# A shell has these for the host's own installation. They count only if they lead into the image.
+_INSTALLATIONS = ("WM_PROJECT_DIR", "OPAL_PREFIX", "PMIX_INSTALL_PREFIX", "JAVA_HOME", "PYTHONHOME")
 _HEADER_BYTES = 4096  # the loader's name is in a program's first page
 
 
@@ -44,8 +46,10 @@ def _in_image(image: ImageFile, rank: RankRequest) -> RankRequest:
             f"{name} is not a Linux program with its glibc, so it cannot be a rank",
             "add glibc to the image's `require`, or start it with `osvhpc run`",
         )
-    # The packages' variables win: the host's values of them point into the host's installation.
-    env = made.env | rank.env | made.environment
+    env = made.environment | made.env | rank.env
+    for variable in _INSTALLATIONS:
+        if variable in made.environment and follow(image.tree, env[variable]) not in image.tree:
+            env[variable] = made.environment[variable]
     if own := rank.env.get(boot_script.LIBRARY_PATH):
         folders = (made.environment.get(boot_script.LIBRARY_PATH), own)
         env[boot_script.LIBRARY_PATH] = ":".join(filter(None, folders))

@@ -17,6 +17,7 @@ folders:
     - "{WM_PROJECT_DIR}:etc/controlDict"
     - "{libdir}/../../..:etc/controlDict"
     - "{prefix}/share/openfoam:etc/controlDict"
+    - "{prefix}:etc/controlDict"
 version:
   - file: "{project}/etc/bashrc"
     find: '(?m)^\s*(?:export )?WM_PROJECT_VERSION="?v?([0-9A-Za-z.+_-]+)'

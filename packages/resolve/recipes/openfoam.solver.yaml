@@ -3,6 +3,7 @@ name: openfoam.{program}
 title: OpenFOAM's {command}
 install: check the solver's name; install OpenFOAM (Debian's openfoam, or its makers' RPM), or source its etc/bashrc
 historic: ["openfoam.{program}-2.4.0"]
+historic_programs: ["/usr/bin/{program}.so"]
 require: ["openfoam.core =={version}"]
 program_needs: libOpenFOAM.so
 search: ["{FOAM_APPBIN}", "{FOAM_LIBBIN}/{FOAM_MPI}", "{FOAM_LIBBIN}"]

@@ -30,8 +30,8 @@ def test_bases_nest_and_the_child_wins(stored, folder):
     stored("mid", require=["base"], run=native("{m: {base: 'base:serve', env: {PORT: 1, X: no}}}"))
     top = folder("top", require=["mid"], run=native("{t: {base: 'mid:m', env: {ARGS: a b}}}"))
     resolution = resolve(top)
-    files = config_sets.run_files(resolution)
-    assert list(files) == ["/run/m", "/run/other", "/run/serve", "/run/t"]
+    files = config_sets.run_files(resolution, {})
+    assert {"/run/m", "/run/other", "/run/serve", "/run/t", "/run/sleep"} <= {*files}
     assert files["/run/serve"] == b"--env=PORT?=010 --env=ARGS?= /server --port $PORT $ARGS"
     (command,) = config_sets.commands(resolution, "t")
     assert command.argv == ("/server", "--port", "$PORT", "$ARGS")
@@ -112,7 +112,7 @@ def test_runscript_reads_sets_and_files(folder):
 def test_mistakes_point_into_the_file(stored, folder, run, words):
     def use():
         resolution = resolve(folder("top", require=["base"], run=run))
-        return config_sets.run_files(resolution), config_sets.default_sets(resolution)
+        return config_sets.run_files(resolution, {}), config_sets.default_sets(resolution)
 
     stored("base", run=BASE)
     with pytest.raises(UsageError, match=r"meta/run\.yaml:\d") as raised:

@@ -164,15 +164,40 @@ static void add_step(struct script *script, const char *step, const char *text)
     script->steps[script->count++] = (struct parameter){duplicate(step), duplicate(text)};
 }
 
-void boot_standalone(void)
+static bool read_steps(struct script *script, const char *path)
 {
     struct buffer file = {0};
+    if (!buffer_read_file(&file, path))
+        return false;
+    for (size_t at = 0; at < file.size && at + strlen(file.data + at) + 1 < file.size;) {
+        const char *step = file.data + at, *text = strchr(step, 0) + 1;
+        add_step(script, step, text);
+        at = strchr(text, 0) + 1 - file.data;
+    }
+    buffer_free(&file);
+    return true;
+}
+
+void boot_standalone(void)
+{
     struct script script = {0};
-    if (!buffer_read_file(&file, BOOT_SCRIPT))
+    if (!read_steps(&script, BOOT_SCRIPT))
         die("cannot read %s", BOOT_SCRIPT);
-    for (char *step = file.data, *text; (text = strchr(step, 0) + 1) < file.data + file.size; step = strchr(text, 0) + 1)
-        add_step(&script, step, text);
     run_to_end(&script);
+}
+
+char *boot_run_set(const char *path)
+{
+    struct script script = {0};
+    char *steps = text_print(BOOT_SETS "%s", path);
+    char *problem = read_steps(&script, steps) ? take_steps(&script) : text_print("%s is not a set of this image", path);
+    for (size_t i = 0; i < script.waited_count; i++)
+        command_wait(script.waited[i]);
+    int status = script.last ? command_wait(script.last) : 0;
+    for (size_t i = 0; i < script.count; i++)
+        free((char *)script.steps[i].name), free((char *)script.steps[i].value);
+    free(script.steps), free(script.waited), free(steps);
+    return problem ?: status ? text_print("%s ended with status %d", path, status) : NULL;
 }
 
 static void set_up(const struct request *request, struct response *response)

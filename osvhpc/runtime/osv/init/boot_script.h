@@ -4,6 +4,7 @@
 #include "http.h"
 
 #define BOOT_SCRIPT "/osvhpc/boot"
+#define BOOT_SETS "/osvhpc/sets"
 #define FAILED 125
 
 /* Functions that return text give NULL on success, and otherwise what went wrong. */
@@ -13,11 +14,17 @@ char *text_print(const char *format, ...) __attribute__((format(printf, 1, 2)));
 extern const struct route image_routes[];
 extern bool boot_user_is_fixed; /* osvhpc named the user, and no mount may name another */
 _Noreturn void boot_standalone(void);
+/* Runs the set whose file is PATH, to its end. */
+char *boot_run_set(const char *path);
 /* Sets a variable that the image's own values yield to. */
 void boot_override(const char *name, const char *value);
 /* ENV with those variables, for a rank. */
 char **boot_environment(char **env);
 void make_folders(const char *path);
+
+/* init/builtins.c */
+typedef int builtin(char **words);
+builtin *builtin_named(const char *name);
 
 /* init/command.c */
 struct command;

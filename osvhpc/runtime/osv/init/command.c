@@ -16,6 +16,7 @@
 struct command {
     char **words, *path;
     bool only_main;
+    builtin *builtin;
     struct rank *rank;
     pthread_t thread;
     atomic_int status;
@@ -126,6 +127,13 @@ static void *run_on_osv(void *argument)
     return NULL;
 }
 
+static void *run_builtin(void *argument)
+{
+    struct command *command = argument;
+    command->status = command->builtin(command->words);
+    return NULL;
+}
+
 /* OSv's tools for this are not in every release, and could not name the user. */
 static bool mount_instead(struct command *command)
 {
@@ -151,7 +159,8 @@ struct command *command_start(char **words, bool only_main)
     if (mount_instead(command))
         return command;
     int kind = (command->path = find(*words)) ? kind_of(command->path) : -1;
-    if (kind < 0) {
+    command->builtin = command->path ? NULL : builtin_named(*words);
+    if (kind < 0 && !command->builtin) {
         dprintf(2, "osvhpc: %s %s\n", *words, command->path ? "is not an ELF program" : "is not in the image");
         command->status = command->path ? 126 : 127;
         return command;
@@ -160,9 +169,9 @@ struct command *command_start(char **words, bool only_main)
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_SIZE);
     pthread_mutex_lock(&lock);
-    if (kind)
+    if (kind > 0)
         command->rank = start_rank(command);
-    else if (pthread_create(&command->thread, &attributes, run_on_osv, command))
+    else if (pthread_create(&command->thread, &attributes, command->builtin ? run_builtin : run_on_osv, command))
         die("cannot start a thread");
     command->next = commands;
     commands = command;

@@ -33,9 +33,9 @@ static void start_app(const struct request *request, struct response *response)
         http_fail(response, 400, "give a program and its arguments as command");
     } else if (app_count == NAMESPACES) {
         http_fail(response, 409, "OSv starts at most 31 programs this way in one boot");
-    } else if (access(words[0], R_OK)) {
+    } else if (access(words[0], R_OK) && !builtin_named(words[0])) {
         http_fail(response, 404, "the guest has no such program");
-    } else if (command_is_for_linux(words[0])) {
+    } else if (access(words[0], R_OK) || command_is_for_linux(words[0])) {
         apps[app_count].command = command_start(words, false);
         apps[app_count].thread = FIRST_LINUX_ID + app_count;
         buffer_print(&response->body, "\"%ld\"", apps[app_count++].thread);

@@ -1,0 +1,87 @@
+"""Images of what Capstan's users have: Capstanfiles, osv.bootstrap's sets, and its languages."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.vm import composing
+from tests.vm.composing import compose, osvhpc
+
+SETS = """\
+runtime: native
+config_set:
+  nap: {base: "osv.bootstrap:sleep", env: {SLEEP_SECONDS: 1}}
+  show: {bootcmd: /bin/cd.so /data; /bin/cat.so $WHAT, env: {WHAT: word}}
+config_set_default: hello_world,nap,show
+"""
+SHOW = """\
+#include <stdio.h>
+#include <stdlib.h>
+int main(int count, char **names) { while (*++names) puts(getenv(*names)); }
+"""
+
+
+def test_a_capstanfile_boots(osv, tmp_path):
+    (tmp_path / "app/build").mkdir(parents=True)
+    composing.native("tool", tmp_path / "app/build/tool.so")
+    text = "base: cloudius/osv-base\ncmdline: /tool.so say so exit 4\nfiles: {/tool.so: build/&}"
+    (tmp_path / "app/Capstanfile").write_text(text)
+    done = osvhpc(osv, "run", "--vm", "ram=256", compose(osv, tmp_path / "app", tmp_path / "image"))
+    assert (done.returncode, done.stdout) == (4, b"so\n"), done.stderr
+
+
+def test_the_bootstraps_sets_run_from_the_boot_line_and_from_cloud_init(osv, tmp_path):
+    files = {"meta/run.yaml": SETS, "data/word": "word\n", "data/other": "other\n"}
+    app = composing.folder(tmp_path / "app", "osv.cloud-init", files=files)
+    (seed := tmp_path / "seed.yaml").write_text(
+        "#cloud-config\nruncmd: [runscript /run/show, /bin/echo.so a  b]\n"
+    )
+    image = compose(osv, app, tmp_path / "image")
+    done = osvhpc(osv, "run", "--vm", f"ram=256,metadata={seed}", "--env", "WHAT=other", image)
+    assert (done.returncode, done.stdout) == (0, b"word\na b\nHello World\nother\n"), done.stderr
+
+
+def test_a_launchs_environment_wins_over_a_packages(osv, tmp_path):
+    subprocess.run(["cc", "-xc", "-", "-o", tmp_path / "show"], input=SHOW, text=True, check=True)
+    app = composing.folder(tmp_path / "app", "glibc", files={"usr/bin/show": tmp_path / "show"})
+    with (app / "meta/package.yaml").open("a") as manifest:
+        manifest.write("environment: {U: baked, V: baked, W: baked, WM_PROJECT_DIR: /usr/bin}\n")
+    image = compose(osv, app, tmp_path / "image", "--env", "V=composed")
+    words = ("-np", "1", "-x", "W=launch", "show", "U", "V", "W", "WM_PROJECT_DIR")
+    vm = f"ram=256,img={image}"
+    done = osvhpc(osv, "mpirun", "--vm", vm, *words, WM_PROJECT_DIR="/opt/the-hosts")
+    assert done.stdout.split() == [b"baked", b"composed", b"launch", b"/usr/bin"], done.stderr
+
+
+LANGUAGES = {
+    "python": (
+        "python3",
+        "m.py",
+        "import json, math, sys\nprint(json.dumps([math.e, sys.argv[1:]]))",
+    ),
+    "node": ("node", "m.js", "console.log(JSON.stringify([Math.E, process.argv.slice(2)]))"),
+    "java": (
+        "java",
+        "M.java",
+        "class M { public static void main(String[] a) { System.out.println(Math.E + a[1]); } }",
+    ),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("runtime", LANGUAGES)
+def test_a_runtime_is_the_hosts_own_build(osv, tmp_path, runtime):
+    program, name, text = LANGUAGES[runtime]
+    if not shutil.which("javac" if runtime == "java" else program):
+        pytest.skip(f"needs {runtime}")
+    main = Path(name).stem if runtime == "java" else name
+    run = f"runtime: {runtime}\nconfig_set: {{go: {{main: {main}, args: [x, y z]}}}}\n"
+    app = composing.folder(tmp_path / "app", files={name: text, "meta/run.yaml": run})
+    if runtime == "java":
+        subprocess.run(["javac", name], cwd=app, check=True)
+    bare = subprocess.check_output([program, main, "x", "y z"], cwd=app, env=os.environ)
+    done = osvhpc(osv, "run", "--vm", "ram=1G", compose(osv, app, tmp_path / "image"))
+    assert (done.returncode, done.stdout) == (0, bare), done.stderr
