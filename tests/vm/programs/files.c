@@ -25,6 +25,10 @@ int main(int argc, char **argv)
         TRY(symlink("é", "soft")), TRY(link("é", "hard")), TRY(chmod("hard", 0604));
         TRY(readlink("soft", text, sizeof text)), puts(text);
         TRY(utimensat(AT_FDCWD, "é", (struct timespec[]){{1000, 1}, {2000, 2}}, 0));
+        TRY(utimensat(AT_FDCWD, "é", NULL, 1 << 20)), TRY(access("é", 8)), TRY(symlink("absent", "loose"));
+        TRY(faccessat(AT_FDCWD, "loose", F_OK, 0)), TRY(faccessat(AT_FDCWD, "loose", F_OK, AT_SYMLINK_NOFOLLOW));
+        /* It may fail, but must not reach the file. */
+        utimensat(AT_FDCWD, "soft", (struct timespec[]){{5, 0}, {6, 0}}, AT_SYMLINK_NOFOLLOW);
         show_file("soft"), show_file("é");
         for (int i = 0, count = scandir(".", &entries, NULL, alphasort); i < count; i++)
             puts(entries[i]->d_name);

@@ -181,10 +181,31 @@ static long do_fcntl(struct local_args *call)
     }
 }
 
+/* Whether FLAGS ask for a symbolic link itself, and the path names one. OSv would follow it. */
+static bool means_link(struct local_args *call, int flags)
+{
+    struct stat status;
+    return PATH && flags & AT_SYMLINK_NOFOLLOW && !UNLOCKED(call, lstat(PATH, &status)) && S_ISLNK(status.st_mode);
+}
+
+static long do_access(struct local_args *call)
+{
+    int mode = call->more[0], flags = call->number == SYS_faccessat2 ? call->more[1] : 0;
+    if (mode & ~(R_OK | W_OK | X_OK) || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH))
+        return -EINVAL;
+    const char *path = call->file ? call->file->path : PATH;
+    return !path || means_link(call, flags) ? 0 : UNLOCKED(call, access(path, mode));
+}
+
 static long do_times(struct local_args *call)
 {
     struct timespec times[2] = {0};
     const long *given = (void *)call->more[0];
+    int flags = call->number == SYS_utimensat ? call->more[1] : 0;
+    if (flags & ~(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH))
+        return -EINVAL;
+    if (means_link(call, flags))
+        return -EOPNOTSUPP;
     for (int i = 0; i < 2; i++) {
         if (given && call->number == SYS_utime)
             times[i].tv_sec = given[i];
@@ -247,7 +268,6 @@ static long no_effect(struct local_args *call) { return (void)call, 0; }
 static long absent(struct local_args *call) { return (void)call, -ENOSYS; }
 static long unsupported(struct local_args *call) { return (void)call, -EOPNOTSUPP; }
 
-SIMPLE(access, access(PATH, call->more[0] & (R_OK | W_OK | X_OK)))
 SIMPLE(mkdir, mkdir(PATH, MODE(call->more[0])))
 SIMPLE(link, link(PATH, call->path[1]))
 SIMPLE(symlink, symlink((char *)call->arg[0], PATH))
