@@ -1,6 +1,8 @@
 /* Uses each kind of memory that the MPI ranks of one node share. */
 #include <mpi.h>
+#include <semaphore.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #define WORDS (1 << 17)
 #define MESSAGES 32
@@ -31,6 +33,20 @@ static void pass_messages(void)
     report("messages", sum);
 }
 
+/* Each rank sleeps on a futex in its own part of the window, until its neighbour wakes it. */
+static long pass_a_baton(sem_t *mine, sem_t *theirs, MPI_Comm node)
+{
+    int place;
+    MPI_Comm_rank(node, &place);
+    sem_init(mine, 1, place == 0);
+    MPI_Barrier(node);
+    long rounds = 0;
+    for (; rounds < 5 && !sem_wait(mine); rounds++)
+        usleep(10000), sem_post(theirs);
+    MPI_Barrier(node);
+    return rounds;
+}
+
 static void share_a_window(void)
 {
     long *mine, *theirs, last = SHARED_BYTES / sizeof(long) - 1;
@@ -47,6 +63,7 @@ static void share_a_window(void)
     theirs[0] = theirs[last] = rank + 7;
     MPI_Win_fence(0, window);
     report("stores", (mine[0] + mine[last]) * (rank + 1));
+    report("batons", pass_a_baton((sem_t *)(mine + 8), (sem_t *)(theirs + 8), node));
     MPI_Win_free(&window);
     MPI_Comm_free(&node);
 }
