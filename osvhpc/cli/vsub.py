@@ -30,6 +30,7 @@ Usage: vsub [QSUB_OPTIONS] [-vm [KEY=VALUE,...]]... [SCRIPT [ARGS]...]
 
 Options:
   -vm [KEY=VALUE,...]     Use guests, for example -vm distro=osv,ram=2G.
+                          A + divides it among the chunks of -l nodes=a+b.
   --guest auto|osv|linux  The kind of guest.
   -gf                     Write the generated script here, and submit nothing.
   --dry-run               Print the command and the script, and submit nothing.
@@ -74,7 +75,7 @@ def _checked(request: Request, flags: list[str]) -> Settings:
 
         boot_disks.find(name, chosen.cloud.image_pool)
     abilities.vet(chosen, scope.VSUB, _notify)
-    _notify(*chosen.notices, *submission.cores_notice(request, chosen))
+    _notify(*chosen.notices, *submission.cores_notices(request, chosen))
     return chosen
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import shutil
 import signal
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from osvhpc.batch import allocation, installation, openpbs
 from osvhpc.batch.submit import script, submission, wrapper
-from osvhpc.batch.submit.to_slurm import variables
+from osvhpc.batch.submit.to_slurm import outputs, running, variables
 from osvhpc.cli.main import guarded
 from osvhpc.core import places
 from osvhpc.job.proxy import rank_proxy
@@ -21,7 +22,6 @@ _KEEP_ALIVE = """\
 "$@"
 echo "osvhpc: the script ended with status $?; its guests stay until you delete the job" >&2
 while sleep 3600; do :; done"""
-_THEN_REMOVE = """trap 'rm -rf -- "$0"' EXIT; trap 'exit 143' TERM; "$@\""""
 
 
 def _unpack(task: wrapper.Task, folder: Path, arguments: list[str]) -> list[str]:
@@ -53,7 +53,7 @@ def _start(path: str, arguments: list[str]) -> None:
     if task.flags is None:
         os.makedirs(places.jobs(), 0o700, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=".plain-", dir=places.jobs()))
-        command = ["/bin/sh", "-c", _THEN_REMOVE, str(folder), *_unpack(task, folder, arguments)]
+        command = _unpack(task, folder, arguments)
     else:
         ledger = Ledger.of(nodes.id)
         ledger.create()
@@ -69,6 +69,14 @@ def _start(path: str, arguments: list[str]) -> None:
     if task.folder:
         os.chdir(task.folder)
         env["PWD"] = task.folder
+    if task.flags is None or task.deliveries:
+        try:
+            sys.exit(running.run(command, env))
+        finally:
+            for delivery in task.deliveries:
+                outputs.deliver(*delivery, env)
+            if task.flags is None:
+                shutil.rmtree(folder, ignore_errors=True)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
         signal.signal(number, signal.SIG_DFL)
     os.execve(command[0], command, env)

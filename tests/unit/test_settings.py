@@ -42,7 +42,7 @@ def refusal(text=""):
 def test_every_reader_has_a_field():
     records = {"": Settings, "vm": VmOptions, "site": SiteOptions, "cloud": CloudOptions}
     for section, record in records.items():
-        others = {*SECTIONS, "limits", "notices", "asked", "users_defaults"}
+        others = {*SECTIONS, "chunks", "limits", "notices", "asked", "users_defaults"}
         assert set(record._fields) - others == set(SECTIONS[section])
 
 

@@ -113,7 +113,7 @@ def test_translated_without_a_word(theirs, expected):
         ("\u2013l\u00a0walltime=10:00:00", "--time=600:00", ""),
         ("-l nodes=2: ppn=4, mem = 4 gb", "--nodes=2 --ntasks-per-node=4 --mem=2048M", ""),
         ("-l procs=2 walltime=60", "--ntasks=2 --time=1:00", ""),
-        ("-o logs/", "--output=logs/%x.o%j", "there is no folder logs"),
+        ("-o logs/", "", "there is no folder logs"),
     ],
 )
 def test_what_is_not_taken_as_written_is_named_with_its_line(theirs, expected, named):
@@ -211,6 +211,12 @@ def test_output_files_are_named_as_by_pbs(theirs, output, error):
     places = {"here": os.getcwd(), "home": os.environ["HOME"]}
     assert found["--output"] == output.format(**places)
     assert found.get("--error") == (error and error.format(**places))
+
+
+def test_output_for_a_folder_that_the_script_makes_is_delivered_at_the_end(tmp_path):
+    found = planned("#PBS -o $PBS_JOBID/out -e $PBS_JOBID/out\n")
+    assert found.words == ["--output=%x.o%j"]
+    assert found.task.deliveries == ((1, f"{tmp_path}/%j/out"),)
 
 
 def test_what_vsub_does_itself(tmp_path):

@@ -177,6 +177,36 @@ def test_slurm_gets_the_same_options_in_its_words(vsub):
     assert sent.stderr == "osvhpc: job.sh:3: -c s has no counterpart in Slurm, and is ignored\n"
 
 
+MIXED = "ram=2G+ram=16G,vms_per_node=2"
+
+
+def test_each_chunk_gets_its_part_of_vm(vsub):
+    words = ("-l", "nodes=2:ppn=1+3:ppn=8", "-vm", MIXED, "job.sh")
+    sent = vsub(*words)
+    assert sent.task.flags == ["--vm=2:ram=2G+3:ram=16G,vms_per_node=2"]
+    assert hook_request.find(sent.words[-2]).guests == 2
+    theirs = [it for it in vsub(*words, OSVHPC_BATCH="slurm").words if "nodes" in it or it == ":"]
+    assert theirs == ["--nodes=2", ":", "--nodes=3"]
+    text = "#SBATCH -N 4\n#SBATCH hetjob\n#SBATCH --nodes=1\n"
+    sent = vsub("-vm", "+ram=1G", "job.sh", text=text, OSVHPC_BATCH="slurm")
+    assert sent.task.flags == ["--vm=4:+1:ram=1G"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "vm", "expected"),
+    [
+        ("nodes=5", MIXED, "2 parts, for a request of 1 chunk"),
+        ("nodes=5", "2:ram=1G+2:ram=2G", "is for 4 nodes, and the job asks for 5"),
+        ("nodes=1+1", "distro=osv+distro=debian", "distro is the whole job's"),
+        ("nodes=1+1", "ram=1G+vcpus=0", "vcpus cannot be '0'"),
+        ("nodes=1:ppn=8+1:ppn=1", "ram=1G+iocm=yes", "ask for more cores"),
+        ("select=1+1,place=pack", MIXED, "write scatter"),
+    ],
+)
+def test_shapes_that_do_not_fit_the_request(vsub, request_, vm, expected):
+    assert expected in vsub("-l", request_, "-vm", vm, "job.sh", status=2).stderr
+
+
 def test_slips_are_mended_for_torque_or_named(vsub):
     text = "#PBS \u2013q long\n#PBS -N my job\n#SBATCH -N 2 don't\n"
     sent = vsub("-vm", "job.sh", text=text)

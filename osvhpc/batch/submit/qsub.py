@@ -63,7 +63,9 @@ def _take_list(text: str, rest: list[str]) -> str:
 
 def _take_value(flag: str, rest: list[str]) -> str:
     if not rest:
-        raise UsageError(f"{flag} needs a value", "see `vsub --help`")
+        raise UsageError(
+            f"{flag} needs a value", "put one after it; in a directive, a # starts a remark"
+        )
     return rest.pop(0)
 
 

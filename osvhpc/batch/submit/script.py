@@ -132,7 +132,10 @@ def read_head(text: str, name: str, prefix: str = "#PBS", *, for_slurm: bool = T
     if foreign:
         head.notices.append(f"{name_lines(foreign)} is ignored: #SBATCH lines are for Slurm")
     if late:
-        head.notices.append(f"{name_lines(late)} is ignored: directives end at the first command")
+        head.notices.append(
+            f"{name_lines(late)} is ignored: directives end at the first command; "
+            "move them above it"
+        )
     return head
 
 

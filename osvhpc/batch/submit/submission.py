@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from typing import NamedTuple
 
 from osvhpc.batch import hook_request, sizing
-from osvhpc.batch.submit import qsub, script, wrapper
-from osvhpc.core.config import limits, settings
+from osvhpc.batch.submit import chunks, qsub, script, shapes, wrapper
+from osvhpc.core.config import limits, mixed, settings
 from osvhpc.core.config.options import SECTIONS, Settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 
@@ -16,6 +17,8 @@ PIPED = "STDIN"
 _PLACES = ("OSVHPC_HOME", "OSVHPC_RUN_DIR", "OSVHPC_SITE_CONFIG")
 _XDG = tuple(f"XDG_{name}_HOME" for name in ("CACHE", "CONFIG", "DATA", "STATE"))
 _ODD = re.compile(r"""[,'"`$&;|<>(){}\[\]*?\\]""")
+_MOST_CORES = 9999
+_MOST_NUMA_NODES = 8
 _FILES = ("metadata", "disk", "vm_prologue", "vm_epilogue")
 
 
@@ -51,6 +54,9 @@ def guest_flags(request: Request) -> list[str]:
     if keep := os.environ.get("KEEP_VM_ALIVE"):
         lists.insert(0, (f"keep_alive={keep}", "KEEP_VM_ALIVE"))
     lists += [(text, "-vm") for text in request.words.vm]
+    if any(mixed.split(text) for text, _ in lists):
+        nodes = shapes.asked(request.options, request.head.slurms)
+        lists = [(shapes.counted(it, at, nodes) if mixed.split(it) else it, at) for it, at in lists]
     items = [item for text, place in lists for item in settings.anchored(text, place, os.getcwd())]
     guest = request.words.guest or request.head.guest
     return [*([f"--guest={guest}"] if guest else []), *(f"--vm={item}" for item in items)]
@@ -66,8 +72,11 @@ def check(request: Request, chosen: Settings) -> None:
     for key in _FILES:
         if (path := getattr(chosen.vm, key)) and not os.path.isfile(path):
             raise UsageError(f"{key}={path} is not a file", "check the path")
-    if os.path.isabs(path := chosen.vm.vcpu_pinning) and not os.path.isfile(path):
-        raise UsageError(f"vcpu_pinning={path} is not a file", "give on, off, auto or a file")
+    for path in (each.vm.vcpu_pinning for each in mixed.each(chosen)):
+        if os.path.isabs(path) and not os.path.isfile(path):
+            raise UsageError(f"vcpu_pinning={path} is not a file", "give on, off, auto or a file")
+    if chosen.chunks and "pack" in chunks.placement(request.options):
+        raise UsageError("place=pack puts chunks with unlike guests on one node", "write scatter")
     for part in qsub.resources(request.options).get("nodes", "").split("+"):
         try:
             if (host := part.partition(":")[0]) and not host.isdecimal():
@@ -78,17 +87,28 @@ def check(request: Request, chosen: Settings) -> None:
         raise UsageError("fabric=tap: this site has no bridge for guests", "leave fabric out")
 
 
-def cores_notice(request: Request, chosen: Settings) -> list[str]:
-    """Plans a node of the size asked for, which also refuses a request that cannot fit."""
-    match = re.search(r"ppn=([1-9][0-9]{0,3})\b", qsub.resources(request.options).get("nodes", ""))
-    if not match:
-        return []
-    cores = int(match[1])
+def _cores_notice(cores: int, chosen: Settings) -> str | None:
     unpinned = chosen._replace(vm=chosen.vm._replace(vcpu_pinning="off"))
     guests = sizing.plan(cores, sizing.Hardware(tuple(range(cores)), 0, {}), unpinned, ours=True)
     theirs, io = len({cpu for guest in guests for cpu in guest.cpus}), len(guests[0].io_cpus)
     split = f"guests get {theirs}, I/O {io} and the host {cores - theirs - io}"
-    return [f"of {cores} cores on a node, {split}"] if theirs < cores else []
+    return f"of {cores} cores on a node, {split}" if theirs < cores else None
+
+
+def cores_notices(request: Request, chosen: Settings) -> list[str]:
+    """Plans a node of each size asked for, which also refuses a request that cannot fit."""
+    try:
+        parts = chunks.read(request.options)
+    except UsageError:
+        return []  # the batch system may know forms that we do not
+    if not (given := chunks.source(request.options)) or not re.search("ppn=|ncpus=", given.value):
+        return []
+    kinds = mixed.each(chosen)
+    if len(kinds) not in (1, len(parts)):
+        return []
+    sizes = zip((each.cpus or 0 for each in parts), itertools.cycle(kinds))
+    found = (_cores_notice(cores, kind) for cores, kind in sizes if 0 < cores <= _MOST_CORES)
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _settings_in_environment() -> dict[str, str]:
@@ -105,9 +125,12 @@ def _settings_in_environment() -> dict[str, str]:
 def hook_word(task: wrapper.Task, chosen: Settings) -> str:
     vm = chosen.vm
     taps, ramdisk = vm.fabric in (None, "tap"), vm.fs_type == "ramdisk"
-    return hook_request.encode(
-        hook_request.HookRequest(task.flags or [], task.env, vm.vms_per_node, taps, ramdisk)
-    )
+    guests = vm.vms_per_node
+    if len(wishes := {each.vm.vms_per_node for each in mixed.each(chosen)}) > 1:
+        # A hook does not know its node's chunk, so it prepares for the largest, and boots none.
+        guests = max(_MOST_NUMA_NODES if isinstance(each, str) else each for each in wishes)
+    request = hook_request.HookRequest(task.flags or [], task.env, guests, taps, ramdisk)
+    return hook_request.encode(request._replace(complete=not chosen.chunks))
 
 
 def task_of(request: Request, flags: list[str] | None) -> wrapper.Task:

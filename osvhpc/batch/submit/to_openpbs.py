@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from osvhpc.batch import openpbs
-from osvhpc.batch.submit import qsub, submission, wrapper
+from osvhpc.batch.submit import chunks, qsub, submission, wrapper
 from osvhpc.batch.submit.submission import Request, Submission
 from osvhpc.core.config.options import Settings
 
@@ -24,6 +24,11 @@ def plan(program: str, request: Request, flags: list[str], chosen: Settings) -> 
     ours = f"{openpbs.HOOK_REQUEST}={submission.hook_word(task, chosen)}"
     options = [*request.words.passed, "-v"]
     options.append(",".join(filter(None, [ours, qsub.last(request.options, "v")])))
+    place = chunks.placement(request.options)
+    if chosen.chunks and "select" in qsub.listed(request.options) and "scatter" not in place:
+        # Chunks with unlike guests cannot share a node. `-l nodes=` is scattered already.
+        others = [word for word in place if word not in ("free", "vscatter")]
+        options += ["-l", ":".join(["place=scatter", *others])]
     if request.has("I"):  # qsub sends no script then, but can run a command on the terminal
         options = [*_directives(request), *options, "--"]
     return Submission([program, *options], wrapper.render(task, request.head.lines))

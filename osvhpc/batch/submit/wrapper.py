@@ -31,6 +31,8 @@ class Task(NamedTuple):
     folder: str | None
     """Where it starts, if that is not where the batch system starts it."""
     umask: int | None = None
+    deliveries: tuple[tuple[int, str], ...] = ()
+    """Under Slurm: where the file of descriptor 1 or 2 goes at the end, in sbatch's patterns."""
 
 
 def render(task: Task, head: Sequence[str]) -> str:

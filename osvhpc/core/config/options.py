@@ -53,6 +53,13 @@ class VmOptions(NamedTuple):
     """Whether a submitted job holds its guests after the script has ended."""
 
 
+class ChunkOptions(NamedTuple):
+    """One part of `--vm a+b`."""
+
+    nodes: int
+    vm: VmOptions
+
+
 class NfsMount(NamedTuple):
     source: str
     target: str
@@ -116,6 +123,8 @@ class Settings(NamedTuple):
     sample_interval: float = 10
     batch: str = "auto"
     vm: VmOptions = VmOptions()
+    chunks: tuple[ChunkOptions, ...] = ()
+    """If a job's nodes have guests of several shapes. VM is then this node's, or the first's."""
     site: SiteOptions = SiteOptions()
     cloud: CloudOptions = CloudOptions()
     limits: tuple[Limit, ...] = ()

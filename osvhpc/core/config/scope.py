@@ -6,10 +6,11 @@ file is left out instead, since that file serves every kind of job.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from osvhpc.core.config import limits
+from osvhpc.core.config import limits, mixed
 from osvhpc.core.config.options import SECTIONS, Settings
 from osvhpc.core.errors import UsageError
 
@@ -227,6 +228,13 @@ def apply(
 ) -> Settings:
     """SETTINGS without the defaults that cannot act under COMMAND in any of KINDS. It refuses such
     a key that was asked for, and tells NOTIFY of one from the user's own file."""
+    if settings.chunks and command not in _SCRIPTS:
+        raise UsageError(
+            "a + in --vm cannot act here: only a job with a script has nodes of several kinds",
+            f"leave it out, or {_USE_JOB}",
+        )
+    for other in mixed.each(settings)[1:]:
+        apply(other._replace(chunks=()), command, kinds, lambda _: None)
     while found := next(_broken(settings, command, kinds), None):
         key, rule = found
         if key in settings.asked:
@@ -247,8 +255,9 @@ def against(settings: Settings, command: str, kind: str) -> str | None:
 
 def require_same(wanted: Settings, jobs: Settings) -> None:
     """For a launch inside a job, whose guests already have the JOBS settings."""
-    for key in SECTIONS["vm"]:
-        if (value := _value(wanted, key)) != _value(jobs, key):
+    pairs = zip(mixed.each(wanted), itertools.cycle(mixed.each(jobs)))
+    for (own, theirs), key in itertools.product(pairs, SECTIONS["vm"]):
+        if (value := _value(own, key)) != _value(theirs, key):
             raise UsageError(
                 f"{key}={limits.shown(key, value)} cannot act here: the job's guests are up",
                 "leave it out, or give it to vsub or `osvhpc job run`",

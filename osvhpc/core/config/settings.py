@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from osvhpc.core import places
-from osvhpc.core.config import limits
+from osvhpc.core.config import limits, mixed
 from osvhpc.core.config.options import (
     SECTIONS,
     SPELLINGS,
+    ChunkOptions,
     CloudOptions,
     Limit,
     Settings,
@@ -57,7 +58,7 @@ def _pairs(text: str, place: str) -> Iterator[tuple[str, str]]:
         key, equals, value = item.partition("=")
         if not equals:
             raise UsageError(f"{place}: {item!r} has no value", "write KEY=VALUE,KEY=VALUE")
-        yield key, value.replace("\\,", ",")
+        yield key, value.replace("\\,", ",").replace("\\+", "+")
 
 
 def _lines(key: str, node: YamlNode) -> str:
@@ -87,10 +88,6 @@ class _Layers:
             self.values[section][name] = SECTIONS[section][name](text.strip(), base)
         except ValueError as error:
             raise UsageError(f"{place}: {name} cannot be {text!r}", f"give {error}") from None
-
-    def add_vm_list(self, text: str, place: str, base: str) -> None:
-        for key, value in _pairs(text, place):
-            self.set("vm", key, value, place, base)
 
     def _add_node(self, section: str, key: str, node: YamlNode, base: str) -> None:
         if node.value is not None or key.lower() not in SECTIONS[section]:
@@ -145,6 +142,24 @@ def of_site() -> Settings:
     return layers.settings()
 
 
+def _of_chunk(text: str, place: str, index: int) -> Iterator[tuple[str, str]]:
+    """What the list TEXT says for the nodes of its INDEXth part."""
+    if not (parts := mixed.split(text)):
+        yield from _pairs(text, place)
+    whole_jobs: dict[str, str] = {}
+    for number, part in enumerate(parts):
+        own = {_name("vm", key, place): value for key, value in _pairs(part.text, place)}
+        for name, value in own.items():
+            is_nodes = name in mixed.NODE_KEYS
+            if not is_nodes and whole_jobs.setdefault(name, value) != value:
+                raise UsageError(
+                    f"{place}: {name} is the whole job's, and cannot differ between chunks",
+                    f"give it once; only {', '.join(mixed.NODE_KEYS)} can differ",
+                )
+            if number == index or not is_nodes:
+                yield name, value
+
+
 def load(
     guest: str | None = None,
     vm: Iterable[str] = (),
@@ -155,26 +170,43 @@ def load(
 ) -> Settings:
     """The settings in force, given the `--guest` and `--vm` flags and where they were typed.
     Those who start no guest need not have them HELD within the site's limits."""
-    layers, base = _Layers(), cwd or "."
-    layers.add_file(places.site_settings(), is_site=True)
-    sites_own = layers.settings().vm
-    layers.take_recent()
-    layers.add_file(places.user_settings(), is_site=False)
-    users_defaults = layers.take_recent()
-    for key in SECTIONS[_TOP]:
-        if text := env.get(variable := f"OSVHPC_{key.upper()}"):
-            layers.set(_TOP, key, text, variable, base)
-    layers.add_vm_list(env.get("OSVHPC_VM", ""), "OSVHPC_VM", base)
-    if guest is not None:
-        layers.set(_TOP, "guest", guest, "--guest", base)
-    for text in vm:
-        layers.add_vm_list(text, "--vm", base)
-    found = layers.settings()._replace(asked=layers.take_recent(), users_defaults=users_defaults)
-    return limits.apply(found, sites_own, layers.values["vm"].keys()) if held else found
+    lists = [(env.get("OSVHPC_VM", ""), "OSVHPC_VM"), *((text, "--vm") for text in vm)]
+
+    def for_chunk(index: int) -> Settings:
+        layers, base = _Layers(), cwd or "."
+        layers.add_file(places.site_settings(), is_site=True)
+        sites_own = layers.settings().vm
+        layers.take_recent()
+        layers.add_file(places.user_settings(), is_site=False)
+        defaults = layers.take_recent()
+        for key in SECTIONS[_TOP]:
+            if text := env.get(variable := f"OSVHPC_{key.upper()}"):
+                layers.set(_TOP, key, text, variable, base)
+        if guest is not None:
+            layers.set(_TOP, "guest", guest, "--guest", base)
+        for text, place in lists:
+            for key, value in _of_chunk(text, place, index):
+                layers.set("vm", key, value, place, base)
+        found = layers.settings()._replace(asked=layers.take_recent(), users_defaults=defaults)
+        return limits.apply(found, sites_own, layers.values["vm"].keys()) if held else found
+
+    if not (counts := mixed.counts(lists)):
+        return for_chunk(0)
+    kinds = [for_chunk(index) for index in range(len(counts))]
+    return kinds[0]._replace(
+        chunks=tuple(ChunkOptions(count, it.vm) for count, it in zip(counts, kinds, strict=True)),
+        asked=tuple(sorted({key for each in kinds for key in each.asked})),
+        notices=tuple(dict.fromkeys(line for each in kinds for line in each.notices)),
+    )
 
 
 def anchored(text: str, place: str, cwd: str) -> list[str]:
-    """The list TEXT as single `KEY=VALUE` items that mean the same in any folder."""
+    """The list TEXT as single `KEY=VALUE` items that mean the same in any folder. A list with
+    parts for several kinds of node stays one item."""
+    if parts := mixed.split(text):
+        return [
+            mixed.join(it._replace(text=",".join(anchored(it.text, place, cwd))) for it in parts)
+        ]
     items = []
     for key, value in _pairs(text, place):
         layers = _Layers()
@@ -182,7 +214,7 @@ def anchored(text: str, place: str, cwd: str) -> list[str]:
         ((name, read),) = layers.values["vm"].items()
         if isinstance(read, str | tuple):
             value = read if isinstance(read, str) else ":".join(read)
-        items.append(f"{name}=" + value.strip().replace(",", "\\,"))
+        items.append(f"{name}=" + mixed.escaped(value.strip()).replace(",", "\\,"))
     return items
 
 

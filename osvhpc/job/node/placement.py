@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from osvhpc.batch import hardware, sizing
-from osvhpc.core.config import settings
+from osvhpc.core.config import mixed, settings
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.programs import find_program
@@ -57,6 +57,7 @@ def own_name(hosts: Sequence[str]) -> str | None:
 def working_hosts(job: Job, chosen: Settings) -> list[tuple[str, int]]:
     """The job's hosts, less the spare ones."""
     hosts, spare = job.hosts or [], chosen.vm.spare_nodes
+    mixed.of_nodes(chosen, len(hosts))  # refuses shapes that are for other nodes
     if spare >= len(hosts):
         raise UsageError(
             f"spare_nodes={spare} leaves none of the job's {len(hosts)} nodes to work on",
@@ -66,17 +67,24 @@ def working_hosts(job: Job, chosen: Settings) -> list[tuple[str, int]]:
 
 
 def names_guests(chosen: Settings, guests_to_a_node: int) -> bool:
-    """Whether launchers are to see guests, and not hosts, as their nodes."""
+    """Whether launchers are to see guests, and not hosts, as their nodes. It holds for the whole
+    job, so GUESTS_TO_A_NODE is the most that any node has."""
+
+    def is_as_one(node: Settings) -> bool:
+        one_guest_can_serve = sizing.keeps_node_whole(node) and abilities.may_be_general(node)
+        return sizing.shares_memory(node) or one_guest_can_serve
+
     vm = chosen.vm
-    one_guest_can_serve = sizing.keeps_node_whole(chosen) and abilities.may_be_general(chosen)
-    several = guests_to_a_node > 1 and not (sizing.shares_memory(chosen) or one_guest_can_serve)
+    several = guests_to_a_node > 1 and not all(map(is_as_one, mixed.each(chosen)))
     return several or bool(vm.spare_nodes) or vm.orted == "guest" or choose.has_own_system(chosen)
 
 
 class Placement:
     def __init__(self, name: str, job: Job, ledger: Ledger) -> None:
         self.name, self.job, self.ledger = name, job, ledger
-        self.settings = settings.load(job.guest, job.vm or (), job.cwd)
+        names = [host for host, _ in job.hosts or ()] or [name]
+        chosen = settings.load(job.guest, job.vm or (), job.cwd)
+        self.settings = dict(zip(names, mixed.of_nodes(chosen, len(names)), strict=True))[name]
         self.cpus = sorted(os.sched_getaffinity(0))
 
     def fingerprint(self) -> str:
@@ -118,9 +126,19 @@ def _allocated(job: Job, host: str, slots: int) -> int:
 
 
 def _shapes(
-    context: Context, slots: int, allocated: int, undivided: int
+    context: Context, chosen: Settings, slots: int, allocated: int, undivided: int
 ) -> tuple[sizing.Shape, ...]:
-    cpus, chosen = os.sched_getaffinity(0), context.settings
+    cpus = os.sched_getaffinity(0)
+    if chosen != context.settings:  # a node of another chunk, whose CPUs are not like these
+        theirs = hardware.survey(range(max(len(cpus), allocated)))
+        return sizing.plan(
+            slots,
+            theirs,
+            chosen._replace(vm=chosen.vm._replace(vcpu_pinning="off", iocm=False)),
+            ours=False,
+            undivided=undivided,
+            allocated=allocated,
+        )
     ours = context.job.system != "local" and hardware.is_confined(cpus, allocated)
     planned = sizing.plan(
         slots, hardware.survey(cpus), chosen, ours=ours, undivided=undivided, allocated=allocated
@@ -154,9 +172,14 @@ def plan(
     bare = provision.bare_machine(context, notify)
     if context.name not in (names := [host for host, _ in hosts]):
         return provision.NodePlan()
-    sizes = [(slots, _allocated(context.job, host, slots)) for host, slots in hosts]
+    sizes = [
+        (kind, slots, _allocated(context.job, host, slots))
+        for (host, slots), kind in zip(
+            hosts, mixed.of_nodes(chosen, len(context.job.hosts or ())), strict=False
+        )
+    ]
     sizings = {
-        size: provision.size(chosen, bare, partial(_shapes, context, *size)) for size in {*sizes}
+        size: provision.size(size[0], bare, partial(_shapes, context, *size)) for size in {*sizes}
     }
     index = names.index(context.name)
     own = sizings[sizes[index]]
@@ -167,7 +190,7 @@ def plan(
         for place, host in enumerate(names)
         for guest, shape in enumerate(sizings[sizes[place]].guests, 1)
     )
-    named = names_guests(chosen, len(own.guests))
+    named = names_guests(chosen, max(len(each.guests) for each in sizings.values()))
     disks = _disks(context, run_folder) if choose.has_own_system(chosen) else None
     places = [
         Place(

@@ -113,7 +113,12 @@ class Nodes:
             self._notify(notes.ignored(given, word, cure if "=" in word else ""))
         kinds = _merged(parts)
         hosts = [host for _, its_hosts in kinds for host in its_hosts]
-        if "pack" in place or len(set(hosts)) == 1 < len(hosts) == len(parts):
+        if apart and hosts:  # Slurm sorts a component's hosts, which would mix their guests up
+            if uniform:
+                cure = "ask for the nodes by number, or give all the same guests"
+                raise notes.refused(given, "named hosts with unlike guests in such a job", cure)
+            kinds = [kind for each in parts for kind in _merged([each])]
+        elif "pack" in place or len(set(hosts)) == 1 < len(hosts) == len(parts):
             kinds = [(_combined(parts, 1, sum), hosts)]
         elif len(kinds) > 1 and uniform:
             kinds = [(_combined(parts, sum(each.count for each in parts), max), hosts)]
@@ -182,7 +187,7 @@ class Nodes:
     def translate(
         self, largest_node: Callable[[], int | None], *, apart: bool, uniform: bool
     ) -> list[list[Option]]:
-        """APART keeps chunks on nodes of their own. UNIFORM rules a heterogeneous job out."""
+        """APART is for chunks with unlike guests. UNIFORM rules a heterogeneous job out."""
         if given := chunks.source(self._options):
             self._from_chunks(given, apart=apart, uniform=uniform)
         elif counts := [self._left[name] for name in _COUNTS if name in self._left]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from osvhpc.batch.submit import qsub
@@ -12,6 +14,13 @@ from osvhpc.batch.submit.to_slurm import variables
 from osvhpc.core.errors import UsageError
 
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))|\^(array_index)\^|%")
+_DESCRIPTORS = {"output": 1, "error": 2}
+_IN_JOB = {
+    "j": "SLURM_JOB_ID",
+    "x": "SLURM_JOB_NAME",
+    "a": "SLURM_ARRAY_TASK_ID",
+    "A": "SLURM_ARRAY_JOB_ID",
+}
 _PATTERNS = {
     "PBS_JOBID": "%j",
     "PBS_JOBNAME": "%x",
@@ -47,9 +56,13 @@ def _pattern(given: Option, known: Mapping[str, str]) -> str:
     return _VARIABLE.sub(expand, os.path.expanduser(path))
 
 
-def _file(options: Sequence[Option], letter: str, notify: Callable[[str], None]) -> Option:
+def _usual_name(options: Sequence[Option], letter: str) -> str:
+    return f"%x.{letter}%A-%a" if is_array(options) else f"%x.{letter}%j"
+
+
+def _file(options: Sequence[Option], letter: str) -> Option:
     flag = "output" if letter == "o" else "error"
-    name = f"%x.{letter}%A-%a" if is_array(options) else f"%x.{letter}%j"
+    name = _usual_name(options, letter)
     if not (given := qsub.find(options, letter)):
         kept = qsub.last(options, "k") or ""
         folder = os.path.expanduser("~") if letter in kept and "d" not in kept else ""
@@ -61,15 +74,43 @@ def _file(options: Sequence[Option], letter: str, notify: Callable[[str], None])
         pattern = os.path.join(pattern, name)
     elif is_array(options) and not re.search("%[aj]|^/dev/null$", pattern):
         pattern += "-%a"
-    if not os.path.isdir(folder := os.path.dirname(pattern).replace("%%", "%") or "."):
-        notify(given.about(f"there is no folder {folder}; make it before the job starts"))
     return Option(flag, pattern, given.place)
 
 
-def translate(options: Sequence[Option], notify: Callable[[str], None]) -> list[Option]:
+def translate(options: Sequence[Option]) -> list[Option]:
     joined = qsub.find(options, "j")
     if joined and joined.value in ("oe", "eo"):
-        return [_file(options, joined.value[0], notify)._replace(name="output")]
+        return [_file(options, joined.value[0])._replace(name="output")]
     if joined and joined.value != "n":
         raise UsageError(joined.about(f"-j cannot be {joined.value!r}"), "write oe, eo or n")
-    return [_file(options, letter, notify) for letter in "oe"]
+    return [_file(options, letter) for letter in "oe"]
+
+
+def deferred(
+    flags: Sequence[Option], options: Sequence[Option], notify: Callable[[str], None]
+) -> tuple[list[Option], tuple[tuple[int, str], ...]]:
+    """PBS delivers output at the end, so its script may make the folder. Slurm would fail to start
+    the job. This gives FLAGS with the usual names for such files, and where each is to go."""
+    kept, deliveries = [], {}
+    for each in flags:
+        folder = os.path.dirname(each.value).replace("%%", "%")
+        if each.name not in _DESCRIPTORS or os.path.isdir(folder or "."):
+            kept.append(each)
+            continue
+        if (path := os.path.join(_literal(os.getcwd()), each.value)) not in deliveries:
+            deliveries[path] = _DESCRIPTORS[each.name]
+            kept.append(each._replace(value=_usual_name(options, each.name[0])))
+        notify(
+            each.about(f"there is no folder {folder} yet, so output goes there at the job's end")
+        )
+    return kept, tuple((number, path) for path, number in deliveries.items())
+
+
+def deliver(descriptor: int, pattern: str, env: Mapping[str, str]) -> None:
+    """Moves our own output file. If that fails, it stays where it is, and says why."""
+    path = re.sub("%(.)", lambda it: env.get(_IN_JOB.get(it[1], ""), it[1]), pattern)
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        shutil.move(os.readlink(f"/proc/self/fd/{descriptor}"), path)
+    except OSError as error:
+        sys.stderr.write(f"osvhpc: cannot deliver output to {path}: {error.strerror}\n")

@@ -123,12 +123,14 @@ def for_slurm(
     given, notify, task = request.options, notices.append, _task(request, flags)
     # Without guests, mpirun would see only the first component of a heterogeneous job.
     uniform = flags is None or request.has("I") or outputs.is_array(given)
-    components = nodes.Nodes(given, notify).translate(_largest_node, apart=False, uniform=uniform)
+    apart = flags is not None and bool(chosen.chunks)
+    components = nodes.Nodes(given, notify).translate(_largest_node, apart=apart, uniform=uniform)
     common = [*resources.translate(given, notify), *options.translate(given, notify)]
     names_files = any(map(request.has, "oejk")) or not _is_slurms(request)
     if names_files and not request.has("I"):
-        common = [*outputs.translate(given, notify), *common]
-    common = _yielding(common, request, notify)
+        common = [*outputs.translate(given), *common]
+    common, deliveries = outputs.deferred(_yielding(common, request, notify), given, notify)
+    task = task._replace(deliveries=deliveries)
     ours = [] if flags is None else _ours(request, task, chosen)
     typed = [each.value for each in request.words.options if each.name == "-"]
     components = [_yielding(each, request, notify) for each in components]
