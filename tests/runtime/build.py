@@ -56,7 +56,7 @@ class Runtime:
 
     def link(self, *sources, wrap=(), flags=()):
         """Links files of c/ with the runtime. Calls to each NAME in WRAP go to __wrap_NAME."""
-        program = self._folder / "+".join(Path(name).stem for name in sources)
+        program = self._folder / ("+".join(Path(name).stem for name in sources) or "main")
         _run(
             *(*self._compile, "-Wall", "-Wextra", "-no-pie", *flags, "-o", program),
             *(*(OWN / name for name in sources), self._archive),

@@ -12,7 +12,7 @@ from tests.runtime.build import ENVIRONMENT
 
 SECTOR = 2048
 REPLY, READY, SIGNAL = range(3)
-TRIMMED, OPENS, MAILBOX, BYTEWISE = 1, 2, 4, 8
+TRIMMED, OPENS, RING, BYTEWISE = 1, 2, 4, 8
 
 
 def request(start, *headers, body=b"", secret=b"sesame"):
@@ -80,7 +80,7 @@ def conversations():
     return [
         bytes([0]) + signal(40) + message(REPLY, 1, 0, b"sixteen bytes..."),
         bytes([TRIMMED]) + message(REPLY, 1, 3, b"abc") + signal(15),
-        bytes([TRIMMED | MAILBOX]) + news + message(REPLY, 1, 3, b"abc"),
+        bytes([TRIMMED | RING]) + news + message(REPLY, 1, 3, b"abc"),
         bytes([OPENS | BYTEWISE]) + news + message(REPLY, 1, 5, bytes(144) + b"sixteen bytes..."),
         bytes([0]) + message(REPLY, 1, -2),
     ]

@@ -4,15 +4,16 @@ from errno import EIO, EPIPE
 
 import pytest
 
-from tests.runtime.targets import BYTEWISE, MAILBOX, OPENS, READY, REPLY, TRIMMED, message, signal
+from osvhpc.runtime.abi import wire
+from tests.runtime.targets import BYTEWISE, OPENS, READY, REPLY, RING, TRIMMED, message, signal
 
 ANSWER = message(REPLY, 1, 3, b"abc")
 
 
-@pytest.fixture(params=[0, BYTEWISE, MAILBOX], ids=["at once", "bytewise", "mailbox"])
+@pytest.fixture(params=[0, BYTEWISE, RING], ids=["at once", "bytewise", "ring"])
 def osv_hears(request, parse):
-    def hear(*messages, shape=TRIMMED):
-        return parse("wire-osv", bytes([shape | request.param]) + b"".join(messages))[0].decode()
+    def hear(*messages, shape=TRIMMED, way=request.param):
+        return parse("wire-osv", bytes([shape | way]) + b"".join(messages))[0].decode()
 
     return hear
 
@@ -22,9 +23,15 @@ def test_replies_signals_and_readiness_are_told_apart(osv_hears):
     assert heard == "3 [abc] signal 10 signal 15 ready 5"
 
 
-def test_readiness_that_was_overtaken_is_dropped(osv_hears):
-    news = message(READY, 3, 2 << 16 | 4), message(READY, 3, 1 << 16 | 1)
-    assert osv_hears(*news, ANSWER) == "3 [abc] ready 4"
+def test_only_its_own_channel_is_heard(osv_hears):
+    theirs = (
+        message(wire.MESSAGE_CHANNEL, 7)
+        + signal(10)
+        + message(wire.MESSAGE_GONE, 7)
+        + message(wire.MESSAGE_CHANNEL, 0)
+    )
+    assert osv_hears(theirs, ANSWER, way=0) == "3 [abc]"
+    assert osv_hears(message(wire.MESSAGE_GONE, 0), ANSWER, way=0) == f"{-EIO} []"
 
 
 def test_a_call_takes_the_first_reply_with_its_tag(osv_hears):

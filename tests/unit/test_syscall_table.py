@@ -43,8 +43,11 @@ def test_a_proxy_makes_what_the_runtimes_send_and_nothing_that_would_harm_it():
     sources = "".join(p.read_text() for kind in ("osv", "linux") for p in toolchain.files_of(kind))
     sent = set(re.findall(r"(?:HOST\([\w>.-]+, |\.number = |PROXY\(|CALL\()SYS_(\w+)", sources))
     assert len(sent) > 30
-    assert sent <= syscalls.made_by_proxy().keys()
-    assert syscalls.made_by_proxy().keys().isdisjoint(NEVER_FOR_A_PROXY.split())
+    own_rows = (toolchain.SOURCES / "proxy/own_calls.c").read_text()
+    made = {call.name for call in TABLE if call.arguments is not None}
+    made |= set(re.findall(r"ROW\(SYS_(\w+)", own_rows))
+    assert sent | {call.name for call in TABLE if call.server in ("host", "both")} <= made
+    assert made.isdisjoint(NEVER_FOR_A_PROXY.split())
 
 
 def test_every_handler_has_its_row():

@@ -262,7 +262,7 @@ def test_the_job_ends_with_its_file_proxy(tmp_path):
     with Job(FUSE, tmp_path, "sh", "-c", ": >ready; exec sleep 999", verb="exec") as job:
         job.await_files("ready")
         children = Path(f"/proc/{job.agent}/task/{job.agent}/children").read_text().split()
-        (proxy,) = [p for p in children if b"file_proxy" in file_calls.read(f"/proc/{p}/cmdline")]
+        (proxy,) = [p for p in children if b"file-proxy" in file_calls.read(f"/proc/{p}/cmdline")]
         os.kill(int(proxy), signal.SIGKILL)
         status, _, stderr = job.finish()
         assert (status, "the host's file proxy has ended" in stderr) == (125, True)

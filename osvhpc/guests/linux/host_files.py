@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import subprocess
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,6 +13,8 @@ from osvhpc.core.config.options import Settings
 from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.processes import die_with_parent
+from osvhpc.core.tasks import in_thread
+from osvhpc.guests import proxy_program
 from osvhpc.guests.plan import GuestRequest
 from osvhpc.packages.kernels import linux_kernels
 from osvhpc.packages.kernels.linux_kernels import LinuxKernel
@@ -26,10 +27,6 @@ if TYPE_CHECKING:
 _DRIVERS = {"9p": linux_kernels.BY_9P, "fuse": linux_kernels.BY_FUSE}
 _DEVICES = {"9p": "virtio-9p-pci", "virtiofs": "vhost-user-fs-pci"}
 _WITHOUT_9P = ("redhat", "centos")
-_START_PROXY = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from osvhpc.job.proxy import file_proxy; file_proxy.main(int(sys.argv[2]))"
-)
 
 
 class Sharing(NamedTuple):
@@ -132,10 +129,11 @@ def for_image(settings: Settings, qemu: str) -> str:
 async def start_proxy(machine: Machine) -> int:
     """Starts the guest's file proxy, and gives the port that it serves."""
     port, connection = await Ports(machine.process.ends).open(machine)
-    packages = Path(__file__).parents[3]
+    program = await in_thread(proxy_program.build)
     with connection:
         proxy = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _START_PROXY, packages, str(connection.fileno())],
+            ["osvhpc-file-proxy", f"connection={connection.fileno()}"],
+            executable=program,
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

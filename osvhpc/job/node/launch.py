@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from osvhpc.batch.sizing import shares
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.core.tasks import together
-from osvhpc.guests import abilities
+from osvhpc.core.tasks import in_thread, together
+from osvhpc.guests import abilities, proxy_program
 from osvhpc.guests.running import RunningGuest
 from osvhpc.job.node import termination
 from osvhpc.job.node.booting import Assignment, Booter
@@ -46,11 +46,12 @@ async def _start(assignment: Assignment, block: list[RankProxy]) -> RunningGuest
     assert guest
     bounce_buffer = [each.fileno() for each in [guest.machine.process.bounce_buffer] if each]
     with slot.phase("start", **_facts(block)):
+        program = await in_thread(proxy_program.build)
         for proxy, fields in zip(block, assignment.plan.ranks, strict=True):
             restored = slot.take_restored()
             port, connection = (0, restored) if restored else await guest.open_connection()
             with connection:
-                proxy.start(guest.open_connection, port, [connection.fileno(), *bounce_buffer])
+                proxy.start(program, [connection.fileno(), *bounce_buffer])
             if port:
                 await guest.start_rank(fields, port)
     return guest

@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import marshal
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
@@ -15,7 +16,6 @@ from osvhpc.job.protocol import rendezvous
 
 _PRINT_SECONDS = 2
 _GATHER_SECONDS = 60
-OpenPort = Callable[[], Awaitable[tuple[int, socket.socket]]]
 
 
 async def _read(connection: socket.socket, size: int) -> bytes:
@@ -40,8 +40,6 @@ async def receive(connection: socket.socket) -> tuple[Any, ...]:
 class RankProxy:
     """A rank proxy that has connected and described its rank."""
 
-    _open_port: OpenPort
-
     def __init__(
         self, connection: socket.socket, description: dict[str, Any], on_change: Callable[[], None]
     ) -> None:
@@ -65,9 +63,7 @@ class RankProxy:
 
     async def _until_gone(self) -> None:
         while message := await receive(self.connection):
-            if message[0] == "port":
-                await self._give_port()
-            elif message[0] == "signal":
+            if message[0] == "signal":
                 if not self.signalled.done():
                     self.signalled.set_result(message[1])
             else:
@@ -76,19 +72,11 @@ class RankProxy:
         self.done = True
         self.connection.close()
 
-    def start(self, open_port: OpenPort, port: int, fds: Sequence[int]) -> None:
-        """Connects it to its rank. OPEN_PORT gives further ports, for the rank's children."""
-        self._open_port = open_port
-        self.tell("go", port, fds=fds)
-
-    async def _give_port(self) -> None:
-        try:
-            port, connection = await self._open_port()
-        except OsvhpcError as error:
-            self.tell("fail", error.render(), error.status)
-        else:
-            with connection:
-                self.tell("go", port, fds=[connection.fileno()])
+    def start(self, program: Path, fds: Sequence[int], options: Sequence[str] = ()) -> None:
+        """Makes it the native proxy PROGRAM, and connects that to its rank. FDS are the guest's
+        socket and perhaps its shared memory. Each of the OPTIONS is NAME=VALUE."""
+        self.tell("exec", str(program))
+        self.tell("go", *options, fds=fds)
 
     def kill(self, number: int, notice: str) -> None:
         """Makes it die of signal NUMBER, as its rank should have."""

@@ -51,8 +51,9 @@ def fork_agent(python: str = sys.executable, entry: str = ENTRY) -> dict[str, st
 
 
 def pack(*message: object) -> bytes:
-    """Both ends are one user's processes of one Python, so marshal serves, and costs no import."""
-    data = marshal.dumps(message)  # type: ignore[arg-type]
+    """Both ends are one user's processes, so marshal serves, and costs no import. The native proxy
+    reads version 2, which has no references."""
+    data = marshal.dumps(message, 2)  # type: ignore[arg-type]
     return LENGTH.pack(len(data)) + data
 
 

@@ -1,4 +1,5 @@
-"""The process that a launcher sees as the rank. It has the rank's streams, signals and status.
+"""The start of the process that a launcher sees as the rank. It finds the node's agent, or starts
+one, and describes the rank. Then it becomes the native proxy, which is in runtime/proxy/.
 
 One starts for every rank, so it imports little, and only from the standard library.
 """
@@ -27,12 +28,7 @@ from osvhpc.job.protocol.rendezvous import (
 )
 from osvhpc.job.proxy import launcher
 
-TYPE_CHECKING = False  # typing is slow to import
-if TYPE_CHECKING:
-    from osvhpc.job.proxy.host_calls import Call
-
 _LIMITS = 16
-_SPREAD_SECONDS = 0.1
 
 
 def given_environment() -> dict[str, str]:
@@ -117,17 +113,16 @@ class _Ended(Exception):
         self.status = status
 
 
-def _await_agent(agent: socket.socket, parent: list[int]) -> tuple[list[object], list[int]]:
-    """Waits until the agent says to go on, and returns the values and descriptors that it sent."""
+def _await_program(agent: socket.socket, parent: list[int]) -> str:
+    """Waits until the agent has a guest for the rank, and gives the path of the native proxy."""
     while True:
         if agent.fileno() not in select.select([agent.fileno(), *parent], [], [])[0]:
             raise _Ended(signal.SIGKILL)
-        message, fds = rendezvous.receive(agent)
-        match message:
+        match rendezvous.receive(agent)[0]:
             case ("notice", text):
                 _print_error(text)
-            case ("go", *values):
-                return values, fds
+            case ("exec", str(path)):
+                return path
             case ("fail", text, int(status)):
                 _print_error(text)
                 raise _Ended(status << 8)
@@ -159,7 +154,7 @@ def _join(position: launcher.Position) -> tuple[socket.socket, int, str]:
 
 def _act_as_rank(
     argv: list[str], flags: tuple[str | None, list[str], str | None], role: str
-) -> int:
+) -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     env = given_environment()
@@ -167,19 +162,23 @@ def _act_as_rank(
     launcher.close_leaked_descriptors(position, env)
     rank = _describe(argv, env, position) | {"role": role}
     # A launcher that is killed takes its ranks along. A shell that exits leaves its jobs running.
-    parent = [exit_descriptor(os.getppid())] if position.launched else []
+    launcher_pid = os.getppid() if position.launched else 0
+    parent = [exit_descriptor(launcher_pid)] if launcher_pid else []
     agent, agent_pid, job = _join(position)
     greeting = {
         "rank": rank,
         "local_size": position.local_size,
         "flags": (flags[0] or os.environ.get("OSVHPC_GUEST", "").lower() or None, *flags[1:]),
-        "spare_cpus": sorted(os.sched_getaffinity(os.getppid() if position.launched else 0)),
+        "spare_cpus": sorted(os.sched_getaffinity(launcher_pid)),
         "job": job,
         "guest": os.environ.get(rendezvous.IN_GUEST, ""),
     }
     try:
         agent.sendall(rendezvous.pack("rank", position.key, greeting))
-        return _serve_rank(argv, agent, parent)
+        program = _await_program(agent, parent)
+        agent.set_inheritable(True)
+        options = {"agent": agent.fileno(), "agent_child": agent_pid, "launcher": launcher_pid}
+        os.execv(program, ["osvhpc-proxy", *(f"{k}={v}" for k, v in options.items()), "--", *argv])
     finally:
         if agent_pid:
             agent.close()
@@ -187,73 +186,6 @@ def _act_as_rank(
                 os.waitpid(agent_pid, 0)  # adds its CPU time, and QEMU's, to that of our children
             except ChildProcessError:
                 pass
-
-
-def _outlives_parent(has_had_sigterm: bool) -> bool:
-    """A SIGTERM to the whole job kills a wrapper shell at once, and the rank must still get to
-    handle its own, which may come a moment later."""
-    if not has_had_sigterm:
-        select.select([], [], [], _SPREAD_SECONDS)
-    return has_had_sigterm or signal.SIGTERM in signal.sigpending()
-
-
-def _serve_rank(argv: list[str], agent: socket.socket, parent: list[int]) -> int:
-    """Gives the rank's wait status."""
-    from osvhpc.job.proxy import (
-        host_calls,
-        relay,  # while the guest boots
-    )
-    from osvhpc.runtime.abi import wire
-
-    (port,), (connection, *bounce_buffer) = _await_agent(agent, parent)
-    assert isinstance(port, int)
-    mailbox = host_calls.map_bounce_buffer(bounce_buffer[0], port) if bounce_buffer else None
-    # One that was ignored from the start, as under nohup, is no order to end.
-    ending = {n for n in rendezvous.ENDING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
-    reported: set[int] = set()
-
-    def report(number: int) -> None:
-        """The agent ends the rank if its guest cannot deliver the signal."""
-        if number in ending and number not in reported:
-            reported.add(number)
-            agent.send(rendezvous.pack("signal", number))
-
-    server = relay.Relay(socket.socket(fileno=connection), mailbox, report)
-    while not (last := server.run([agent.fileno(), *parent])) or last.number == wire.CALL_FORK:
-        if not last:
-            if select.select(parent, [], [], 0)[0] and _outlives_parent(signal.SIGTERM in reported):
-                parent = []
-            else:
-                _await_agent(agent, parent)
-            continue
-        agent.sendall(rendezvous.pack("port"))
-        (port,), (fd,) = _await_agent(agent, parent)
-        if child := server.fork(last, port, socket.socket(fileno=fd)):
-            agent.close()
-            last = child.run([exit_descriptor(os.getppid())])
-            return _status(argv, last) if last else signal.SIGKILL
-    status = _status(argv, last)
-    # The last rank waits here until the guest is gone, so that nothing outlives the job.
-    try:
-        code = 128 + (status & 0x7F) if status & 0x7F else status >> 8
-        agent.send(rendezvous.pack("ended", code, last.inputs[1]))
-        server.stop_forwarding_signals()
-        _await_agent(agent, parent)
-    except _Ended as ended:  # a failure in cleaning up must not hide the rank's own
-        return status or ended.status
-    return status
-
-
-def _status(argv: list[str], last: Call) -> int:
-    from osvhpc.runtime.abi import wire
-
-    if last.number == wire.CALL_EXIT:
-        return last.values[0]
-    call = last.inputs[0].rstrip(b"\0").decode(errors="replace") or "posix_spawn in a child"
-    raise OsvhpcError(
-        f"{argv[0]} called {call} on {socket.gethostname()}, which OSv cannot serve",
-        "run it in a Linux guest, with --guest linux or OSVHPC_GUEST=linux",
-    )
 
 
 def run_under_mpirun(argv: list[str]) -> None:
@@ -270,9 +202,7 @@ def run(
     start from CWD."""
     try:
         try:
-            status = _act_as_rank(argv, (guest, vm, cwd), role)
-        except ValueError as error:
-            raise OsvhpcError(f"the guest sent nonsense ({error})", "try --guest linux") from None
+            _act_as_rank(argv, (guest, vm, cwd), role)
         except OSError as error:
             raise from_os_error(error) from None
     except OsvhpcError as error:
@@ -281,8 +211,8 @@ def run(
     except _Ended as ended:
         status = ended.status
     if number := status & 0x7F:
-        from osvhpc.job.proxy import signals
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it would be Python's core
-        signals.die_by(number)
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        os.kill(os.getpid(), number)
     os._exit(128 + number if number else status >> 8)

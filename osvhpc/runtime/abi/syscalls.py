@@ -1,6 +1,4 @@
-"""Reads syscall.tbl, whose opening comment gives the format.
-
-Every rank proxy loads this as it starts, so it imports next to nothing."""
+"""Reads syscall.tbl, whose opening comment gives the format."""
 
 from __future__ import annotations
 
@@ -44,9 +42,3 @@ def _rows() -> list[str]:
 
 def table() -> list[SystemCall]:
     return [SystemCall(row) for row in _rows()]
-
-
-def made_by_proxy() -> dict[str, int]:
-    """The numbers of the only calls that a proxy makes for a guest, by name."""
-    columns = (row.split(None, 3) for row in _rows())
-    return {name: int(number) for number, name, server, _ in columns if server in ("host", "both")}

@@ -46,22 +46,23 @@ CALL = Record(
 )
 CALL_BLOCKS = 1  # it may wait for long, so it must not hold up the rank's other threads
 CALL_OPENS = 2  # it gives a descriptor, whose struct stat comes first in the reply
-CALL_MAILBOX = 4  # the rank is watching its mailbox for the reply
 
 # Calls of our own, with their arguments. Lower numbers are Linux's x86-64 system calls.
-CALL_EXIT = 1000  # wait status, struct rank_usage; no reply
+CALL_EXIT = 1000  # wait status, struct rank_usage. A reply says that the descriptors are closed
 CALL_UNSERVED = 1001  # the name of the call that ends the job; no reply
 CALL_CANCEL = 1002  # the tag of a blocked call to interrupt; no reply
 CALL_CLOSE = 1003  # descriptor
 CALL_WATCH = 1004  # descriptor, the poll events to report from now on
 CALL_LOAD = 1005  # descriptor, buffer, size, offset: a pread without its trailing zeros
 CALL_INTERFACES = 1006  # descriptor, buffer, size: SIOCGIFCONF
-CALL_FORK = 1007  # forks the proxy; gives the new one's pid, and its port as output
+CALL_FORK = 1007  # a new channel: forks the proxy for it, and gives the new one's pid
 CALL_READ_BOUNCE = 1008  # descriptor, place in the bounce buffer, size, offset or -1
 CALL_WRITE_BOUNCE = 1009  # the same
-CALL_REPEAT = 1010  # the tag of a call whose reply must come by the serial port after all
+CALL_WAKE = 1010  # does nothing, but the proxy looks at its ring first; no reply
 CALL_FLUSH = 1011  # descriptor: closes a copy of it, which is when NFS reports a failed write
 CALL_STAT_NAMES = 1012  # folder, names each ended by a NUL, buffer: an lstat for each, or zeros
+CALL_CHANNEL = 1013  # the channel that the following calls on this port belong to; no reply
+CALL_RINGS = 1014  # their place in the bounce buffer, their token or 0 to let go; MESSAGE_RINGS
 CALL_WRITE_CHANGES = 1020  # descriptor, data, a 1 or 0 for each byte, offset: writes those with 1
 
 # Writes back a mapped file. Each run skips some bytes of the file, then takes some from the data.
@@ -75,6 +76,10 @@ MESSAGE = Record(
 MESSAGE_REPLY = 0  # tag, result; then the output of each argument
 MESSAGE_READY = 1  # descriptor, poll events + 65536 times a number that grows with each change
 MESSAGE_SIGNAL = 2  # then a struct signalfd_siginfo
+MESSAGE_RINGS = 3  # 0, the token of the rings that the proxy now uses, or 0
+MESSAGE_WAKE = 4  # says nothing, but the guest looks at its ring first
+MESSAGE_CHANNEL = 5  # the channel that the following messages on this port come from
+MESSAGE_GONE = 6  # a channel whose proxy has ended
 STAT_SIZE = 144
 SIGNAL_INFO_SIZE = 128
 
@@ -90,14 +95,14 @@ USAGE = Record(
 )
 NOT_COUNTED = (1 << 64) - 1  # for the bytes on sockets, if the guest's kernel cannot tell
 
-# The memory that an OSv guest shares with its proxies: slots for large transfers, and then a
-# mailbox for each port. A mailbox starts with its head, whose tag is written last.
+# The memory that a guest shares with its proxies: slots for large transfers, and then a pair of
+# rings for each connection, which common/ring.h describes.
 BOUNCE_SLOTS = 8
 BOUNCE_SLOT_SIZE = 1 << 20
-MAILBOXES_AT = BOUNCE_SLOTS * BOUNCE_SLOT_SIZE
-MAILBOX_SIZE = 16 << 10
-MAILBOX_HEAD = Record("mailbox_head", "uint32_t tag", "uint32_t size")
-BOUNCE_BUFFER_SIZE = MAILBOXES_AT + 512 * MAILBOX_SIZE
+RINGS_AT = BOUNCE_SLOTS * BOUNCE_SLOT_SIZE
+RINGS_SIZE = 32 << 10
+MOST_RINGS = 256
+BOUNCE_BUFFER_SIZE = RINGS_AT + MOST_RINGS * RINGS_SIZE
 
 # `osvhpc run` carries an image's streams in frames. An empty FRAME_INPUT from the guest asks for
 # more input, and one from the host ends it.

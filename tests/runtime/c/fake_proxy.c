@@ -1,5 +1,5 @@
-/* A rank proxy in the rank's own process. It makes each call at once, and answers in every way
- * that the protocol allows: in pieces of any size, through the mailbox, or only when asked again. */
+/* A rank proxy in the rank's own process. It makes each call at once, and answers through the
+ * serial port, in pieces of any size. */
 #include <poll.h>
 #include <sys/signalfd.h>
 
@@ -8,7 +8,6 @@
 int proxy_open_files;
 static port_receiver *receiver;
 static void *owner;
-static struct mailbox mailbox;
 static struct buffer answer;
 static struct { short wanted, reported; } watches[1024];
 
@@ -22,12 +21,6 @@ bool port_open(unsigned number, port_receiver *its_receiver, void *its_owner)
 void port_close(unsigned number)
 {
     (void)number;
-}
-
-struct mailbox *bounce_mailbox(struct rank *rank, unsigned port)
-{
-    (void)rank, (void)port;
-    return &mailbox;
 }
 
 static void add_message(uint32_t kind, int64_t subject, int64_t value, const void *data, size_t size)
@@ -140,15 +133,7 @@ void port_write(unsigned number, const void *data, size_t size)
         return; /* until it is cancelled */
     if (call.number == CALL_CANCEL)
         add_message(MESSAGE_REPLY, call.value[0], -EINTR, NULL, 0);
-    else if (call.number != CALL_REPEAT)
+    else
         serve(&call, (const char *)data + sizeof call);
-    if (call.flags & CALL_MAILBOX) {
-        if (!next_random(8))
-            return; /* too late for the mailbox */
-        mailbox.head.size = answer.size <= sizeof mailbox.messages && next_random(2) ? answer.size : 0;
-        memcpy(mailbox.messages, answer.data, mailbox.head.size);
-        buffer_drop(&answer, mailbox.head.size);
-        mailbox.head.tag = call.tag;
-    }
     send_answer();
 }

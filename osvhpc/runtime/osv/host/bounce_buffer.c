@@ -1,47 +1,139 @@
 /* QEMU moves a serial port's data 4 KiB at a time, and an interrupt takes longer than most calls.
- * Large transfers and quick replies go through a bounce buffer instead: memory (a DIMM) that the
- * guest and its rank proxies all map. It has slots for data, and then a mailbox for each port. */
+ * So calls and large transfers go through a bounce buffer: memory (a DIMM) that the guest and its
+ * proxies all map. It has slots for data, and then a pair of rings for each connection.
+ *
+ * It is shut before the guest is saved or moved, and then holds nothing of value. */
 #include <unistd.h>
+#include <x86intrin.h>
 
 #include "fs/local/local.h"
+#include "host/line.h"
 #include "mm/mm.h"
 #include "routes.h"
 
-#define SMALLEST_TRANSFER (16 * 1024)
+#define SMALLEST_TRANSFER (RING_ROOM / 2)
+#define SHUT_MILLISECONDS 3000
 
 enum { FREE, IN_USE, LOST };
 static atomic_int slots[BOUNCE_SLOTS];
-static atomic_uint generation = 1; /* grows when the guest gets a new buffer */
 static char *buffer;
+static atomic_uint generation; /* grows when the buffer is opened or shut, and is odd while it is open */
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* comes before a connection's */
+static struct connection *holders[MOST_RINGS];
+
+static struct rings *rings_at(size_t index)
+{
+    return (struct rings *)(buffer + RINGS_AT + index * RINGS_SIZE);
+}
+
+uint64_t bounce_place(const struct rings *rings)
+{
+    return (const char *)rings - buffer;
+}
+
+bool bounce_is_open(void)
+{
+    return generation % 2;
+}
 
 unsigned bounce_generation(uint64_t physical)
 {
+    pthread_mutex_lock(&lock);
     buffer = buffer ?: pages_map_dimm(physical, BOUNCE_BUFFER_SIZE);
+    generation |= 1;
+    pthread_mutex_unlock(&lock);
     return generation;
 }
 
-/* After a restore or a move the guest has a new buffer, which the proxies of the ranks that run
- * now have not mapped. Those ranks use only the serial port from here on. */
+/* Rings that a proxy has yet to let go of still have their token. */
+static void offer_rings(struct connection *connection)
+{
+    size_t index = 0;
+    while (index < MOST_RINGS && (holders[index] || rings_at(index)->token))
+        index++;
+    if (index == MOST_RINGS)
+        return;
+    struct rings *rings = rings_at(index);
+    holders[index] = connection;
+    memset(&rings->calls, 0, offsetof(struct ring, data));
+    memset(&rings->messages, 0, offsetof(struct ring, data));
+    rings->deferred = 0;
+    rings->token = __rdtsc() | 1;
+    pthread_mutex_lock(&connection->sending);
+    connection_offer_rings(connection, rings, rings->token);
+    pthread_mutex_unlock(&connection->sending);
+}
+
+static void forget_holder(const struct connection *connection)
+{
+    if (connection->rings && holders[(bounce_place(connection->rings) - RINGS_AT) / RINGS_SIZE] == connection)
+        holders[(bounce_place(connection->rings) - RINGS_AT) / RINGS_SIZE] = NULL;
+}
+
+void bounce_attach(struct connection *connection)
+{
+    if (connection->generation == generation || !bounce_is_open() || connection->attached)
+        return;
+    pthread_mutex_lock(&lock);
+    if (bounce_is_open()) {
+        connection->generation = generation;
+        forget_holder(connection);
+        offer_rings(connection);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void bounce_release(struct connection *connection)
+{
+    pthread_mutex_lock(&lock);
+    forget_holder(connection);
+    pthread_mutex_lock(&connection->lock);
+    if (connection->broken && connection->rings && connection->rings->token == connection->token)
+        connection->rings->token = 0; /* its proxy was killed */
+    connection->attached = false;
+    connection->rings = NULL;
+    pthread_mutex_unlock(&connection->lock);
+    pthread_mutex_unlock(&lock);
+}
+
+static bool is_in_use(void)
+{
+    bool found = false;
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < MOST_RINGS; i++)
+        found |= holders[i] && holders[i]->attached && !connection_broken(holders[i]);
+    pthread_mutex_unlock(&lock);
+    for (int slot = 0; slot < BOUNCE_SLOTS; slot++)
+        found |= slots[slot] == IN_USE;
+    return found;
+}
+
 void bounce_shut(const struct request *request, struct response *response)
 {
-    (void)request, (void)response;
-    generation++;
-    for (int slot = 0; slot < BOUNCE_SLOTS; slot++)
-        while (slots[slot] == IN_USE)
-            usleep(1000);
+    (void)request;
+    pthread_mutex_lock(&lock);
+    generation += bounce_is_open();
+    for (size_t i = 0; i < MOST_RINGS; i++) {
+        if (!holders[i])
+            continue;
+        pthread_mutex_lock(&holders[i]->sending);
+        connection_offer_rings(holders[i], NULL, 0);
+        pthread_mutex_unlock(&holders[i]->sending);
+    }
+    pthread_mutex_unlock(&lock);
+    for (int waited = 0; is_in_use() && waited < SHUT_MILLISECONDS; waited++)
+        usleep(1000);
+    if (is_in_use())
+        http_fail(response, 503, "a rank is stopped, or is in a call on the host that does not end");
 }
 
-struct mailbox *bounce_mailbox(struct rank *rank, unsigned port)
+static int take_slot(struct connection *connection)
 {
-    return rank->bounce == generation ? (struct mailbox *)(buffer + MAILBOXES_AT) + port : NULL;
-}
-
-static int take_slot(struct rank *rank)
-{
-    for (int slot = 0; slot < BOUNCE_SLOTS; slot++) {
+    for (int slot = 0; slot < BOUNCE_SLOTS && connection->attached; slot++) {
         if (!atomic_compare_exchange_strong(&slots[slot], &(int){FREE}, IN_USE))
             continue;
-        if (rank->bounce == generation)
+        if (bounce_is_open())
             return slot;
         slots[slot] = FREE;
         break;
@@ -54,7 +146,7 @@ bool bounce_exchange(struct task *task, struct file *file, char *data, size_t *s
 {
     struct rank *rank = task->rank;
     bool worthwhile = *size >= SMALLEST_TRANSFER && S_ISREG(file->status.st_mode) && !is_local(file->host);
-    int slot = worthwhile && rank->bounce ? take_slot(rank) : -1;
+    int slot = worthwhile ? take_slot(rank->connection) : -1;
     if (slot < 0)
         return false;
     char *staging = buffer + slot * BOUNCE_SLOT_SIZE;

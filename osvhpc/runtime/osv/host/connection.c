@@ -1,23 +1,22 @@
-/* OSv cannot write to the host's files. A rank's proxy can, so calls are sent to it. */
-#include "host/connection.h"
-
+/* OSv cannot write to the host's files. A rank's proxy can, so calls are sent to it: through rings
+ * in shared memory while it is awake, and otherwise through a serial port. */
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <x86intrin.h>
 
 #include "fs/local/local.h"
+#include "host/line.h"
 #include "mm/mm.h"
-#include "host/virtio_serial.h"
 
 #define SPIN_TICKS 1000000 /* about as long as an interrupt would take */
-#define LARGEST_MESSAGE (8 << 20) /* six buffers of 1 MiB, and a struct stat */
-#define MOST_HOST_DESCRIPTORS (1 << 20)
+#define SMALL_CALL 1024    /* is put together on the stack */
 
 struct pending {
     struct pending *next;
     struct task *task;
     uint32_t tag;
-    bool answered;
+    atomic_bool answered;
+    bool spins; /* so it needs no waking */
     long result;
     struct buffer data;
 };
@@ -25,30 +24,6 @@ struct pending {
 struct readiness {
     short events;
     unsigned changes;
-    uint64_t latest;
-};
-
-struct arriving {
-    struct wire_message message;
-    size_t header_size;
-    struct buffer data;
-};
-
-struct connection {
-    struct rank *rank;
-    unsigned port;
-    uint32_t last_tag; /* under the rank's lock, as all sending is */
-    bool mailbox_taken; /* likewise */
-
-    struct arriving arriving; /* only the interrupt thread uses this */
-
-    pthread_mutex_t lock; /* the interrupt thread takes this one, and never the rank's */
-    bool broken;
-    struct pending *pending;
-    struct task *pollers;
-    struct buffer signals;
-    struct readiness *ready;
-    size_t ready_count;
 };
 
 static void wake_pollers(struct connection *connection)
@@ -57,7 +32,7 @@ static void wake_pollers(struct connection *connection)
         task_wake(task);
 }
 
-static void note_ready(struct connection *connection, size_t host, uint64_t report)
+static void note_ready(struct connection *connection, size_t host, short events)
 {
     if (host >= connection->ready_count) {
         size_t count = 2 * host + 16;
@@ -66,118 +41,157 @@ static void note_ready(struct connection *connection, size_t host, uint64_t repo
                (count - connection->ready_count) * sizeof *connection->ready);
         connection->ready_count = count;
     }
-    /* The mailbox and the serial port can overtake each other, so this report may be outdated. */
-    if (report < connection->ready[host].latest)
-        return;
-    connection->ready[host] = (struct readiness){report, connection->ready[host].changes + 1, report};
+    connection->ready[host] = (struct readiness){events, connection->ready[host].changes + 1};
     wake_pollers(connection);
 }
 
-/* Takes the data. */
+/* These three are called under the connection's lock. */
 static void handle_message(struct connection *connection, const struct wire_message *message, struct buffer *data)
 {
-    pthread_mutex_lock(&connection->lock);
     if (message->kind == MESSAGE_READY) {
         note_ready(connection, message->subject, message->value);
     } else if (message->kind == MESSAGE_SIGNAL) {
         buffer_add(&connection->signals, data->data, data->size);
         task_wake(connection->rank->supervisor);
-    } else {
+    } else if (message->kind == MESSAGE_RINGS) {
+        connection->attached = connection->rings && (uint64_t)message->value == connection->token;
+    } else if (message->kind == MESSAGE_REPLY) {
         for (struct pending *call = connection->pending; call; call = call->next) {
             if (call->tag != message->subject || call->answered)
                 continue;
-            call->answered = true;
             call->result = message->value;
             call->data = *data;
             *data = (struct buffer){0};
-            task_wake(call->task);
+            call->answered = true;
+            if (!call->spins)
+                task_wake(call->task);
         }
     }
-    pthread_mutex_unlock(&connection->lock);
-    buffer_free(data);
-}
-
-static bool is_well_formed(const struct wire_message *message)
-{
-    if (message->kind == MESSAGE_READY)
-        return !message->size && (uint64_t)message->subject < MOST_HOST_DESCRIPTORS;
-    if (message->kind == MESSAGE_SIGNAL)
-        return message->size == sizeof(struct signalfd_siginfo);
-    return message->kind == MESSAGE_REPLY && message->size <= LARGEST_MESSAGE;
 }
 
 static void mark_broken(struct connection *connection)
 {
-    pthread_mutex_lock(&connection->lock);
     connection->broken = true;
     for (struct pending *call = connection->pending; call; call = call->next)
         task_wake(call->task);
-    task_wake(connection->rank->supervisor);
+    if (connection->rank->supervisor)
+        task_wake(connection->rank->supervisor);
+}
+
+static void empty_ring(struct connection *connection)
+{
+    struct ring *ring = connection->attached ? &connection->rings->messages : NULL;
+    struct wire_message message;
+    for (size_t used; ring && !connection->broken && (used = ring_used(ring));) {
+        if (used < sizeof message || (ring_take(ring, &message, sizeof message), !message_is_well_formed(&message)) ||
+            message.size > used - sizeof message) {
+            mark_broken(connection);
+            return;
+        }
+        struct buffer data = {message.size ? resize(NULL, message.size) : NULL, message.size, message.size};
+        if (data.size)
+            ring_take(ring, data.data, data.size);
+        handle_message(connection, &message, &data);
+        if (data.data)
+            buffer_free(&data);
+    }
+}
+
+void connection_deliver(struct connection *connection, const struct wire_message *message, struct buffer *data)
+{
+    pthread_mutex_lock(&connection->lock);
+    empty_ring(connection);
+    if (connection->attached)
+        connection->rings->messages.taken_from_port++;
+    if (!connection->broken)
+        handle_message(connection, message, data);
     pthread_mutex_unlock(&connection->lock);
 }
 
-/* False once a malformed message has come, since the start of the next one is then unknown. */
-static bool parse_messages(struct connection *connection, struct arriving *next, const char *data, size_t size)
+void connection_break(struct connection *connection)
 {
-    for (size_t part; size; size -= part, data += part) {
-        if (next->header_size < sizeof next->message) {
-            part = LESSER(size, sizeof next->message - next->header_size);
-            memcpy((char *)&next->message + next->header_size, data, part);
-            if ((next->header_size += part) < sizeof next->message)
-                continue;
-            if (!is_well_formed(&next->message)) {
-                next->header_size = 0;
-                return false;
-            }
-            next->data.capacity = next->message.size + 1;
-            next->data.data = resize(NULL, next->data.capacity);
-        } else {
-            part = LESSER(size, next->message.size - next->data.size);
-            buffer_add(&next->data, data, part);
-        }
-        if (next->data.size == next->message.size) {
-            handle_message(connection, &next->message, &next->data);
-            next->header_size = 0;
-        }
-    }
-    return true;
+    pthread_mutex_lock(&connection->lock);
+    empty_ring(connection);
+    mark_broken(connection);
+    pthread_mutex_unlock(&connection->lock);
 }
 
-static void receive(void *owner, const void *data, size_t size)
+static struct connection *create(struct rank *rank)
 {
-    struct connection *connection = owner;
-    if (!data || connection_broken(connection) || !parse_messages(connection, &connection->arriving, data, size))
-        mark_broken(connection);
+    struct connection *connection = allocate(sizeof *connection);
+    connection->rank = rank;
+    pthread_mutex_init(&connection->sending, NULL);
+    pthread_mutex_init(&connection->lock, NULL);
+    return connection;
+}
+
+/* For sys/vfork.c, which asks for a port with CALL_FORK and then opens it. */
+static struct connection *unopened[64];
+static struct rank nobody;
+#define UNOPENED_PORT 0x10000
+
+static long fork_for_port(struct task *task, uint32_t *port)
+{
+    struct connection *child = create(&nobody);
+    line_join(task->rank->connection, child);
+    long pid = HOST(task, CALL_FORK, VALUE(child->channel));
+    for (*port = 0; pid > 0; *port = (*port + 1) % COUNT(unopened))
+        if (__sync_bool_compare_and_swap(&unopened[*port], NULL, child))
+            break;
+    *port += UNOPENED_PORT;
+    if (pid < 0)
+        connection_close(child);
+    return pid;
 }
 
 struct connection *connection_open(struct rank *rank, unsigned port)
 {
-    struct connection *connection = allocate(sizeof *connection);
-    connection->rank = rank;
-    connection->port = port;
-    pthread_mutex_init(&connection->lock, NULL);
-    if (!port || port_open(port, receive, connection))
+    if (port >= UNOPENED_PORT) {
+        struct connection *forked = __sync_lock_test_and_set(&unopened[port - UNOPENED_PORT], NULL);
+        forked->rank = rank;
+        return forked;
+    }
+    struct connection *connection = create(rank);
+    if (!port || line_open(connection, port))
         return connection;
     free(connection);
     return NULL;
 }
 
+long connection_fork(struct task *parent, struct rank *child)
+{
+    struct connection *connection = child->connection = create(child);
+    if (!connection_has_proxy(parent->rank->connection))
+        return 0;
+    line_join(parent->rank->connection, connection);
+    long pid = connection_call(parent, &(struct host_call){.number = CALL_FORK,
+                                                           .arg = {VALUE(connection->channel), VALUE(true)}});
+    if (pid < 0) {
+        host_tell(connection, &(struct host_call){.number = CALL_EXIT}); /* the parent may just not have waited */
+        connection_close(connection);
+        child->connection = NULL;
+    }
+    return pid;
+}
+
 bool connection_has_proxy(struct connection *connection)
 {
-    return connection->port;
+    return connection->line;
 }
 
 bool connection_await_host(struct connection *connection)
 {
-    return !connection->port || port_await_host(connection->port);
+    return !connection->line || line_await_host(connection);
 }
 
 void connection_close(struct connection *connection)
 {
-    if (connection->port)
-        port_close(connection->port);
-    buffer_free(&connection->arriving.data);
+    if (connection->line) {
+        bounce_release(connection);
+        line_leave(connection);
+    }
     buffer_free(&connection->signals);
+    pthread_mutex_destroy(&connection->sending);
     pthread_mutex_destroy(&connection->lock);
     free(connection->ready);
     free(connection);
@@ -191,57 +205,111 @@ bool connection_broken(struct connection *connection)
     return broken;
 }
 
-static void send_call(struct connection *connection, const struct host_call *call, uint32_t tag, int flags)
+/* These three are called under SENDING. */
+static void send_by_port(struct connection *connection, const void *record, size_t size)
 {
-    struct wire_call header = {.tag = tag, .number = call->number, .trimmed = call->trimmed,
-                               .flags = flags | call->flags | (call->opened ? CALL_OPENS : 0)};
-    struct buffer message = {0};
-    for (int i = 0; i < 6; i++) {
-        header.value[i] = call->arg[i].value;
-        header.input[i] = call->arg[i].input_size;
-        header.output[i] = call->arg[i].output_size;
-    }
-    buffer_add(&message, &header, sizeof header);
-    for (int i = 0; i < 6; i++)
-        buffer_add(&message, call->arg[i].input, call->arg[i].input_size);
-    port_write(connection->port, message.data, message.size);
-    buffer_free(&message);
+    connection->sent_by_port++;
+    line_send(connection, record, size);
 }
 
+void connection_offer_rings(struct connection *connection, struct rings *rings, uint64_t token)
+{
+    struct wire_call offer = {.number = CALL_RINGS, .value = {rings ? bounce_place(rings) : 0, token}};
+    if (rings) {
+        pthread_mutex_lock(&connection->lock);
+        connection->rings = rings;
+        connection->token = token;
+        connection->attached = false;
+        pthread_mutex_unlock(&connection->lock);
+    }
+    send_by_port(connection, &offer, sizeof offer);
+    if (rings)
+        connection->sent_by_port = 0;
+}
+
+static void wake_proxy(struct connection *connection)
+{
+    send_by_port(connection, &(struct wire_call){.number = CALL_WAKE}, sizeof(struct wire_call));
+}
+
+static void send_record(struct connection *connection, const void *record, size_t size, bool may_use_ring)
+{
+    pthread_mutex_lock(&connection->sending);
+    struct ring *ring = may_use_ring && connection->attached && bounce_is_open() ? &connection->rings->calls : NULL;
+    if (ring && ring_accepts(ring, connection->sent_by_port, size)) {
+        ring_put(ring, 0, record, size);
+        ring_publish(ring, size);
+        atomic_thread_fence(memory_order_seq_cst);
+        if (!ring->listens)
+            wake_proxy(connection);
+    } else {
+        send_by_port(connection, record, size);
+    }
+    pthread_mutex_unlock(&connection->sending);
+}
+
+/* TASK is needed only if some input is the rank's. */
+static long send_call(struct connection *connection, struct task *task, const struct host_call *call, uint32_t tag,
+                      bool may_use_ring)
+{
+    _Alignas(struct wire_call) char small[SMALL_CALL];
+    size_t size = sizeof(struct wire_call);
+    for (int i = 0; i < 6; i++)
+        size += call->arg[i].input_size;
+    struct wire_call *header = size <= sizeof small ? (void *)small : resize(NULL, size);
+    char *to = (char *)(header + 1);
+    long error = 0;
+    header->tag = tag;
+    header->number = call->number;
+    header->flags = call->flags | (call->opened ? CALL_OPENS : 0);
+    header->trimmed = call->trimmed;
+    for (int i = 0; i < 6; to += call->arg[i++].input_size) {
+        const struct host_argument *arg = &call->arg[i];
+        header->value[i] = arg->value;
+        header->input[i] = arg->input_size;
+        header->output[i] = arg->output_size;
+        if (arg->input_size && arg->in_rank)
+            error = error ?: copy_in(task, to, (uint64_t)arg->input, arg->input_size);
+        else if (arg->input_size)
+            memcpy(to, arg->input, arg->input_size);
+    }
+    if (!error)
+        send_record(connection, header, size, may_use_ring);
+    if ((char *)header != small)
+        free(header);
+    return error;
+}
+
+/* Nobody looks whether the proxy has seen this in the ring, so only a call that can wait goes there. */
 void host_tell(struct connection *connection, const struct host_call *call)
 {
-    if (connection->port)
-        send_call(connection, call, 0, 0);
+    if (connection->line)
+        send_call(connection, NULL, call, 0, call->number == CALL_CLOSE);
     else
         no_proxy_report(connection->rank, call);
 }
 
-static void read_mailbox(struct connection *connection, const struct mailbox *mailbox)
+/* Watches the ring for a moment, which spares the guest an interrupt. */
+static void spin_for_reply(struct connection *connection, struct rings *rings, struct pending *pending)
 {
-    struct arriving next = {0};
-    uint32_t size = *(const volatile uint32_t *)&mailbox->head.size;
-    if (!parse_messages(connection, &next, mailbox->messages, LESSER(size, sizeof mailbox->messages)) || next.header_size)
-        mark_broken(connection);
-    buffer_free(&next.data);
-}
-
-/* Spins on the mailbox for a moment. A later reply comes through the serial port. */
-static void call_by_mailbox(struct connection *connection, const struct host_call *call, uint32_t tag,
-                            struct mailbox *mailbox)
-{
-    volatile uint32_t *answered = &mailbox->head.tag;
-    connection->mailbox_taken = true;
-    *answered = 0; /* an earlier rank had this port, and the same tags */
-    send_call(connection, call, tag, CALL_MAILBOX);
     pthread_mutex_unlock(&connection->rank->lock);
-    for (uint64_t start = __rdtsc(); *answered != tag && __rdtsc() - start < SPIN_TICKS;)
-        continue;
+    uint64_t start = __rdtsc();
+    for (unsigned turn = 1; !pending->answered && rings->deferred != pending->tag; turn++) {
+        if (rings->messages.written != rings->messages.read) {
+            pthread_mutex_lock(&connection->lock);
+            empty_ring(connection);
+            pthread_mutex_unlock(&connection->lock);
+        }
+        if (turn % 64 == 0 && __rdtsc() - start > SPIN_TICKS)
+            break;
+    }
+    if (!pending->answered) {
+        pthread_mutex_lock(&connection->sending);
+        if (connection->attached && ring_used(&rings->calls))
+            wake_proxy(connection);
+        pthread_mutex_unlock(&connection->sending);
+    }
     pthread_mutex_lock(&connection->rank->lock);
-    if (*answered == tag && bounce_mailbox(connection->rank, connection->port))
-        read_mailbox(connection, mailbox);
-    else
-        host_tell(connection, &(struct host_call){.number = CALL_REPEAT, .arg = {VALUE(tag)}});
-    connection->mailbox_taken = false;
 }
 
 static long unpack_reply(struct task *task, const struct host_call *call, struct pending *reply)
@@ -260,7 +328,7 @@ static long unpack_reply(struct task *task, const struct host_call *call, struct
             size = LESSER(size, (size_t)reply->result);
         if (size > (size_t)(end - from))
             return -EIO;
-        if (arg->in_rank && copy_out(task, (uint64_t)arg->output, from, size))
+        if (size && arg->in_rank && copy_out(task, (uint64_t)arg->output, from, size))
             return -EFAULT;
         if (!arg->in_rank && size)
             memcpy(arg->output, from, size);
@@ -274,27 +342,42 @@ long host_call(struct task *task, const struct host_call *call)
     return task->rank->view ? local_route(task, call) : connection_call(task, call);
 }
 
+/* Under the connection's lock. The proxy uses the ring only while some call spins. */
+static void set_spinning(struct connection *connection, struct rings *rings, struct pending *pending, bool spins)
+{
+    bool any = pending->spins = spins;
+    for (struct pending *each = connection->pending; each && !any; each = each->next)
+        any = each->spins;
+    if (connection->attached && rings == connection->rings)
+        rings->messages.listens = any;
+}
+
 long connection_call(struct task *task, const struct host_call *call)
 {
     struct connection *connection = task->rank->connection;
     struct pending pending = {.task = task, .result = -EIO};
     bool cancelled = false, outlives_rank = !task->tid; /* the supervisor, or a helper task */
+    if (call->number == CALL_FORK && call->arg[0].output)
+        return fork_for_port(task, call->arg[0].output);
     while (!(pending.tag = ++connection->last_tag))
         continue;
+    bounce_attach(connection);
 
     pthread_mutex_lock(&connection->lock);
     pending.next = connection->pending;
     connection->pending = &pending;
+    struct rings *rings = connection->attached && bounce_is_open() ? connection->rings : NULL;
+    if (rings)
+        set_spinning(connection, rings, &pending, true);
     pthread_mutex_unlock(&connection->lock);
-    bool may_spin = !connection->mailbox_taken && !(call->flags & CALL_BLOCKS);
-    struct mailbox *mailbox = may_spin ? bounce_mailbox(task->rank, connection->port) : NULL;
-    if (mailbox)
-        call_by_mailbox(connection, call, pending.tag, mailbox);
-    else
-        send_call(connection, call, pending.tag, 0);
+    long error = send_call(connection, task, call, pending.tag, rings);
+    if (rings && !error)
+        spin_for_reply(connection, rings, &pending);
 
     pthread_mutex_lock(&connection->lock);
-    while (!pending.answered && !connection->broken && (!task->rank->ending || outlives_rank)) {
+    if (rings)
+        set_spinning(connection, rings, &pending, false);
+    while (!error && !pending.answered && !connection->broken && (!task->rank->ending || outlives_rank)) {
         pthread_mutex_unlock(&connection->lock);
         if (call->flags & CALL_BLOCKS && task_interrupted(task) && !cancelled) {
             host_tell(connection, &(struct host_call){.number = CALL_CANCEL, .arg = {VALUE(pending.tag)}});
@@ -309,8 +392,9 @@ long connection_call(struct task *task, const struct host_call *call)
     *place = pending.next;
     pthread_mutex_unlock(&connection->lock);
 
-    long result = pending.result < 0 ? pending.result : unpack_reply(task, call, &pending);
-    buffer_free(&pending.data);
+    long result = error ?: pending.result < 0 ? pending.result : unpack_reply(task, call, &pending);
+    if (pending.data.data)
+        buffer_free(&pending.data);
     return result == -EINTR ? -ERESTART_IF_ASKED : result;
 }
 

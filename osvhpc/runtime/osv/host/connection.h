@@ -4,18 +4,12 @@
 #include "sys/rank.h"
 #include "wire.h"
 
-/* Where the proxy leaves a quick reply. With no messages here, they come by the serial port. */
-struct mailbox {
-    struct mailbox_head head;
-    char messages[MAILBOX_SIZE - sizeof(struct mailbox_head)];
-};
-
 struct host_argument {
     uint64_t value;
     const void *input;
     void *output;
     uint32_t input_size, output_size;
-    bool in_rank; /* the output is the rank's memory, which may go away during the call */
+    bool in_rank; /* input and output are the rank's memory, which may go away during the call */
 };
 
 struct host_call {
@@ -33,6 +27,9 @@ struct host_call {
 
 /* Port 0 is for a rank that has no proxy. */
 struct connection *connection_open(struct rank *rank, unsigned port);
+/* Forks PARENT's proxy for CHILD, and sets CHILD's connection. Gives the new proxy's pid, or 0 if
+ * PARENT has no proxy. It has the same descriptors, but watches none. Nobody need wait for it. */
+long connection_fork(struct task *parent, struct rank *child);
 bool connection_await_host(struct connection *connection);
 void connection_close(struct connection *connection);
 bool connection_has_proxy(struct connection *connection);

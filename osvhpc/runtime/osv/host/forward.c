@@ -5,30 +5,9 @@
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "signature.h"
 #include "syscall_table.h"
 
-enum kind { NUMBER, DESCRIPTOR, PATH, STRING, READS, WRITES, UPDATES, READS_SIZED, FILLS, ADDRESS };
-
-struct argument {
-    uint8_t kind;
-    uint16_t size; /* in bytes, or the index of the argument that gives the size */
-};
-
-enum traits {
-    FORWARDED = 1,
-    WAITS = 2,     /* if its descriptor blocks */
-    OPENS = 4,     /* the result is a new descriptor */
-    OPENS_TWO = 8, /* as pipe does, in its output */
-    ALWAYS_WAITS = 16,
-};
-
-struct signature {
-    uint8_t traits;
-    struct argument arg[6];
-    uint8_t open_flags; /* 1 + the argument that may hold O_CLOEXEC and O_NONBLOCK */
-};
-
-#define SIGNATURE(number, traits, open_flags, ...) [number] = {traits, {__VA_ARGS__}, open_flags},
 static const struct signature signatures[] = {EACH_FORWARDED_CALL(SIGNATURE)};
 
 /* Copies of a call's strings, which must last until the proxy has answered. */

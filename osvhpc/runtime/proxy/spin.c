@@ -1,0 +1,93 @@
+/* Waking the proxy costs the guest an exit, and far more time than most calls take. So after a call
+ * the proxy watches its ring for a moment, if a CPU is idle and watching has lately paid off. */
+#include <sched.h>
+#include <stdio.h>
+#include <time.h>
+#include <x86intrin.h>
+
+#include "proxy.h"
+
+/* In nanoseconds */
+#define AWAKE 250000        /* after a call */
+#define BETWEEN_POLLS 20000 /* of the descriptors, while it is awake */
+#define BETWEEN_LOADS 10000000
+#define MOST_SKIPPED 64 /* calls after which it does not watch, once watching has failed */
+
+static uint64_t last_call, last_poll, last_load;
+static bool is_awake;
+static unsigned to_skip, penalty;
+static int load_file = -1;
+static long cpu_count;
+
+static uint64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000UL + time.tv_nsec;
+}
+
+/* The launcher has bound the proxy to its rank's cores, where the rank's vCPUs now are. */
+void spin_start(pid_t launcher)
+{
+    cpu_set_t allowed[8];
+    if (launcher && !sched_getaffinity(launcher, sizeof allowed, allowed)) {
+        cpu_set_t own[8];
+        if (!sched_getaffinity(0, sizeof own, own)) {
+            CPU_OR_S(sizeof allowed, allowed, allowed, own);
+            sched_setaffinity(0, sizeof allowed, allowed);
+        }
+    }
+    cpu_count = sysconf(_SC_NPROCESSORS_ONLN);
+    load_file = descriptor_set_aside(open("/proc/loadavg", O_RDONLY));
+}
+
+/* The count of runnable threads includes this one. */
+static bool has_cpu_to_itself(void)
+{
+    static long runnable;
+    char text[128] = "";
+    if (last_call - last_load > (runnable <= cpu_count ? BETWEEN_LOADS : BETWEEN_LOADS / 10)) {
+        last_load = last_call;
+        if (pread(load_file, text, sizeof text - 1, 0) <= 0 || sscanf(text, "%*s %*s %*s %ld", &runnable) != 1)
+            runnable = LONG_MAX;
+    }
+    return runnable <= cpu_count;
+}
+
+void spin_note_call(void)
+{
+    last_call = now();
+    if (is_awake)
+        penalty = 0;
+    else if (to_skip)
+        to_skip--;
+    is_awake = connection_has_rings() && !to_skip && has_cpu_to_itself();
+    connection_listen(is_awake);
+}
+
+bool spin_must_poll(void)
+{
+    uint64_t time = now();
+    if (!is_awake)
+        last_poll = time;
+    if (time - last_poll < BETWEEN_POLLS)
+        return false;
+    last_poll = time;
+    return true;
+}
+
+bool spin_for_call(void)
+{
+    if (!is_awake)
+        return false;
+    for (int turn = 0; turn < 64; turn++, _mm_pause())
+        if (connection_has_call())
+            return true;
+    connection_wake_guest(false);
+    if (now() - last_call > AWAKE) {
+        is_awake = false;
+        to_skip = penalty;
+        penalty = LESSER(2 * penalty + 1, MOST_SKIPPED);
+    }
+    return is_awake;
+}
