@@ -60,7 +60,10 @@ class RunningGuest:
         return task
 
     def watch(self) -> None:
-        """From now on, the guest counts as lost if this QEMU ends or halts."""
+        """From now on, the guest counts as lost if this QEMU ends or halts. A state that was loaded
+        may run only after this."""
+        if rings := self.machine.process.rings:
+            rings.renew()
         self._watch(self.machine.ended())
         self._watch(self.machine.stopped_by_error())
         self._watch(halting.noticed(self.machine, self.awake.is_set))

@@ -71,7 +71,7 @@ def compile_with(words: Sequence[str | Path]) -> str:
 def build(kind: str, flags: Sequence[str]) -> Path:
     files = files_of(kind)
     sources = [path for path in files if path.suffix != ".h"]
-    shared = [path for path in files if path.suffix == ".h"]
+    shared = [path for path in sorted({*files, *files_of("common")}) if path.suffix == ".h"]
     shared += [SOURCES / "abi" / name for name in _HEADERS_COME_FROM]
     texts = {path: path.read_bytes() for path in (*sources, *shared)}
 

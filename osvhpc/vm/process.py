@@ -14,6 +14,7 @@ from osvhpc.core.files import Identity
 from osvhpc.core.processes import JOB_SIGNALS, die_with_parent
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import capabilities, qemu
+from osvhpc.vm.rings import Rings
 from osvhpc.vm.spec import MachineSpec
 
 QEMU_LOG = "qemu.log"
@@ -57,10 +58,12 @@ class Process:
         self.bounce_buffer: BinaryIO | None = None
         if spec.bounce_buffer:
             self.bounce_buffer = open(memory_file("bounce-buffer"), "wb", buffering=0)  # noqa: SIM115
+        self.rings = Rings(spec.vcpus) if spec.rings else None
         self.children: list[subprocess.Popen[bytes]] = []
         with (
             its_monitor,
             its_lan,
+            self.rings.qemus_end if self.rings else contextlib.nullcontext(),
             open(memory_file("secret"), "wb", buffering=0) as hidden,
             (folder / QEMU_LOG).open("wb") as log,
             booted.open("rb") if booted else contextlib.nullcontext() as state,
@@ -79,6 +82,10 @@ class Process:
                 self.bounce_buffer.truncate(spec.bounce_buffer)
                 given = given._replace(bounce_buffer=self.bounce_buffer.fileno())
                 passed.append(given.bounce_buffer)
+            if self.rings:
+                memory, doorbell = self.rings.memory.fileno(), self.rings.qemus_end.fileno()
+                given = given._replace(rings=memory, doorbell=doorbell)
+                passed += [memory, doorbell]
             incoming = ["-S", "-incoming", "defer"] if secret else []
             if state:
                 by_name = capabilities.of(spec.qemu).migrates_to_files

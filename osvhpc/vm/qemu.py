@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.vm.rings import QUEUE_BYTES
 from osvhpc.vm.spec import DirectBoot, Lan, MachineSpec, UserNetwork
 
 CONSOLE_LOG = "console.log"
@@ -16,7 +17,8 @@ MONITOR = "qmp"
 GATE = "gate"
 """The filter that holds back a gated network's packets."""
 BOUNCE_BUFFER, SHARED_MEMORY = "window", "shared"
-"""The ids of those two DIMMs. Saved states hold them, so they cannot change."""
+RINGS = "rings"
+"""The ids of those DIMMs. Saved states hold them, so they cannot change."""
 LATE_OFFSET = MIB
 """A guest reads partition tables only at boot, so a late disk starts with its file system."""
 # QEMU's user-mode network, which is private to each guest.
@@ -42,6 +44,8 @@ class Given(NamedTuple):
     ports: dict[int, int]
     lan: int
     bounce_buffer: int = -1
+    rings: int = -1
+    doorbell: int = -1
 
 
 def find_qemu(name: str) -> str:
@@ -164,7 +168,8 @@ def _shared_blocks(spec: MachineSpec, given: Given) -> dict[str, tuple[str, int]
     its BAR."""
     size = spec.bounce_buffer
     bounce_buffer = (f"/proc/self/fd/{given.bounce_buffer}", size) if size else None
-    blocks = {BOUNCE_BUFFER: bounce_buffer, SHARED_MEMORY: spec.shared_memory}
+    rings = (f"/proc/self/fd/{given.rings}", spec.vcpus * QUEUE_BYTES) if spec.rings else None
+    blocks = {BOUNCE_BUFFER: bounce_buffer, SHARED_MEMORY: spec.shared_memory, RINGS: rings}
     return {name: block for name, block in blocks.items() if block}
 
 
@@ -230,6 +235,9 @@ def arguments(spec: MachineSpec, given: Given) -> list[str]:
         *_network(spec.network),
         *_lan(spec.lan, given),
     ]
+    if spec.rings:  # every QEMU has this device, which rings both ways with one port access
+        result += ["-chardev", f"socket,id=doorbell,fd={given.doorbell}"]
+        result += ["-device", "isa-serial,chardev=doorbell,index=1"]
     if spec.smbios_serial:
         result += ["-smbios", f"type=1,serial={_text(spec.smbios_serial)}"]
     if spec.passed_through:

@@ -78,6 +78,8 @@ class MachineSpec(NamedTuple):
     """A file that a node's guests all map, and its size."""
     bounce_buffer: int = 0
     """The size of the memory that the guest shares with its rank proxies."""
+    rings: bool = False
+    """It has rings in memory that it shares with the switch, and a doorbell for them."""
     passed_through: str = ""
     """The PCI address of a device of the host's."""
     io_threads: int = 0

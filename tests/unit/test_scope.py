@@ -197,7 +197,7 @@ def test_a_launch_in_a_job_cannot_change_its_guests(tmp_path, flags, variable, r
 
 
 @pytest.mark.parametrize(
-    ("vm", "words"), [("fabric=tap", "no tap device"), ("vrdma=yes", "0 vrdma")]
+    ("vm", "words"), [("fabric=tap", "no tap device"), ("vrdma=yes", "RoCE adapter")]
 )
 def test_a_jobs_only_guest_gets_the_device_that_is_asked_for(tmp_path, vm, words):
     done = osvhpc(tmp_path, "exec", "--vm", vm, "true")

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from osvhpc.job.agent import console, daemons
+from osvhpc.job.node import network
 from osvhpc.job.node.node import Node
 from osvhpc.job.protocol import migration, snapshot
 from osvhpc.job.protocol.common import Done
@@ -19,9 +20,8 @@ from plm_osvrest.launch_agent import StartDaemon
 Services = Mapping[type[Message], Callable[[Node, Connection, Any], Awaitable[None]]]
 
 
-async def _carry_frames(node: Node, connection: Connection, _: CarryFrames) -> None:
-    with connection.hand_on() as frames:
-        await node.switch.carry_node(frames)
+async def _carry_frames(node: Node, connection: Connection, request: CarryFrames) -> None:
+    await network.answer_node(node.switch, connection, request.node)
 
 
 async def _take_sample(node: Node, connection: Connection, _: TakeSample) -> None:

@@ -155,6 +155,8 @@ class Booter:
             await slot.guest.admit(plan)
             return
         await self._empty(slot)
+        if plan.machine.lan and plan.machine.lan.kind == "switch":
+            await self._node.switch.start()  # another kind of guest would not cure its failure
         self._booted.append(slot)
         await slot.boot(request, plan, provision.shape)
 

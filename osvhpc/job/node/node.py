@@ -12,6 +12,7 @@ from osvhpc.batch.sizing import Shape
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests.running import RunningGuest
+from osvhpc.job.node import network
 from osvhpc.job.node.acceptor import explain
 from osvhpc.job.node.context import Context
 from osvhpc.job.node.provision import NodePlan, Provision, suits
@@ -19,7 +20,7 @@ from osvhpc.job.node.sampling import Sampler
 from osvhpc.job.node.slot import GuestSlot
 from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import connections
-from osvhpc.net.switch import Switch
+from osvhpc.net.switch import SharedQueues
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
 from osvhpc.vm.spec import MachineSpec
@@ -43,7 +44,7 @@ class Node:
         self.name: Final = context.name
         self.settings: Final = context.settings
         self.script: Final = script
-        self.switch: Final = Switch(self._locate, self._connect_to_node)
+        self.switch: Final = network.switch_for(context, self._io_cpus)
         self.sampler: Final = Sampler(context, self.switch, lambda: self.slots)
         self._service, self._preboot = serve, preboot
         self._slots: list[GuestSlot] = []
@@ -93,17 +94,8 @@ class Node:
         except Exception as error:
             raise explain(error) from None
 
-    def _locate(self, number: int) -> str | None:
-        found = self.context.ledger.locate(number)
-        return found.node if found and found.node != self.name else None
-
-    async def _connect_to_node(self, node: str) -> socket.socket:
-        from osvhpc.job.protocol.node import CarryFrames  # a job on one node never needs these
-        from osvhpc.net import messages
-
-        found = next(guest for guest in self.context.ledger.guests() if guest.node == node)
-        with await messages.call(found.agent, CarryFrames()) as connection:
-            return connection.hand_on()
+    def _io_cpus(self) -> tuple[int, ...]:
+        return self._slots[0].provision.shape.io_cpus if self._slots else ()
 
     def open_slots(self, plan: NodePlan) -> None:
         self._whole = plan.whole
@@ -139,8 +131,19 @@ class Node:
             with contextlib.suppress(OsvhpcError, OSError):  # QEMU has ended, which is reported
                 await machine.pin(vcpus, shape.io_cpus or shape.cpus)
             if machine.spec.lan and machine.spec.lan.kind == "switch":
-                await self.switch.carry_guest(slot.number, machine.process.lan)
+                await self._carry_frames(slot, machine.process)
             await asyncio.Future()
+
+    async def _carry_frames(self, slot: GuestSlot, process: Process) -> None:
+        shared = None
+        if rings := process.rings:
+            fds = rings.doorbell.fileno(), rings.memory.fileno()
+            shared = SharedQueues(*fds, rings.generation, rings.queues)
+        try:
+            await self.switch.carry_guest(slot.number, process.lan, shared)
+        except OsvhpcError as error:
+            if slot.guest:
+                slot.guest.lose(error.message)
 
     def fail(self, error: OsvhpcError) -> None:
         """Reports a fault that should end the whole job."""
@@ -165,5 +168,6 @@ class Node:
         self.sampler.close()
         await self._listener.close()
         await self.vacate(orderly=False)
+        self.switch.close()
         if self._preboot:
             self._preboot.kill()

@@ -17,6 +17,7 @@ from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.guests import choose
 from osvhpc.guests.plan import Place
+from osvhpc.job.node import network
 from osvhpc.job.node.context import Context
 from osvhpc.net import addresses, switch
 from osvhpc.runtime.abi.wire import REST_PORT
@@ -80,6 +81,11 @@ def size(settings: Settings, bare: MachineSpec, plan: Callable[[int], tuple[Shap
 def wired(context: Context, machine: MachineSpec, number: int, index: int) -> MachineSpec:
     """MACHINE on the job's network, as the node's INDEXth guest."""
     vm, prepared, mac = context.settings.vm, context.prepared, addresses.mac(number).hex(":")
+    if network.verbs_adapter(context.settings):
+        if vm.fabric == "tap":
+            raise UsageError("with fabric=tap, no message would cross RDMA", "leave fabric out")
+        network.require_verbs(context)
+        return machine._replace(lan=Lan(mac, mtu=switch.MTU))
     if vm.vrdma:
         if index >= len(devices := context.settings.site.vrdma_devices):
             raise UsageError(

@@ -109,8 +109,7 @@ class Sampler:
         """The bytes that the guest has received and sent on the job's network."""
         lan = machine.spec.lan
         if lan and lan.kind == "switch":
-            received, sent = self._switch.traffic.get(slot.number, (0, 0))
-            return received, sent
+            return self._switch.traffic(slot.number)
         if lan and lan.kind == "tap":
             with contextlib.suppress(OSError):  # what the host sends, the guest receives
                 folder = Path("/sys/class/net", lan.name, "statistics")

@@ -6,7 +6,10 @@ from osvhpc.net.messages import Message
 
 
 class CarryFrames(Message):
-    """From here on the connection carries Ethernet frames between two switches."""
+    """Answered by Done. The connection then becomes a trunk between the two nodes' switches."""
+
+    node: str
+    """The caller's."""
 
 
 class TakeSample(Message):

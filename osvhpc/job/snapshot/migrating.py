@@ -17,7 +17,7 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
 from osvhpc.guests import abilities, transfer
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.node import provision
+from osvhpc.job.node import network, provision
 from osvhpc.job.node.booting import assign
 from osvhpc.job.node.node import Node
 from osvhpc.job.node.slot import GuestSlot
@@ -56,7 +56,7 @@ def _refuse_immovable(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
     vm, without = node.settings.vm, "run the job without it"
     ties = (
         (guest.machine.spec.shared_memory or node.whole, "unclot", "run the job with unclot=false"),
-        (vm.vrdma, "vrdma", without),
+        (vm.vrdma and not network.verbs_adapter(node.settings), "vrdma", without),
         (vm.fs_type == "ramdisk" and slot.provision.place.disks, "fs_type=ramdisk", without),
     )
     for holds, key, cure in ties:
