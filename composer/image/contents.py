@@ -41,6 +41,8 @@ class Contents:
     """The names and versions of the packages that are not in the store."""
     environment: dict[str, str] = field(default_factory=dict)
     """The variables that those need."""
+    path: tuple[str, ...] = ()
+    """Folders to search for programs, before the usual ones."""
 
     def add(self, path: str, source: str | Path, package: str) -> None:
         """Adds the file, unless the tree already has something at PATH."""

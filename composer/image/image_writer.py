@@ -163,7 +163,7 @@ def _record(
     if found.library_path:
         folders = (environment.get(boot_script.LIBRARY_PATH), *found.library_path)
         environment[boot_script.LIBRARY_PATH] = ":".join(filter(None, folders))
-    path = dict.fromkeys((*map(posixpath.dirname, found.provides.values()), *_PATH))
+    path = dict.fromkeys((*map(posixpath.dirname, found.provides.values()), *found.path, *_PATH))
     return Record(
         format=record.FORMAT,
         kernel=_file_part("osv", kernel.version, kernel.elf, kernel.sha256),

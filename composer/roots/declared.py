@@ -7,8 +7,8 @@ import posixpath
 from pathlib import Path
 
 from osvhpc.composer.recipes import recipe_build
-from osvhpc.composer.roots import builder, conversion, folders, scripts
-from osvhpc.composer.roots.root_file import Record
+from osvhpc.composer.roots import builder, conversion, folders
+from osvhpc.composer.roots.root_file import USUAL_PATH, Record
 from osvhpc.packages.mpm.manifest import Notify
 from osvhpc.packages.resolve import tree_merge
 from osvhpc.packages.store import integrity, package_store
@@ -31,7 +31,7 @@ def convert(requirement: str, notify: Notify) -> Path:
             else:
                 root.folder(path)
         provided = [path for each in packages for path in each.manifest.provides.values()]
-        programs = dict.fromkeys([*map(posixpath.dirname, provided), scripts.USUAL_PATH])
+        programs = dict.fromkeys([*map(posixpath.dirname, provided), USUAL_PATH])
         environment = {"PATH": ":".join(programs)}
         if resolution.library_path:
             environment["LD_LIBRARY_PATH"] = ":".join(resolution.library_path)

@@ -1,6 +1,6 @@
 """A root with some of the host's paths bound into it, as ranks will see it.
 
-The planners read programs through this. runtime/proxy/root.c follows the same rules for ranks.
+The planners read programs through this. runtime/proxy/root/ follows the same rules for ranks.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ def _error(number: int, path: str) -> OSError:
 
 class Mounted(FileSystem):
     def __init__(self, root: RootFile, binds: Mapping[str, str] | None = None) -> None:
-        """BINDS has paths in the root, and the host's path for each."""
+        """BINDS has paths in the root, and the host's path for each. Where that is empty,
+        the root has its own files again."""
         self.root, self.binds, self.name = root, dict(binds or {}), root.record.digest
         self._places: dict[str, Entry | str | None] = {}
 
@@ -35,10 +36,9 @@ class Mounted(FileSystem):
         """The root's entry, or the host's path. No link is on the way to PATH."""
         if path not in self._places:
             above = [each for each in self.binds if f"{path}/".startswith(f"{each}/")]
-            found: Entry | str | None = None if above else self.root.find(path or "/")
-            if above:
-                found = self.binds[bound := max(above, key=len)] + path[len(bound) :]
-            elif not (isinstance(found, Entry) and stat.S_ISDIR(found.mode)):
+            source = self.binds.get(bound := max(above, key=len, default=""))
+            found = source + path[len(bound) :] if source else self.root.find(path or "/")
+            if not (isinstance(found, str) or (found and stat.S_ISDIR(found.mode))):
                 leads_on = any(each.startswith(f"{path}/") for each in self.binds)
                 found = _ON_THE_WAY if leads_on else found
             self._places[path] = found

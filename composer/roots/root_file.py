@@ -7,7 +7,7 @@
     record   JSON
 
 A path's key is the path with a NUL for its last slash, so a folder's entries are neighbours in the
-table. The top folder's key is empty. runtime/proxy/root_file.c reads the same format.
+table. The top folder's key is empty. runtime/proxy/root/file.c reads the same format.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 MAGIC, FORMAT = b"osvhpcrt", 1
 KIND = "roots"
 """Their folder in the cache."""
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 HEADER_SIZE = 4096
 HEADER = struct.Struct("<8sII4Q")
 """Magic, format, entries; where the table and the record start; the file's size; the stamp."""

@@ -8,9 +8,8 @@ import re
 import shlex
 
 from osvhpc.composer.roots.builder import Builder
-from osvhpc.composer.roots.root_file import Record
+from osvhpc.composer.roots.root_file import USUAL_PATH, Record
 
-USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _APPTAINER = "/.singularity.d/env"
 _APPTAINERS_OWN = ("01-base.sh", "94-appsbase.sh", "95-apps.sh", "99-base.sh", "99-runtimevars.sh")
 _LONGEST = 1 << 20

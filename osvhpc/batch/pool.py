@@ -61,10 +61,7 @@ def describe(image: Path, text: str) -> None:
         partial.chmod(0o644)
 
 
-def store(pool: Path, source: Path, form: str) -> Path:
-    """Jobs that have the former image of that name open keep it."""
-    if not re.fullmatch(r"\w[^\n]*", source.name):
-        raise UsageError(f"an image cannot be named {source.name!r}", "start it with a letter")
+def require_whole(source: Path, form: str) -> None:
     info = tools.run(
         ["qemu-img", "info", "-U", "-f", form, "--output=json", source.absolute()], "qemu-utils"
     )
@@ -73,13 +70,19 @@ def store(pool: Path, source: Path, form: str) -> Path:
             f"{source} rests on {backing}, which would not be in the pool",
             "make it whole with `qemu-img convert -O qcow2`",
         )
+
+
+def store(pool: Path, source: Path, name: str) -> Path:
+    """Jobs that have the former image of that name open keep it."""
+    if not re.fullmatch(r"\w[^\n]*", name):
+        raise UsageError(f"an image cannot be named {name!r}", "start it with a letter")
     if not pool.exists():
         pool.mkdir(parents=True)
         pool.chmod(0o755)
-    with files.replacing(pool / source.name) as partial:
+    with files.replacing(pool / name) as partial:
         shutil.copyfile(source, partial)
         partial.chmod(0o644)
-    return pool / source.name
+    return pool / name
 
 
 def delete(image: Path) -> None:

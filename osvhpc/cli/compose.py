@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from osvhpc.composer.image import image_writer
+from osvhpc.composer.image import image_writer, root_contents
 from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.files import PARTIAL
@@ -34,7 +34,7 @@ def set_names(given: Iterable[str]) -> tuple[str, ...]:
 
 
 @click.command("compose")
-@click.argument("subject", metavar="DIR|PROGRAM")
+@click.argument("subject", metavar="DIR|PROGRAM|ROOT")
 @click.option("-o", "--output", required=True, metavar="IMAGE", help="The image to write.")
 @click.option("--format", "form", type=click.Choice(["raw", "qcow2"]), help="Else by the name.")
 @click.option("--run", metavar="LINE", help="The boot line, in OSv's syntax.")
@@ -52,13 +52,24 @@ def command(
     kernel: str | None,
     allow_missing: bool,
 ) -> None:
-    """Make a bootable OSv image of a package's folder, or of a program of this host."""
+    """Make a bootable OSv image of a package's folder, a program of this host, or a root.
+
+    A ROOT is a container image, a root folder or a conda environment, as for `--vm root=`.
+    """
     options = image_writer.Options(
         run, set_names(boot), variables(env), allow_missing=allow_missing
     )
-    kernel = kernel or settings.load(None, []).kernel
-    plan = composing.plan(subject, Path(output), options, kernel, notify)
+    chosen = settings.load(None, [])
+    chosen = chosen._replace(kernel=kernel or chosen.kernel)
     form = form or ("qcow2" if output.lower().endswith(_QCOW2_ENDINGS) else "raw")
+    if root_contents.is_root(subject):
+        with composing.plan_of_root(subject, Path(output), options, chosen, notify) as plan:
+            _write(plan, output, form)
+    else:
+        _write(composing.plan(subject, Path(output), options, chosen.kernel, notify), output, form)
+
+
+def _write(plan: image_writer.Plan, output: str, form: str) -> None:
     try:
         image_writer.write(plan, Path(output), form)
     except OSError as error:

@@ -7,6 +7,10 @@ import os
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.job.protocol import rendezvous
 
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from osvhpc.core.config.options import Settings
+
 
 def split_options(arguments: list[str]) -> tuple[str | None, list[str], list[str]]:
     """`--guest`, every `--vm`, and what follows them."""
@@ -42,27 +46,47 @@ def _require_jobs_settings(vm: list[str]) -> None:
     )
 
 
+def _notify(text: str) -> None:
+    os.write(2, os.fsencode(f"osvhpc: {text}\n"))
+
+
+def _with_jobs_root(chosen: Settings) -> Settings:
+    if rendezvous.JOB not in os.environ or rendezvous.JOB_HAS_ROOT not in os.environ:
+        return chosen
+    from osvhpc.core.config import settings
+    from osvhpc.job.state.ledger import Ledger
+
+    job = Ledger.of(os.environ[rendezvous.JOB]).job()
+    jobs = settings.load(job.guest, job.vm or [], job.cwd, env=job.env or {})
+    return jobs._replace(mpirun=chosen.mpirun)
+
+
 def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) -> None:
     from mpirun_shim import guest_commands, kinds, launch
     from osvhpc.core.config import scope, settings
     from osvhpc.guests import abilities
 
     _require_jobs_settings(vm)
-    chosen = settings.load(guest, vm)
-    real = launch.find_real(name, chosen.mpirun)
-    kind = kinds.identify(real)
-    flags, arguments = guest_commands.admit(chosen, vm, arguments)
-    if flags != vm:
-        vm, chosen = flags, settings.load(guest, flags)
+    chosen, typed, before = _with_jobs_root(settings.load(guest, vm)), arguments, dict(os.environ)
+    if has_root := abilities.uses_root(chosen):
+        from mpirun_shim import root_launcher
+
+        real, kind, arguments = root_launcher.prepare(chosen, name, arguments, _notify)
+    else:
+        kind = kinds.identify(real := launch.find_real(name, chosen.mpirun))
+        flags, arguments = guest_commands.admit(chosen, vm, arguments)
+        if flags != vm:
+            vm, chosen = flags, settings.load(guest, flags)
     env = launch.environment(kind, guest, vm)
-    if "PATH" in os.environ:  # it may have gained stubs
-        env["PATH"] = os.environ["PATH"]
+    env |= dict(os.environ.items() - before.items())  # such as a PATH that has gained stubs
     words = launch.command_line(kind, chosen, real, arguments, env)
     if launch.needs_a_job(kind, chosen, arguments):
         import shutil
 
         from osvhpc.cli import job
 
+        if has_root:  # the job's shim comes back here
+            job.lead(["mpirun", *typed], guest, vm)
         by_name = shutil.which(base := os.path.basename(real)) == real
         plain = [base if by_name else real, *arguments]
         job.lead(words if kind == kinds.HYDRA else plain, guest, vm)

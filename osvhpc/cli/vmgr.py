@@ -15,6 +15,7 @@ import click
 from osvhpc import __version__
 from osvhpc.batch import pool
 from osvhpc.cli.main import guarded
+from osvhpc.composer.roots import root_file, sources
 from osvhpc.core import places
 from osvhpc.core.config import limits, settings
 from osvhpc.core.config.options import SECTIONS, NfsMount
@@ -114,9 +115,8 @@ def show_image(name: str) -> None:
     """One image."""
     image = pool.find(_pool(), name)
     status = image.stat()
-    click.echo(
-        f"path: {image}\nformat: {boot_disks.format_of(image)}\nsize: {_size(status.st_size)}"
-    )
+    form = "root" if root_file.is_root_file(str(image)) else boot_disks.format_of(image)
+    click.echo(f"path: {image}\nformat: {form}\nsize: {_size(status.st_size)}")
     click.echo(f"added: {_date(status.st_mtime)}\ndescription: {pool.description(image)}")
 
 
@@ -138,20 +138,28 @@ def _writable_pool() -> Path:
     return folder
 
 
-def _store(source: Path) -> Path:
+def _store(source: Path, *, is_root: bool) -> Path:
+    """A root is stored as its root file, which no user then has to prepare."""
     folder = _writable_pool()
+    if is_root:
+        root = sources.of_path(str(source), settings.of_site().cache_size, lambda _: None)
+        return pool.store(folder, Path(root.path), source.absolute().name)
     boot_disks.require_bootable(source.absolute())
-    return pool.store(folder, source, boot_disks.format_of(source))
+    pool.require_whole(source, boot_disks.format_of(source))
+    return pool.store(folder, source, source.name)
 
 
 @vmgr.command()
-@click.argument("image", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("image", type=click.Path(exists=True, path_type=Path))
 @click.argument("text", default="")
-def add(image: Path, text: str) -> None:
+@click.option("--root", is_flag=True, help="It is a container image or a root folder, for root=.")
+def add(image: Path, text: str, root: bool) -> None:
     """Copy IMAGE into the pool, described by TEXT."""
+    if image.is_dir() and not root:
+        raise UsageError(f"{image} is a folder", "give --root if it is a root")
     if (_pool() / image.name).exists():
         raise UsageError(f"the pool already has {image.name}", "replace it with `vmgr update`")
-    pool.describe(stored := _store(image), text)
+    pool.describe(stored := _store(image, is_root=root), text)
     click.echo(f"added {stored.name}")
 
 
@@ -162,7 +170,7 @@ def update(image: str, text: str) -> None:
     """Describe IMAGE anew. If it is a path with a slash, that file replaces the pool's."""
     stored = pool.find(_writable_pool(), os.path.basename(image))
     if "/" in image:
-        stored = _store(Path(image))
+        stored = _store(Path(image), is_root=root_file.is_root_file(str(stored)))
     pool.describe(stored, text)
     click.echo(f"updated {stored.name}")
 

@@ -75,6 +75,10 @@ def _checked(request: Request, flags: list[str]) -> Settings:
 
         boot_disks.find(name, chosen.cloud.image_pool)
     abilities.vet(chosen, scope.VSUB, _notify)
+    if abilities.uses_root(chosen):  # now, and not in the job's own time
+        from osvhpc.guests import view
+
+        view.root_of(chosen, _notify)
     _notify(*chosen.notices, *submission.cores_notices(request, chosen))
     return chosen
 

@@ -16,14 +16,19 @@ def _root() -> str:
     return os.path.join(places.cache(), "stubs")
 
 
-def make(command: str) -> str:
-    """The path of the stub for a name, alone in its folder, or for an absolute path."""
+def folder(group: str) -> str:
+    return os.path.join(_root(), "names", group)
+
+
+def make(command: str, group: str = "") -> str:
+    """The path of the stub for an absolute path, or for a name. That is in its GROUP's folder, or
+    else alone in one."""
     from pathlib import Path
 
     from osvhpc.core.files import replacing
 
-    place = f"paths{os.path.normpath(command)}" if "/" in command else f"names/{command}/{command}"
-    if not (path := Path(_root(), place)).exists():
+    place = "paths" if "/" in command else folder(group or command)
+    if not (path := Path(_root(), place, os.path.normpath(command).lstrip("/"))).exists():
         with replacing(path) as partial:
             partial.write_text(_SCRIPT)
             partial.chmod(0o755)

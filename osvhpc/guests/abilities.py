@@ -73,3 +73,9 @@ def keeps_launcher_on_host(settings: Settings) -> bool:
     """Whether the settings alone show that guests bring no mpirun of their own."""
     vm = settings.vm
     return vm.distro == "osv" or not (vm.img or vm.distro)
+
+
+def uses_root(settings: Settings) -> bool:
+    """A site's default root gives way to an image or a cloud disk."""
+    vm = settings.vm
+    return bool(vm.root) and not vm.img and vm.distro in (None, "osv")

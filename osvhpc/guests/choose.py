@@ -12,9 +12,10 @@ from osvhpc.composer.check.compatibility import Report, check
 from osvhpc.core.config import scope
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import NotExecutableError, NotFoundError, OsvhpcError, UsageError
+from osvhpc.core.filesystem import FileSystem
 from osvhpc.core.ranks import RankRequest
 from osvhpc.core.stubs import is_stub
-from osvhpc.guests import abilities
+from osvhpc.guests import abilities, view
 from osvhpc.guests.osv import osv_guest, vector_support
 from osvhpc.guests.plan import GuestPlan, GuestRequest
 from osvhpc.packages.kernels import osv_kernels
@@ -39,13 +40,13 @@ def _as_vetted(request: GuestRequest) -> GuestRequest:
     return replace(request, settings=rest._replace(asked=settings.asked))
 
 
-def _reports(ranks: Sequence[RankRequest]) -> list[Report]:
+def _reports(ranks: Sequence[RankRequest], files: FileSystem) -> list[Report]:
     known: dict[tuple[str | None, ...], Report] = {}
     reports = []
     for rank in ranks:
         key = (rank.program, rank.cwd, rank.env.get("LD_LIBRARY_PATH"), rank.env.get("LD_PRELOAD"))
         if key not in known:
-            known[key] = check(rank.program, rank.env, rank.cwd)
+            known[key] = check(rank.program, rank.env, rank.cwd, files)
         reports.append(known[key])
     return reports
 
@@ -58,7 +59,7 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
     kernel = osv_kernels.choose(request.settings.kernel)
     if not kernel:
         return "there is no OSv kernel", osv_kernels.GET_ONE
-    reports = [] if request.idle else _reports(request.ranks)
+    reports = [] if request.idle else _reports(request.ranks, request.view.files)
     problems = [problem for report in reports for problem in report.problems]
     for problem in problems:
         if problem.kind == "missing-library":
@@ -78,9 +79,18 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
         return error.message, error.hint
 
 
+def _with_view(request: GuestRequest) -> GuestRequest:
+    seen = view.of_ranks(request.settings, request.ranks, request.folder, request.notify)
+    if seen.root and not request.idle:
+        from osvhpc.guests import root_ranks
+
+        request = replace(request, ranks=root_ranks.adapt(request.ranks, seen.root, seen.files))
+    return replace(request, view=seen)
+
+
 def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
     kinds = {"osv": [scope.OSV], "linux": [scope.BUILTIN], "auto": [scope.OSV, scope.BUILTIN]}
-    request = _for(request, *kinds[wanted])
+    request = _with_view(_for(request, *kinds[wanted]))
     for rank in request.ranks:
         if rank.not_found and not request.idle:
             message, hint, status = rank.not_found
@@ -127,7 +137,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
     if vm.distro and wanted != "auto" and (vm.distro == "osv") != (wanted == "osv"):
         raise UsageError(f"distro={vm.distro} contradicts --guest {wanted}", "leave one out")
     lacking = not request.idle and all(r.not_found or is_stub(r.program) for r in request.ranks)
-    if (path := _osv_image(request.settings)) or (lacking and not vm.img):
+    if (path := _osv_image(request.settings)) or (lacking and not (vm.img or vm.root)):
         from osvhpc.guests.osv import image_ranks
 
         if path := path or image_ranks.from_store(request):

@@ -14,6 +14,7 @@ from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests.layout import Binding, Layout
+from osvhpc.guests.view import View
 from osvhpc.vm.spec import MachineSpec
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class GuestRequest(msgspec.Struct, frozen=True):
     """The launcher thinks that these ranks share one node with ranks that are in other guests."""
     idle: bool = False
     """No rank has come yet. RANKS describes the job's script."""
+    view: View = msgspec.field(default_factory=View)
 
 
 class ReplanError(OsvhpcError):
@@ -121,6 +123,8 @@ class GuestPlan(msgspec.Struct, frozen=True):
     """A fresh boot can be saved and reused, since nothing in it depends on the job or date."""
     boots_harmlessly: bool = False
     """Its boot runs nobody's scripts, so it can be done again if the emulator crashes."""
+    proxy_options: tuple[str, ...] = ()
+    """For each rank's proxy, as NAME=VALUE."""
     relies_on: tuple[Path, ...] = ()
     """Files that must not change between a save and a later job."""
     fallback: Callable[[str], GuestPlan] | None = None

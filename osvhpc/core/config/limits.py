@@ -93,13 +93,14 @@ def shown(key: str, value: object) -> str:
     return ":".join(map(str, _items(value)))
 
 
-def _check_image(settings: Settings, sites_own: VmOptions) -> None:
-    image, pool = settings.vm.img, settings.cloud.image_pool
-    if settings.site.user_images or not image or image == sites_own.img:
+def _check_pool(settings: Settings, sites_own: VmOptions, key: str) -> None:
+    """A name is looked up later, and then in the pool alone."""
+    given, pool = getattr(settings.vm, key), settings.cloud.image_pool
+    if settings.site.user_images or not given or given == getattr(sites_own, key):
         return
-    if os.path.isabs(image) and not (pool and _is_within(image, pool)):
+    if "/" in given and not (pool and _is_within(given, pool)):
         raise UsageError(
-            f"img={image}: this site allows only the images of its pool",
+            f"{key}={given}: this site allows only the images of its pool",
             "give the name of one that `vmgr show images` lists",
         )
 
@@ -134,7 +135,8 @@ def apply(settings: Settings, sites_own: VmOptions, given: Collection[str]) -> S
                 "lower the first, or raise the second",
             )
         vm = vm._replace(iocm_max_cores=vm.iocm_min_cores)
-    _check_image(settings, sites_own)
+    _check_pool(settings, sites_own, "img")
+    _check_pool(settings, sites_own, "root")
     return settings._replace(vm=vm, notices=notices)
 
 

@@ -23,6 +23,8 @@ class VmOptions(NamedTuple):
     vcpus: int | None = None
     img: str | None = None
     """A path, or the name of an image in the site's pool."""
+    root: str | None = None
+    """A path, a name in the site's pool, or a package. None gives the host's software."""
     distro: str | None = None
     share: tuple[str, ...] = ()
     share_by: str | None = None
@@ -198,6 +200,13 @@ def _pinning(text: str, base: str) -> str:
 
 def _image(text: str, base: str) -> str:
     return _path(text, base) if os.path.isfile(_path(text, base)) else _name_or_path(text, base)
+
+
+def _root(text: str, base: str) -> str | None:
+    if text.startswith("docker://"):
+        return values.words(text)
+    path = _path(text, base)
+    return None if path == "/" else path if os.path.exists(path) else _name_or_path(text, base)
 
 
 def _names(text: str, _: str) -> tuple[str, ...]:

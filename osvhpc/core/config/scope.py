@@ -149,6 +149,13 @@ RULES = (
         also_under=RUN,  # which has no rank proxy
         when=lambda s: s.network == "none",
     ),
+    Rule(
+        "root",
+        "an image or a cloud disk brings its own software",
+        "leave out img= and distro=",
+        commands=_LAUNCHES,
+        kinds=(OSV, BUILTIN),
+    ),
     Rule("share_by", "it is for Linux guests", _USE_LINUX, kinds=_ON_LINUX),
     Rule(
         "vm_prologue vm_epilogue",
@@ -173,6 +180,20 @@ RULES = (
         when=lambda s: s.vm.unclot and s.vm.vms_per_node != 1,
     ),
     # Keys that depend on another
+    Rule(
+        "share_by",
+        "a root's files reach a Linux guest by FUSE",
+        "give root=/",
+        commands=_NOWHERE,
+        when=lambda s: s.vm.root and s.vm.share_by != "fuse",
+    ),
+    Rule(
+        "orted",
+        "a root's launcher runs on the host",
+        "give root=/",
+        commands=_NOWHERE,
+        when=lambda s: s.vm.root,
+    ),
     Rule(
         "iocm_min_cores iocm_max_cores",
         "iocm is off",

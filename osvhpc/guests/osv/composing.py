@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,6 +53,25 @@ def plan(subject: str, output: Path, options: Options, kernel: str | None, notif
             raise UsageError(f"the image would replace {subject}", "give another name to -o")
         found = contents.of_program(program, os.path.basename(subject), notify)
     return _plan(found, options, chosen, notify)
+
+
+@contextlib.contextmanager
+def plan_of_root(
+    source: str, output: Path, options: Options, settings: Settings, notify: Notify
+) -> Iterator[Plan]:
+    """The plan lasts for the block."""
+    from osvhpc.composer.image import root_contents
+    from osvhpc.composer.roots import sources
+
+    kernel = _kernel(settings.kernel)
+    if os.path.exists(output) and (
+        not os.path.isfile(output) or output.resolve() == Path(source).resolve()
+    ):
+        raise UsageError(f"the image cannot replace {output}", "give another name to -o")
+    name = os.path.abspath(source) if os.path.exists(source) else source
+    root = sources.named(name, settings.cache_size, notify)
+    with tempfile.TemporaryDirectory(prefix="osvhpc-root-") as scratch:
+        yield _plan(root_contents.of(root, Path(scratch), notify), options, kernel, notify)
 
 
 def cached(requirements: list[str], settings: Settings, notify: Notify) -> Path:

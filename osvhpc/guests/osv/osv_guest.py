@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import resource
 from collections.abc import Sequence
 from pathlib import Path
@@ -68,14 +67,14 @@ def build_runtime(kernel: Kernel) -> Path:
     return runtime
 
 
-def _library_cache(kernel: Kernel, closures: Sequence[Closure], cache_size: int) -> Path:
+def _library_cache(kernel: Kernel, closures: Sequence[Closure], request: GuestRequest) -> Path:
     files = {RUNTIME: build_runtime(kernel), **kernel.bootstrap_files()}
     own: dict[str, rofs.Entry] = {
         name: path.read_bytes() for name, path in files.items() if name.endswith(".so")
     }
-    return library_cache.compose(
-        library_cache.plan(closures, own, filter(os.path.isfile, [ldcache.PATH])), cache_size
-    )
+    seen = request.view.files
+    planned = library_cache.plan(closures, own, filter(seen.isfile, [ldcache.PATH]), seen)
+    return library_cache.compose(planned, request.settings.cache_size)
 
 
 class OsvLifecycle(GuestLifecycle):
@@ -155,13 +154,19 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
         unwired = request.machine._replace(lan=None)
         request = replace(request, machine=unwired, place=replace(request.place, number=0))
     machine = bare_machine(request, kernel)._replace(
-        disks=(Disk(_library_cache(kernel, closures, request.settings.cache_size)),),
+        disks=(Disk(_library_cache(kernel, closures, request)),),
         bounce_buffer=wire.BOUNCE_BUFFER_SIZE,
         late_disks=("",) * _LATE_DISKS if request.place.persistent else (),
     )
     request = replace(request, machine=machine)
     fields = () if request.idle else ranks(request, [c.uses("libopen-pal*") for c in closures])
-    lifecycle = _HostSoftwareLifecycle(stat_cache.table(closures))
+    lifecycle = _HostSoftwareLifecycle(stat_cache.table(closures, request.view.files))
     return GuestPlan(
-        f"OSv {kernel.name}", machine, fields, lifecycle, boots_alike=True, boots_harmlessly=True
+        f"OSv {kernel.name}",
+        machine,
+        fields,
+        lifecycle,
+        boots_alike=True,
+        boots_harmlessly=True,
+        proxy_options=request.view.proxy_options,
     )

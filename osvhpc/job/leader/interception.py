@@ -13,6 +13,7 @@ from pathlib import Path
 from osvhpc.core import places
 from osvhpc.core.config.options import Settings
 from osvhpc.core.files import replacing
+from osvhpc.guests import abilities
 from osvhpc.job.node import placement
 from osvhpc.job.protocol import intel_gtool, rendezvous
 from osvhpc.job.state.hostfiles import HOSTFILE, HYDRA_HOSTFILE, write_hostfile
@@ -37,10 +38,11 @@ def _is_mpichs(name: str, path: str) -> bool:
     return os.path.basename(real) == "mpiexec.hydra" and not intel_gtool.is_intels(real)
 
 
-def _shims(folder: Path, job: Job, path: str) -> str:
+def _shims(folder: Path, job: Job, path: str, *, has_root: bool) -> str:
     """For the front of PATH. No variable intercepts MPICH's Hydra or srun, so shims take their
-    names."""
-    names = [name for name in ("mpirun", "mpiexec", "mpiexec.hydra") if _is_mpichs(name, path)]
+    names. With a root, they stand for its launcher too."""
+    names = ["mpirun", "mpiexec", "mpiexec.hydra"]
+    names = [name for name in names if has_root or _is_mpichs(name, path)]
     for name in names + ["srun"] * (job.system == "slurm"):
         ours = shlex.join([sys.executable, "-c", _SHIM.format(name)])
         _write_script(folder / name, f'exec {ours} "$@"')
@@ -70,7 +72,7 @@ def environment(
     unbound = dict.fromkeys(
         ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"
     )
-    path = given.get("PATH", os.defpath)
+    path, has_root = given.get("PATH", os.defpath), abilities.uses_root(chosen)
     mapping = (
         {"OMPI_MCA_odls": "pspawn", "OMPI_MCA_routed": "direct"}
         if inside
@@ -81,7 +83,8 @@ def environment(
         **intel_gtool.variables(job.id),  # if the user has another, our rsh refuses the launch
         **given,
         **mapping,
-        "PATH": f"{_shims(ledger.folder / 'shims', job, path)}{path}:{folder}",
+        **({rendezvous.JOB_HAS_ROOT: "1"} if has_root else {}),
+        "PATH": f"{_shims(ledger.folder / 'shims', job, path, has_root=has_root)}{path}:{folder}",
         rendezvous.JOB: job.id,
         "OMPI_MCA_ras": "^slurm,tm",
         "OMPI_MCA_plm": "rsh",

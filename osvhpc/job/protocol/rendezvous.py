@@ -36,6 +36,8 @@ SETTING_PREFIX = f"{PRIVATE_PREFIX}SET_"
 CWD = f"{PRIVATE_PREFIX}CWD"
 LAUNCH = f"{PRIVATE_PREFIX}LAUNCH"
 """The id of a one-shot job."""
+JOB_HAS_ROOT = f"{PRIVATE_PREFIX}JOB_HAS_ROOT"
+"""Tells an mpirun of a job's script to look the job's root up."""
 IN_GUEST = f"{PRIVATE_PREFIX}IN_GUEST"
 """The guest that a launcher's daemon was started for."""
 
