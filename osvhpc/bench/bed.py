@@ -136,10 +136,10 @@ class Bed:
                 found += [int(path.parent.name)] if mark in path.read_bytes().split(b"\0") else []
         return found
 
-    def memory(self) -> int:
-        """What the job's processes hold now. A page that several share counts once."""
+    def memory(self, only: Sequence[int] = ()) -> int:
+        """What the job's processes, or ONLY those, hold now. A shared page counts once."""
         total = 0
-        for pid in self.processes():
+        for pid in only or self.processes():
             with contextlib.suppress(OSError, IndexError):
                 rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
                 total += int(rollup.partition("\nPss:")[2].split()[0]) * 1024

@@ -76,7 +76,7 @@ def soak(bed: Bed, count: int) -> Iterator[Figure]:
     yield Figure("two-rank launches in a row, none failed", "s", bed.quickest.name, times)
 
 
-def _children_cpu() -> float:
+def children_cpu() -> float:
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return used.ru_utime + used.ru_stime
 
@@ -90,16 +90,14 @@ def scale(bed: Bed) -> Iterator[Figure]:
         samples: list[tuple[float, ...]] = []
         for _ in range(bed.runs if found else 1):
             over.unlink(missing_ok=True)
-            cpu, began = _children_cpu(), time.perf_counter()
+            cpu, began = children_cpu(), time.perf_counter()
             vm = f"vms_per_node={count},vcpus=1,ram=128M"
             with bed.running(bed.quickest.job(script, vm)) as job:
                 assert job.stdout
                 job.stdout.readline()
                 seconds, held = time.perf_counter() - began, bed.memory() / MIB
                 over.touch()
-            samples.append(
-                (seconds, seconds / count, (_children_cpu() - cpu) / count, held / count)
-            )
+            samples.append((seconds, seconds / count, (children_cpu() - cpu) / count, held / count))
         found.append((f"{count} {bed.quickest.name}", samples))
     measures = (
         *(("start-up of a node's guests", "s"), ("start-up for each guest", "s")),

@@ -16,7 +16,7 @@ _STEPS = 6
 _MOST_SOLVER_RUNS = 3
 
 
-def _printed(
+def printed(
     bed: Bed, command: Sequence[str], subject: str, names: Mapping[str, tuple[str, str]]
 ) -> Iterator[Figure]:
     """From a program that prints its own samples."""
@@ -31,7 +31,7 @@ def _messages(bed: Bed, subject: Subject, name: str, where: str, vm: str) -> Ite
         "bandwidth": (f"bandwidth {where}, 1 MiB", "MB/s"),
     }
     command = subject.mpirun(2, [bed.program("messages"), str(bed.runs)], f"{_RAM},{vm}")
-    return _printed(bed, command, name, names)
+    return printed(bed, command, name, names)
 
 
 def messages(bed: Bed) -> Iterator[Figure]:
@@ -52,7 +52,7 @@ def files(bed: Bed) -> Iterator[Figure]:
     }
     for subject in bed.subjects:
         command = subject.mpirun(1, [bed.program("files"), str(bed.runs)], _RAM)
-        yield from _printed(bed, command, subject.name, names)
+        yield from printed(bed, command, subject.name, names)
 
 
 def _solve(bed: Bed, subject: Subject, ranks: int, env: dict[str, str]) -> tuple[float, float]:

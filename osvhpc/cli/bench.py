@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from osvhpc import __version__
-from osvhpc.bench import bed, chart, figures, launching, pausing, telemetry, working
+from osvhpc.bench import bed, chart, figures, launching, pausing, proxying, telemetry, working
 from osvhpc.bench.bed import Bed
 from osvhpc.bench.figures import Figure
 from osvhpc.core.files import write_text
@@ -26,6 +26,7 @@ _MEASURES: dict[str, tuple[str, Measure]] = {
     "solver": ("Time simpleFoam's start-up and steps.", working.solver),
     "messages": ("Measure latency and bandwidth, in and between guests.", working.messages),
     "files": ("Measure large and small files in the working folder.", working.files),
+    "calls": ("Time small calls on a file, and lines of output.", proxying.calls),
     "pause": ("Time suspending, resuming and moving.", pausing.pause),
 }
 
@@ -103,6 +104,7 @@ def _add(name: str, text: str, measure: Measure) -> None:
 
 for _name, (_text, _measure) in _MEASURES.items():
     _add(_name, _text, _measure)
+_add("ranks", "Measure a rank's cost on the host, and 64 ranks beside 32.", proxying.ranks)
 _add("scale", "Start 1, 2, 4, 8 and 16 guests on this node.", launching.scale)
 
 
