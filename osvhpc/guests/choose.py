@@ -81,6 +81,8 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
 
 def _with_view(request: GuestRequest) -> GuestRequest:
     seen = view.of_ranks(request.settings, request.ranks, request.folder, request.notify)
+    if seen.root:
+        raise UsageError("the proxy cannot serve a root yet", "leave out root=")
     if seen.root and not request.idle:
         from osvhpc.guests import root_ranks
 

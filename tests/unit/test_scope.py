@@ -38,6 +38,7 @@ GRID = [
     ("unclot_shmem=1G", LAUNCHES, ANY),
     ("vms_per_node=2,unclot=yes", LAUNCHES, "osv image"),
     ("fabric=host", LAUNCHES, "osv image"),
+    ("root=/a", LAUNCHES, "osv builtin"),
     ("share_by=9p", LAUNCHES, "builtin cloud"),
     ("vm_prologue=/a", LAUNCHES, "builtin cloud"),
     ("vm_epilogue=/a", LAUNCHES, "builtin cloud"),
@@ -72,6 +73,7 @@ def planners(monkeypatch, home):
         monkeypatch.setattr(
             module, "prepare", lambda request, *_, kind=kind: GuestPlan(kind, request.machine, ())
         )
+    monkeypatch.setattr(choose.view, "root_of", lambda *_: None)
     monkeypatch.setattr(osv_kernels, "choose", lambda _: "a kernel")
     monkeypatch.setattr(choose.vector_support, "obstacle", lambda *_: None)
     monkeypatch.setattr(image_guest, "named", lambda s: s.vm.img == "/composed" and Path("/"))
@@ -155,6 +157,7 @@ def test_a_key_that_needs_linux_chooses_it(vm, env):
 
 @pytest.mark.parametrize("command", LAUNCHES.split())
 def test_a_key_that_needs_osv_is_refused_at_a_fallback(command, monkeypatch):
+    monkeypatch.setattr(choose.view, "root_of", lambda *_: None)
     monkeypatch.setattr(osv_kernels, "choose", lambda _: None)
     with pytest.raises(UsageError, match="fabric=host cannot act"):
         start(command, None, ["fabric=host"])

@@ -275,6 +275,7 @@ SECTIONS: dict[str, dict[str, Reader]] = {
         "ram": _single(_ram),
         "vcpus": _single(values.count),
         "img": _image,
+        "root": _root,
         "distro": _single(values.one_of(*LINUX_DISTROS, "osv")),
         "share": _paths,
         "share_by": _single(values.one_of("9p", "virtiofs", "fuse", "none")),
