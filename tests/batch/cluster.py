@@ -119,6 +119,14 @@ class Cluster:
     def __exit__(self, *_):
         self._stack.close()
 
+    def files(self):
+        """More files for /etc, by name."""
+        return {}
+
+    def confinement(self, name):
+        """What goes before the command that makes a node's namespaces, and what ends its script."""
+        return [], ""
+
     def _lay_out(self):
         for name in ("etc", "srv/etc/osvhpc", "srv/etc/slurm", "srv/logs", f".{HOME}"):
             (self.folder / name).mkdir(parents=True)
@@ -131,6 +139,7 @@ class Cluster:
             "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
             "resolv.conf": "",
             "profile": f"export PATH={software.BIN}:{self.path} {_YIELD}=1\n",
+            **self.files(),
         }
         for name, text in etc.items():
             (self.folder / "etc" / name).write_text(text)
@@ -150,7 +159,7 @@ class Cluster:
         self.configure()
 
     def _boot(self, name):
-        folder = shlex.quote(str(self.folder))
+        folder, (before, last) = shlex.quote(str(self.folder)), self.confinement(name)
         binds = [shlex.join([str(path), f"/srv/{at}"]) for at, path in self._mounts.items()]
         script = f"""
             hostname {name}; ip link set lo up; cd {folder}
@@ -164,12 +173,13 @@ class Cluster:
             chmod 755 /run /var/spool
             mkdir -p /dev/net; mount -t tmpfs -o mode=755 none /dev/net
             mknod -m 666 /dev/net/tun c 10 200
+            {last}
             exec {software.BIN}/python -I -S -c "$0"
         """
         spaces = ("--net", "--uts", "--ipc", "--mount", "--pid", "--mount-proc", "--kill-child")
         init = Path(__file__).with_name("node_init.py").read_text()
         process = subprocess.Popen(
-            ["unshare", *spaces, "sh", "-ec", script, init],
+            [*before, "unshare", *spaces, "sh", "-ec", script, init],
             env={"PATH": self.path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -200,6 +210,7 @@ class Cluster:
         given = {"PATH": f"{software.BIN}:{self.path}", "HOME": home, "SHELL": "/bin/sh"}
         given |= {"USER": name, "LOGNAME": name, "LANG": "C.UTF-8", _YIELD: "1", **(env or {})}
         enter = ["nsenter", "-t", self.pids[node], "--mount", "--uts", "--ipc", "--net", "--pid"]
+        enter += ["--cgroup"] * bool(self.confinement(node)[0])
         enter += [] if root else ["--setuid", UID, "--setgid", UID]
         start = ["env", "-i", "-C", self.inside(cwd or home), *map("=".join, given.items())]
         return list(map(str, [*enter, *start, *words]))
@@ -249,11 +260,13 @@ class Cluster:
         (path := self.local("/srv/etc/osvhpc/config.yaml")).write_text(json.dumps(record))
         path.chmod(0o644)
 
-    def submit(self, script, *options, folder=None, name="job.sh", command="vsub", env=None):
+    def submit(
+        self, script, *options, folder=None, name="job.sh", command="vsub", env=None, arguments=()
+    ):
         folder = folder or self.run_folder()
         (folder / name).write_text(script)
         self.give(folder)
-        done = self.run(command, *options, name, cwd=folder, env=env)
+        done = self.run(command, *options, name, *arguments, cwd=folder, env=env)
         return Job(self, done.stdout.strip(), folder)
 
     def cut(self, node):

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tests.batch.slurm import Slurm
+from tests.batch.openpbs import OpenPbs
+from tests.batch.slurm import ConfinedSlurm, Slurm
 from tests.batch.torque import Torque
 from tests.guests import OSV_KINDS, programs, usable  # noqa: F401
 
@@ -57,7 +58,17 @@ def torque(clusters):
     yield from _lent(clusters(Torque))
 
 
-@pytest.fixture(params=["slurm", "torque"])
+@pytest.fixture
+def openpbs(clusters):
+    yield from _lent(clusters(OpenPbs))
+
+
+@pytest.fixture
+def confined_slurm(clusters):
+    yield from _lent(clusters(ConfinedSlurm))
+
+
+@pytest.fixture(params=["slurm", "torque", "openpbs"])
 def cluster(request):
     return request.getfixturevalue(request.param)
 

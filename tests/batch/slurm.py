@@ -3,10 +3,12 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.batch.cluster import HEAD, USER, Cluster, wait_for
+from tests.vm.harness import SLOWNESS
 
 _CONFIG = """\
 ClusterName=test
@@ -14,9 +16,7 @@ SlurmctldHost=head
 SlurmUser=root
 StateSaveLocation=/var/spool/slurmctld
 SlurmdSpoolDir=/var/spool/slurmd
-ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MailProg=/bin/true
@@ -32,14 +32,23 @@ class Slurm(Cluster):
     CANCEL = "scancel"
     WALLTIME = 600
     CONFIG = "/srv/etc/slurm/slurm.conf"
+    PLUGINS = "ProctrackType=proctrack/linuxproc\nSelectTypeParameters=CR_CPU\n"
+    CGROUPS = "CgroupPlugin=cgroup/v1\n"  # it touches no cgroup unless a plugin asks for one
+
+    def __init__(self, folder, count=2):
+        if prefix := os.environ.get("OSVHPC_TEST_SLURM"):
+            self.path = f"{prefix}/bin:{prefix}/sbin:{self.path}"
+        super().__init__(folder, count)
+
+    def start_slurmd(self, node):
+        self.daemon(node, "slurmd", "-D")
 
     def start(self):
         for program in ("slurmctld", "slurmd", "sbatch", "munged", "nft"):
             if not shutil.which(program, path=self.path):
                 pytest.fail("install Debian's slurmctld, slurmd, slurm-client, munge and nftables")
-        self.local(self.CONFIG).write_text(_CONFIG.format(count=len(self.nodes)))
-        # Version 1 touches no cgroup unless a plugin asks for one.
-        self.local("/srv/etc/slurm/cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        self.local(self.CONFIG).write_text(self.PLUGINS + _CONFIG.format(count=len(self.nodes)))
+        self.local("/srv/etc/slurm/cgroup.conf").write_text(self.CGROUPS)
         (key := self.local("/srv/etc/munge.key")).write_bytes(os.urandom(64))
         key.chmod(0o600)
         files = [f"--{name}-file=/run/munge/{name}" for name in ("log", "pid", "seed")]
@@ -48,14 +57,14 @@ class Slurm(Cluster):
             self.shell(f"mkdir /run/munge /var/spool/slurmctld /var/spool/slurmd; {munged}", node)
         self.daemon(HEAD, "slurmctld", "-D")
         for node in self.nodes:
-            self.daemon(node, "slurmd", "-D")
+            self.start_slurmd(node)
         self.await_idle()
 
     def await_idle(self):
         def states():
             return self.run("sinfo", "-hN", "-o", "%t", check=False).stdout.split()
 
-        wait_for(lambda: states() == ["idle"] * len(self.nodes), 60, self.queue)
+        wait_for(lambda: states() == ["idle"] * len(self.nodes), 60 * SLOWNESS, self.queue)
 
     def queue(self):
         return self.shell("squeue; sinfo -R; tail -n 12 /srv/logs/*.log")
@@ -88,3 +97,44 @@ class Slurm(Cluster):
         self.shell(f"osvhpc hook {verb} slurm; scontrol reconfigure")
         for node in self.nodes:  # a node has read the file once it answers
             self.run("srun", "-w", node, "true")
+
+
+class ConfinedSlurm(Slurm):
+    """With cgroups, as sites run it. Each node's own are below one that the caller has named."""
+
+    name = "confined-slurm"
+    PLUGINS = (
+        "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup,task/affinity\n"
+        "SelectTypeParameters=CR_CPU_Memory\nDefMemPerCPU=500\n"
+        "MessageTimeout=100\nBatchStartTimeout=300\n"  # the lab node is slow
+    )
+    CGROUPS = (
+        "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nEnableControllers=yes\n"
+        "ConstrainCores=yes\nConstrainRAMSpace=yes\n"
+    )
+
+    def __init__(self, folder, count=2):
+        if not (cgroup := os.environ.get("OSVHPC_TEST_CGROUP")):
+            pytest.skip("OSVHPC_TEST_CGROUP names no cgroup that a Slurm may have to itself")
+        self.cgroup = Path(cgroup, f"slurm-{os.getpid()}")
+        super().__init__(folder, count)
+
+    def confinement(self, name):
+        """The node's cgroup is the root of a namespace, with its first process in a leaf."""
+        if not (own := self.cgroup / name).exists():
+            (own / "init.scope").mkdir(parents=True)
+            (self.cgroup / "cgroup.subtree_control").write_text("+cpu +cpuset +memory +pids")
+        enter = ("sh", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"')
+        before = [*enter, own, "unshare", "--cgroup", *enter, own / "init.scope"]
+        return before, "mount -t cgroup2 none /sys/fs/cgroup"
+
+    def start_slurmd(self, node):
+        service = "/sys/fs/cgroup/system.slice/slurmd.service"
+        self.shell(f"mkdir -p {service}", node)
+        self.daemon(node, "sh", "-ec", f"echo 0 >{service}/cgroup.procs; exec slurmd -D")
+
+    def __exit__(self, *_):
+        super().__exit__()
+        wait_for(lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text())
+        for folder, _, _ in os.walk(self.cgroup, topdown=False):
+            os.rmdir(folder)

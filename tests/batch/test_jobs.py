@@ -2,7 +2,6 @@
 
 import os
 import pty
-import shlex
 import subprocess
 
 import pytest
@@ -46,7 +45,7 @@ def test_two_mpirun_lines_give_bare_metals_results(cluster):
         touch done; until [ -e leave ]; do sleep 0.2; done
         exit 3
     """
-    job = cluster.submit(script, "-F", shlex.quote(ODD), folder=folder)
+    job = cluster.submit(script, folder=folder, arguments=[ODD])
     job.await_files(*(f"ready-{rank}" for rank in range(4)))
     at_first = guests(cluster)
     (folder / "go").touch()
@@ -91,14 +90,15 @@ srun -n 2 {MEMORY}
 
 def test_a_piped_array_through_the_qsub_shim(in_osv, cluster):
     folder = cluster.run_folder()
-    script = f'echo "$PBS_ARRAYID $PWD $GIVEN"; mpirun {MEMORY}\n'
-    line = 'PATH=$(osvhpc shims):$PATH; qsub -t 1-2 -vm -v "GIVEN=a b"'
+    array, index = ("-J", "PBS_ARRAY_INDEX") if cluster.name == "openpbs" else ("-t", "PBS_ARRAYID")
+    script = f'echo "${index} $PWD $GIVEN"; mpirun {MEMORY}\n'
+    line = f'PATH=$(osvhpc shims):$PATH; qsub {array} 1-2 -vm -v "GIVEN=a b"'
     job = Job(
         cluster, cluster.run("sh", "-c", line, stdin=script, cwd=folder).stdout.strip(), folder
     )
     assert job.ended() == 0, job.describe()
     assert in_guests(job.stdout) == (2, [f"1 {HOME} a b", f"2 {HOME} a b"])
-    assert len(list(folder.glob("STDIN.o*-[12]"))) == 2
+    assert len(list(folder.glob("STDIN.o*[-.][12]"))) == 2
     cluster.assert_clean()
 
 

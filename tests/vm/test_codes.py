@@ -111,9 +111,4 @@ def test_a_job_catches_another_mpirun(quick_guest, prefix, tmp_path, vm):
 
 def test_a_job_lets_no_mpirun_past_it(quick_guest, prefix, tmp_path):
     mpirun = own.launcher_of(prefix)
-    outcome = in_a_job(quick_guest, tmp_path, prefix, mpirun, *MEMORY)
-    if kinds.identify(mpirun) == kinds.HYDRA:
-        assert (outcome.status != 0, b"MemTotal" in outcome.stdout) == (True, False)
-        assert b"outside the guests" in outcome.stderr
-    else:
-        assert_in_guests(outcome, 1)
+    assert_in_guests(in_a_job(quick_guest, tmp_path, prefix, mpirun, *MEMORY), 1)

@@ -29,11 +29,11 @@ async def _environment(node: Node, host: str, given: dict[str, str]) -> dict[str
         del env["TMPDIR"]
     for name in ("OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"):
         env[name] = str(node.context.folder)  # so that a killed daemon leaves nothing
-    for slot in node.slots:
-        if slot.name == host:
-            # Open MPI treats daemons with the same host name as one node, so each gets its guest's.
-            renamer = await in_thread(lambda: toolchain.build("host", ("-shared", "-fPIC")))
-            env |= {rendezvous.IN_GUEST: host, HOSTNAME: host, RENAMER: str(renamer)}
+    # Open MPI treats daemons with the same host name as one node, so each gets its guest's.
+    if is_guest := any(slot.name == host for slot in node.slots):
+        env |= {rendezvous.IN_GUEST: host, HOSTNAME: host}
+    if is_guest or rendezvous.RANK_PROXY in env:
+        env[RENAMER] = str(await in_thread(lambda: toolchain.build("host", ("-shared", "-fPIC"))))
     return env
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
 
 from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.core.programs import find_program
 from osvhpc.job.protocol import intel_gtool, rendezvous
 from osvhpc.job.state.ledger import Ledger
 from osvhpc.net import connections
@@ -27,17 +29,39 @@ def _agent_of(ledger: Ledger, host: str) -> connections.Address:
     )
 
 
-def _is_unintercepted_hydra(command: str) -> bool:
-    """Whether the caller is an mpiexec that bypassed our shim or tool, and starts no proxies."""
+def _starts_ranks_by_execvp(daemon: str) -> bool:
+    """Whether a preloaded execvp will be called. A static program takes no preloads."""
+    from osvhpc.composer.elf import elf_file
+
+    try:
+        imports = elf_file.facts(find_program(daemon)).imports
+    except OsvhpcError:
+        return False
+    return "execvp" in imports
+
+
+def _with_proxies(host: str, command: str) -> str:
+    """COMMAND starts a launcher's daemon. One of Hydra's must be made to start rank proxies, unless
+    its mpiexec has them already."""
     if "hydra_pmi_proxy" not in command:
-        return False
+        return command
     words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes()
-    if b"osvhpc\0exec\0" in words:
-        return False
+    if b"osvhpc\0exec\0" in words or os.fsencode(rendezvous.ENTRY) in words:
+        return command
     if "hydra_bstrap_proxy" in command:  # Intel's
         other = intel_gtool.rival(os.fsdecode(words).split("\0"), os.environ)
-        return bool(other) or not os.environ.get(intel_gtool.VARIABLE)
-    return os.fsencode(rendezvous.ENTRY) not in words
+        if not other and os.environ.get(intel_gtool.VARIABLE):
+            return command
+        cure = f"leave out {other}" if other else f"keep the job's {intel_gtool.VARIABLE}"
+    elif os.environ.get("OMPI_MCA_odls") == "pspawn":
+        cure = "leave out orted=guest, which is for Open MPI 4"
+    elif _starts_ranks_by_execvp(shlex.split(command)[0]):
+        proxy = (sys.executable, "-I", "-S", rendezvous.ENTRY, "rank")
+        os.environ[rendezvous.RANK_PROXY] = "\n".join(proxy)
+        return f"exec {rendezvous.DAEMON} {command}"
+    else:
+        cure = "start it with `osvhpc mpirun`; OSVHPC_MPIRUN can name it"
+    raise UsageError(f"this mpiexec would run its ranks outside the guests, on {host}", cure)
 
 
 def main(arguments: list[str]) -> None:
@@ -49,12 +73,7 @@ def main(arguments: list[str]) -> None:
         signal.signal(number, signal.SIG_IGN)
     try:
         agent = _agent_of(Ledger(Path(folder)), words[0])
-        command = " ".join(words[1:])
-        if _is_unintercepted_hydra(command):
-            raise UsageError(
-                f"this mpiexec would run its ranks outside the guests, on {words[0]}",
-                "start it with `osvhpc mpirun`; OSVHPC_MPIRUN can name it",
-            )
+        command = _with_proxies(words[0], " ".join(words[1:]))
         sys.exit(
             asyncio.run(start_daemon(agent, words[0], command, lambda data: os.write(2, data)))
         )

@@ -40,6 +40,10 @@ JOB_HAS_ROOT = f"{PRIVATE_PREFIX}JOB_HAS_ROOT"
 """Tells an mpirun of a job's script to look the job's root up."""
 IN_GUEST = f"{PRIVATE_PREFIX}IN_GUEST"
 """The guest that a launcher's daemon was started for."""
+RANK_PROXY = "OSVHPC_RANK_PROXY"
+"""For a daemon of MPICH's: the words that runtime/host/hydra.c puts before each rank."""
+DAEMON = "osvhpc-daemon"
+"""The command on a job's PATH through which a launcher's daemon is started."""
 
 
 def fork_agent(python: str = sys.executable, entry: str = ENTRY) -> dict[str, str]:
