@@ -79,6 +79,8 @@ def choose(loaded: Closure, name: str) -> tuple[list[str], list[Copy]]:
 
 
 def moved(item: Item) -> Item:
-    """ITEM for its place below ROOT."""
+    """ITEM for its place below ROOT. It does not count among the image's programs."""
     is_absolute = item.target and item.target.startswith("/")
-    return replace(item, target=f"{ROOT}{item.target}") if is_absolute else item
+    return replace(
+        item, target=f"{ROOT}{item.target}" if is_absolute else item.target, executable=False
+    )

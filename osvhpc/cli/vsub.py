@@ -164,7 +164,9 @@ def submit(arguments: list[str]) -> int:
         sys.stdout.buffer.write(os.fsencode(shlex.join([*plan.command, str(path)]) + "\n"))
         return 0
     with _written(request, plan, system) as path:
-        return _run([*plan.command, str(path)], quiet=request.has("z") and not request.has("I"))
+        status = _run([*plan.command, str(path)], quiet=request.has("z") and not request.has("I"))
+    _notify(*plan.if_refused if status else ())
+    return status
 
 
 def main() -> None:

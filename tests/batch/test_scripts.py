@@ -32,6 +32,14 @@ def test_slurm_gives_a_script_for_pbs_what_it_asks_for(slurm):
     wait_for(lambda: not list(slurm.local(HOME).glob(".local/state/osvhpc/jobs/.plain-*")))
 
 
+def test_a_name_that_slurm_lacks_is_traced_to_its_line(slurm):
+    (folder := slurm.run_folder()).joinpath("job.sh").write_text("#PBS -q elsewhere\ntrue\n")
+    refused = slurm.run("vsub", "job.sh", cwd=folder, check=False)
+    hint = "job.sh:1: this became --partition=elsewhere; to replace it, give vsub --partition=OTHER"
+    assert (refused.returncode, refused.stderr.splitlines()[-1]) == (1, f"osvhpc: {hint}")
+    assert slurm.submit("#PBS -q elsewhere\ntrue\n", "--partition=batch").ended() == 0
+
+
 def test_each_chunk_has_guests_of_its_own(in_osv, cluster):
     chunks = "select=1+1:ncpus=2:mpiprocs=2" if cluster.name == "openpbs" else "nodes=1+1:ppn=2"
     script = f"""#!/bin/sh

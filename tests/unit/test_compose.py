@@ -184,3 +184,23 @@ def test_glibcs_loader_would_miss_a_symbol_or_a_library(compose, tmp_path):
     native.build(app / "bin/fixed", MAIN, "-no-pie")
     with pytest.raises(NotFoundError, match=r"/bin/fixed has a fixed address"):
         compose(app)
+
+
+def test_a_program_keeps_its_own_build_of_a_recipes_library(tmp_path, monkeypatch):
+    prefix = tmp_path / "prefix"
+    for name in ("bin", "lib", "etc"):
+        (prefix / name).mkdir(parents=True)
+    (prefix / "etc/controlDict").write_text("its own")
+    for name in ("OpenFOAM", "finiteVolume", "meshTools", "forces"):
+        words = ["cc", "-shared", "-xc", "-", "-o", prefix / f"lib/lib{name}.so"]
+        subprocess.run(words, input=f"int in_{name};", text=True, check=True)
+    linking = [f"-L{prefix}/lib", "-Wl,--no-as-needed,-rpath,$ORIGIN/../lib", "-lOpenFOAM"]
+    words = ["cc", "-xc", "-", "-o", program := prefix / "bin/icoFoam", *linking]
+    subprocess.run(words, input=MAIN, text=True, check=True)
+    monkeypatch.setenv("WM_PROJECT_DIR", "/usr/share/openfoam")
+    found = contents.of_program(str(program), "icoFoam", print)
+    assert [each.name for each in found.resolution.packages] == ["glibc"]
+    project = found.environment["WM_PROJECT_DIR"]
+    assert found.tree[f"{project}/etc/controlDict"].source == prefix / "etc/controlDict"
+    for name in ("libOpenFOAM.so", "libforces.so"):
+        assert found.tree[f"{found.library_path[0]}/{name}"].source == prefix / "lib" / name

@@ -106,6 +106,7 @@ def test_translated_without_a_word(theirs, expected):
         ("-l jobfs=1gb", "", "-l jobfs=1gb has no counterpart"),
         ("-l place=group=rack", "", "place=group=rack has no counterpart"),
         ("-W group_list=lab", "", "-A ACCOUNT"),
+        ("-q default", "", "Slurm's default partition"),
         ("-A a -P p", "--account=a", "-P p has no counterpart"),
         ("-N my job", "--job-name=my", "'job' is not an option"),
         ("options for Bob's run", "", "is ignored"),
@@ -177,6 +178,12 @@ def test_a_script_for_both_keeps_slurms_ways():
         "job:3: this gives way to --time=5 at job:1",
     ]
     assert "--time=2:00" in planned(text, "-l walltime=120").words
+
+
+def test_a_script_whose_sbatch_lines_come_too_late_is_still_slurms():
+    found = planned("set -e\n#SBATCH -N 2\n#SBATCH -t 5\n")
+    assert (found.words, found.task.folder) == ([], None)
+    assert found.notices[0].startswith("job:2,3 is ignored")
 
 
 def test_slurms_own_options_win_on_the_command_line():

@@ -25,6 +25,8 @@ class Head:
     """Those of the #PBS lines."""
     slurms: list[Option] = field(default_factory=list)
     """Those of the #SBATCH lines."""
+    has_unread_slurms: bool = False
+    """Whether there are #SBATCH lines where sbatch does not look."""
     vm: list[tuple[str, str]] = field(default_factory=list)
     """Each `-vm` list, and its place."""
     guest: str | None = None
@@ -90,7 +92,8 @@ def _add_sbatch(head: Head, line: str, place: str) -> None:
     if _OUR_FLAG.search(text.partition("#")[0]):
         _add_qsub(head, sbatch.PREFIX, line, place)
     elif line[0].isspace():
-        head.notices.append(f"{place} is ignored: sbatch reads no line that is indented")
+        head.has_unread_slurms = True
+        head.notices.append(f"{place} is ignored, as by sbatch; remove the spaces before it")
     else:
         words, is_mended = directives.of_sbatch(text)
         head.slurms += sbatch.parse(words, place)
@@ -117,6 +120,7 @@ def read_head(text: str, name: str, prefix: str = "#PBS", *, for_slurm: bool = T
         is_slurms = start.startswith(sbatch.PREFIX)
         try:
             if ended:
+                head.has_unread_slurms |= is_slurms
                 late += [place] if (is_qsubs or is_slurms) and _DASH.search(start) else []
             elif is_qsubs:
                 _add_qsub(head, prefix, line, place)

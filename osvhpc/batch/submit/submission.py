@@ -46,6 +46,8 @@ class Submission(NamedTuple):
     """All but the path of the wrapper, which comes last."""
     wrapper: str
     notices: tuple[str, ...] = ()
+    if_refused: tuple[str, ...] = ()
+    """What to add if the command fails, since it cannot name the script's lines."""
 
 
 def guest_flags(request: Request) -> list[str]:

@@ -22,6 +22,7 @@ version:
   - file: "{project}/etc/bashrc"
     find: '(?m)^\s*(?:export )?WM_PROJECT_VERSION="?v?([0-9A-Za-z.+_-]+)'
 files: ["{project}/etc"]
+without: [conda]  # there, etc/ is the whole environment's
 links:
   /openfoam: "{project}"  # where the historic packages kept it
 environment:

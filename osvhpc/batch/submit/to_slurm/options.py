@@ -100,7 +100,8 @@ def _option(given: Option, options: Sequence[Option]) -> tuple[str, str] | None:
         return _RENAMED[letter], value
     if letter == "P" and not qsub.find(options, "A"):
         return "account", value
-    if letter == "q" and (queue := value.partition("@")[0]):
+    # Slurm allows no partition of that name, and takes its default one if none is given.
+    if letter == "q" and (queue := value.partition("@")[0]).lower() not in ("", "default"):
         return "partition", queue
     if letter in "tJ":
         return "array", _array(given, options)
@@ -127,6 +128,8 @@ def translate(options: Sequence[Option], notify: Callable[[str], None]) -> Itera
             continue
         if pair := _option(given, options):
             yield Option(*pair, given.place)
+        elif given.name == "q":
+            notify(given.about(f"-q {given.value} becomes Slurm's default partition"))
         else:
             notify(notes.ignored(given, f"-{given.name} {given.value}".strip()))
     for given in attributes(options).values():

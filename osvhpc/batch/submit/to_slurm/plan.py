@@ -27,6 +27,7 @@ _DISPLACES = {
     **{name: group for group in (_MEMORY, _GPUS, _REQUEUE) for name in group},
 }
 """Which translations an option on an #SBATCH line stands for, beside that of its own name."""
+_SITES_NAMES = ("partition", "account", "qos", "constraint", "nodelist", "reservation", "gres")
 
 
 def _sinfo(field: str) -> list[str]:
@@ -47,8 +48,10 @@ def _typed(request: Request) -> list[Option]:
 def _is_slurms(request: Request) -> bool:
     """Whether the script expects Slurm's folder and output file, and not those of PBS."""
     head = request.head
+    if not head.slurms:
+        return head.has_unread_slurms and not request.options
     has_size = any(each.name in sbatch.SIZES for each in head.slurms)
-    return bool(head.slurms) and (has_size or not nodes.is_sized(head.options))
+    return has_size or not nodes.is_sized(head.options)
 
 
 def _yielding(
@@ -151,4 +154,11 @@ def for_slurm(
     else:
         command = [program, "--parsable", "--ignore-pbs", *theirs]
     text = wrapper.render(task, request.head.lines)
-    return Submission(command, text, tuple(dict.fromkeys(notices)))
+    suspects = (
+        each.about(f"this became {sbatch.word(each)}; to replace it, give vsub --{each.name}=OTHER")
+        for each in itertools.chain(*components, common)
+        if each.place and each.name in _SITES_NAMES
+    )
+    waits = request.has("I") or "--wait" in theirs  # a failure is then the job's own
+    if_refused = () if waits else tuple(dict.fromkeys(suspects))
+    return Submission(command, text, tuple(dict.fromkeys(notices)), if_refused)
