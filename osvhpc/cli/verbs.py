@@ -12,7 +12,7 @@ _MODULES = (
     *("bench", "check", "compose", "doctor", "hook", "inspect"),
     *("job", "kernel", "linux", "package", "run", "shims"),
 )
-_MONITORING = ("ps", "console", "gc", "metrics", "report")
+_MONITORING = ("ps", "console", "debug", "gc", "metrics", "report")
 _SNAPSHOT = ("suspend", "resume", "checkpoint", "migrate")
 _LAUNCH_HELP = {
     "mpirun": (

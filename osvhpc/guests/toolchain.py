@@ -16,7 +16,7 @@ SOURCES = Path(__file__).parent.parent / "runtime"
 _FLAGS = ("-std=gnu11", "-O2", "-g1", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-pthread", "-pipe")
 _KEPT = 16 << 20
 _GUESTS = ("osv", "linux")
-_HEADERS_COME_FROM = ("syscall.tbl", "syscalls.py", "wire.py", "header.py")
+_HEADERS_COME_FROM = ("syscall.tbl", "syscalls.py", "wire.py", "debug.py", "header.py")
 
 
 def find_compiler() -> str:

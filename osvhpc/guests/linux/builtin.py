@@ -77,6 +77,17 @@ def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]
                 yield f"{_SOFTWARE}{copy}", f"{_ROOT}{real}"
 
 
+def _core_pattern() -> str:
+    """The host's name for a core file. A guest cannot hand one to a service of the host's."""
+    with contextlib.suppress(OSError):
+        settings = Path("/proc/sys/kernel")
+        pattern = (settings / "core_pattern").read_text().rstrip("\n")
+        adds_pid = int((settings / "core_uses_pid").read_text()) and "%p" not in pattern
+        if not pattern.startswith(("|", "@")):
+            return f"{pattern}.%p" if adds_pid else pattern
+    return "core.%p"
+
+
 def _has_shm_files() -> bool:
     for path in Path("/dev/shm").glob("*"):
         with contextlib.suppress(FileNotFoundError):
@@ -115,6 +126,7 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
             fields.append(("network", " ".join(str(int(number)) for number in numbers)))
         if number := self.request.place.number:
             fields.append(("network", f"{addresses.BASE + number} {addresses.MASK_BITS} 0"))
+        fields.append(("core_pattern", _core_pattern()))
         await client.json("POST", "/os/hostname", [("name", _hostname(self.request))])
         await client.json("POST", "/setup", body=fields)
 

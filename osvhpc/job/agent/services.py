@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from osvhpc.job.agent import console, daemons
+from osvhpc.job.debug import service as debugging
 from osvhpc.job.node import network
 from osvhpc.job.node.node import Node
-from osvhpc.job.protocol import migration, snapshot
+from osvhpc.job.protocol import debug, migration, snapshot
 from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.node import CarryFrames, ReadConsole, TakeSample
 from osvhpc.job.snapshot import migrating, saving
@@ -33,6 +34,8 @@ OF_EVERY_AGENT: Services = {
     CarryFrames: _carry_frames,
     TakeSample: _take_sample,
     ReadConsole: console.serve,
+    debug.ListProcesses: debugging.list_processes,
+    debug.AttachGdb: debugging.attach_gdb,
     StartDaemon: daemons.serve,
     snapshot.SaveGuests: saving.save,
     snapshot.ResumeGuests: saving.resume,

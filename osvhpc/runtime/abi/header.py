@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterator
 
-from osvhpc.runtime.abi import syscalls, wire
+from osvhpc.runtime.abi import debug, syscalls, wire
 from osvhpc.runtime.abi.syscalls import SystemCall
 
 _PLAIN = {"-": "NUMBER", "flags": "NUMBER", "fd": "DESCRIPTOR", "path": "PATH", "string": "STRING"}
@@ -23,7 +23,7 @@ _BUFFERS = {
 
 def _wire() -> Iterator[str]:
     yield "#include <stdint.h>"
-    for name, value in vars(wire).items():
+    for name, value in (vars(wire) | vars(debug)).items():
         if isinstance(value, int) and not name.startswith("_"):
             yield f"#define {name} {value}{'UL' if value >> 31 else ''}"
         elif isinstance(value, wire.Record):

@@ -6,7 +6,7 @@
 #include "http.h"
 #include "wire.h"
 
-extern const struct route env_routes[], file_routes[], os_routes[], rank_routes[], own_routes[];
+extern const struct route debug_routes[], env_routes[], file_routes[], os_routes[], rank_routes[], own_routes[];
 extern const struct route persistent_routes[]; /* only OSv has these */
 
 #define RUNNING (-1)
@@ -24,6 +24,7 @@ struct rank_record {
 
 /* Shows a rank under /ranks, once it has started. */
 void rank_list(struct rank_record *record, const char *label, const char *program);
+struct rank_record *rank_record_of(uint64_t pid); /* or NULL */
 
 /* One "fd" field of POST /ranks: a descriptor as the rank proxy inherited it. */
 struct inherited {

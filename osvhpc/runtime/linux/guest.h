@@ -139,6 +139,7 @@ uint64_t oom_kill_count(void);
 bool path_of(int fd, char path[PATH_MAX]);
 
 /* sys/rank.c */
+pid_t rank_process(struct rank_record *record);
 struct relays *rank_relays_of(pid_t thread); /* held, for the rank that THREAD belongs to; or NULL */
 
 /* sys/seccomp.c */

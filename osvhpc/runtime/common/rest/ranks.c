@@ -83,14 +83,20 @@ static void list_ranks(const struct request *request, struct response *response)
     buffer_print(&response->body, "]");
 }
 
+struct rank_record *rank_record_of(uint64_t pid)
+{
+    struct rank_record *record = records;
+    while (record && (uint64_t)record->pid != pid)
+        record = record->next;
+    return record;
+}
+
 static struct rank_record *named(const struct request *request, struct response *response,
                                  const char *tail)
 {
     uint64_t pid;
     const char *rest = parse_number(request->rest, &pid);
-    struct rank_record *record = rest && !strcmp(rest, tail) ? records : NULL;
-    while (record && (uint64_t)record->pid != pid)
-        record = record->next;
+    struct rank_record *record = rest && !strcmp(rest, tail) ? rank_record_of(pid) : NULL;
     if (!record)
         http_fail(response, 404, "no such rank");
     return record;

@@ -82,7 +82,8 @@ static void report_faults(void)
 
 int main(void)
 {
-    static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes, os_routes, NULL};
+    static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes, os_routes,
+                                                 debug_routes, NULL};
     is_builtin = getpid() == 1;
     if (is_builtin)
         boot_before_fork();

@@ -142,6 +142,7 @@ void set_up(const struct request *request, struct response *response)
         return;
     }
     awaits_set_up = false;
+    tune("/proc/sys/kernel/core_pattern", http_parameter(request, "core_pattern") ?: "core");
     mount_host(request);
     char **binds = http_list(request, "bind");
     for (char **pair = binds; pair[0] && pair[1]; pair += 2)

@@ -63,6 +63,11 @@ void rank_signal(struct rank_record *record, int number)
     on_signal(record->rank, number, SI_USER);
 }
 
+pid_t rank_process(struct rank_record *record)
+{
+    return ((struct rank *)record->rank)->process;
+}
+
 struct rank_usage rank_usage(struct rank_record *record)
 {
     struct rank *rank = record->rank;
