@@ -7,6 +7,7 @@ folders are bound into it at their own paths. The proxies enforce this for both 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +29,7 @@ _HOSTS_FILES = ("/etc/hosts", "/etc/resolv.conf", "/etc/localtime")
 _SCRATCH = ("TMPDIR", "PMIX_SERVER_TMPDIR", "OMPI_MCA_orte_tmpdir_base")
 _SOFTWARE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc")
 _POOL_ENDINGS = ("", ".root", ".sif", ".squashfs", ".sqfs", ".tar", ".tar.gz")
-_known_roots: dict[str, RootFile] = {}
+_known_paths: dict[str, str] = {}
 
 
 class View(NamedTuple):
@@ -59,15 +60,25 @@ def _in_pool(name: str, settings: Settings) -> str:
     return name
 
 
+@functools.cache
+def _opened(path: str, _pid: int) -> RootFile:
+    """An agent is forked from a front end, and closes the descriptors that it got."""
+    from osvhpc.composer.roots.root_file import RootFile
+
+    return RootFile(path)
+
+
 def root_of(settings: Settings, notify: Callable[[str], None]) -> RootFile | None:
     """It is prepared if need be. A process keeps the root that it found first."""
     if not (name := settings.vm.root):
         return None
-    if name not in _known_roots:
+    if not os.path.exists(_known_paths.get(name, "")):
         from osvhpc.composer.roots import sources
 
-        _known_roots[name] = sources.named(_in_pool(name, settings), settings.cache_size, notify)
-    return _known_roots[name]
+        _known_paths[name] = sources.named(
+            _in_pool(name, settings), settings.cache_size, notify
+        ).path
+    return _opened(_known_paths[name], os.getpid())
 
 
 def own_entries() -> Iterator[tuple[str, str]]:
