@@ -21,9 +21,10 @@ from osvhpc.core import processes
 from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests import toolchain
+from osvhpc.job.node import presence
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import Ledger
-from osvhpc.telemetry import presence, status, usage
+from osvhpc.telemetry import status, usage
 
 _FREQUENT, _NEVER = 0.5, 100_000_000
 _SETTLING_SECONDS = 1

@@ -9,11 +9,12 @@ import click
 
 from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
+from osvhpc.job.node import presence
 from osvhpc.job.protocol.node import ConsoleEnd, ConsoleOutput, ReadConsole
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import GuestLocation, Ledger
 from osvhpc.net import connections, messages
-from osvhpc.telemetry import presence, text
+from osvhpc.telemetry import text
 
 _MOVE_SECONDS = 30
 

@@ -15,12 +15,12 @@ import threading
 import click
 
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
+from osvhpc.job.node import presence
 from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.debug import AttachGdb, ListProcesses, Process, Processes
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import GuestLocation, Ledger
 from osvhpc.net import messages
-from osvhpc.telemetry import presence
 
 _ANSWER_SECONDS = 30
 _BLOCK = 1 << 16

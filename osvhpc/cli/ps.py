@@ -8,6 +8,8 @@ import time
 import click
 
 from osvhpc.job.node.sampling import RANK_COUNTERS
+from osvhpc.job.state import saves
+from osvhpc.job.state.saves import Save
 from osvhpc.telemetry import status, text, usage
 from osvhpc.telemetry.status import Status
 from osvhpc.telemetry.usage import Record
@@ -38,6 +40,14 @@ def _jobs(found: list[Status]) -> str:
     return text.table(rows)
 
 
+def _saves(found: list[Save]) -> str:
+    rows = [["ID", "SAVED", "SIZE", "GOES ON WITH"]]
+    for save in found:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(save.saved_at))
+        rows.append([save.job, when, text.size(save.size), save.restored_by])
+    return f"\n\n{text.table(rows)}" if found else ""
+
+
 def _details(found: Status) -> str:
     guests = [["GUEST", "NODE", "STATE", *_FIGURES, "KIND"]]
     ranks = [["GUEST", "RANK", "STATE", *_FIGURES[1:], "PROGRAM"]]
@@ -63,6 +73,8 @@ def command(job: str | None, as_json: bool, ended: bool, watch: bool) -> None:
             shown = json.dumps([each.to_json() for each in found], indent=None if watch else 2)
         else:
             shown = _jobs(found) if job is None else _details(found[0])
+            kept = saves.listed() if job is None else filter(None, [found[0].save])
+            shown += _saves([save for save in kept if save.restartable])
             if watch:
                 click.clear()
         click.echo(shown)

@@ -10,10 +10,14 @@ from osvhpc.core.config.values import MIB
 from osvhpc.job.protocol.snapshot import Phase
 from osvhpc.job.snapshot import coordinator
 from osvhpc.job.state import ledger
+from osvhpc.job.state.saves import Save
 
 
-def _save(job: str, phase: Phase) -> str:
-    save = asyncio.run(coordinator.save(ledger.find(job), phase))
+def _save(job: str, phase: Phase) -> Save:
+    return asyncio.run(coordinator.save(ledger.find(job), phase))
+
+
+def _saved(save: Save) -> str:
     guests = f"{len(save.guests)} guest{'s' * (len(save.guests) != 1)}"
     return f"saved {guests} of job {save.job} ({save.size / MIB:.0f} MiB)"
 
@@ -22,14 +26,16 @@ def _save(job: str, phase: Phase) -> str:
 @click.argument("job")
 def suspend(job: str) -> None:
     """Save all of JOB's guests to disk, and end their QEMU processes."""
-    click.echo(f"{_save(job, 'suspend')}; it waits for `osvhpc resume`")
+    click.echo(f"{_saved(_save(job, 'suspend'))}; it waits for `osvhpc resume`")
 
 
 @click.command()
 @click.argument("job")
-def checkpoint(job: str) -> None:
-    """Save JOB for a later job to go on from, and let it run on."""
-    click.echo(f"{_save(job, 'checkpoint')}; a later job takes it with restore=")
+@click.option("--stop", is_flag=True, help="End the job once it is saved.")
+def checkpoint(job: str, stop: bool) -> None:
+    """Save JOB for a later job to go on from."""
+    save = _save(job, "stop" if stop else "checkpoint")
+    click.echo(f"{_saved(save)}{', and stopped it' * stop}; it goes on with:\n{save.restored_by}")
 
 
 @click.command()

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from osvhpc.core import places
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.job.node import presence
+from osvhpc.job.node.presence import Agent, Sign
 from osvhpc.job.state import saves
 from osvhpc.job.state.ledger import Ledger
-from osvhpc.telemetry import presence, status
-from osvhpc.telemetry.presence import Agent, Sign
+from osvhpc.telemetry import status
 
 _UNCLAIMED_SECONDS = 24 * 3600
 """Files with no job's record may be those of a job that is about to write one."""

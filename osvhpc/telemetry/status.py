@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.job.node import presence
+from osvhpc.job.node.presence import Agent, Sign
 from osvhpc.job.node.sampling import GUEST_GAUGES
-from osvhpc.job.state import ledger
+from osvhpc.job.protocol.snapshot import StoppedError
+from osvhpc.job.state import ledger, restores
 from osvhpc.job.state.ledger import Job, Ledger
-from osvhpc.telemetry import presence, usage
-from osvhpc.telemetry.presence import Agent, Sign
+from osvhpc.job.state.saves import Save
+from osvhpc.telemetry import usage
 from osvhpc.telemetry.usage import Record
 
 LIVE = ("starting", "running", "suspended")
@@ -43,8 +46,14 @@ class Status(NamedTuple):
     def seconds(self) -> float:
         return max(self.until - self.job.started, 0)
 
+    @property
+    def save(self) -> Save | None:
+        """The last that a later job could go on from."""
+        found = restores.last_save(self.ledger, self.job.id)
+        return found if found and found.restartable else None
+
     def to_json(self) -> Record:
-        job = self.job
+        job, save = self.job, self.save
         guests = [guest._asdict() for guest in self.guests]
         return {
             **{key: getattr(job, key) for key in ("id", "name", "user", "command", "cwd")},
@@ -52,6 +61,8 @@ class Status(NamedTuple):
             "status": self.exit_status,
             "started": job.started,
             "seconds": self.seconds,
+            "save": save
+            and {"time": save.saved_at, "bytes": save.size, "restore": save.restored_by},
             "nodes": sorted({guest.node for guest in self.guests}),
             "guests": [guest.pop("figures") | guest for guest in guests],
         }
@@ -69,6 +80,8 @@ def _outcome(job: Job, events: list[Record]) -> tuple[str, int | None]:
     # Under a launcher that osvhpc did not start, only the ranks' statuses are known.
     last = "job-end" if job.system or "job-end" in kinds else "launch-end"
     statuses = [event["status"] for event in events if event["event"] == last]
+    if "stopped" in kinds:
+        return "saved", StoppedError.status
     if "failure" in kinds:
         return "failed", next(filter(None, statuses), OsvhpcError.status)
     if not job.system and "guest-end" not in kinds and statuses == [OsvhpcError.status]:

@@ -47,8 +47,8 @@ GRID = [
     ("disk=/a", LAUNCHES, "cloud"),
     ("spare_nodes=1", SCRIPTS, ANY),
     ("orted=guest", SCRIPTS, "osv cloud"),
-    ("checkpoint=1", SCRIPTS, "cloud"),
-    ("restore=nosuchjob", SCRIPTS, "cloud"),
+    ("checkpoint=1", LAUNCHES, "osv builtin job:cloud vsub:cloud"),
+    ("restore=nosuchjob", LAUNCHES, "osv builtin job:cloud vsub:cloud"),
     ("fs_type=ramdisk", SCRIPTS, "cloud"),
     ("keep_alive=yes", "vsub", ANY),
     *((text, "", ANY) for text in ("iocm_min_cores=2", "iocm_max_cores=2")),
@@ -99,7 +99,7 @@ def start(command, guest, vm, env=None):
 
 def cells(text, commands, kinds):
     for command, kind in CELLS:
-        acts = command in commands.split() and kind in kinds.split()
+        acts = command in commands.split() and bool({kind, f"{command}:{kind}"} & {*kinds.split()})
         guest, img = (None, "") if command == "run" else KINDS[kind]
         yield command, kind, guest, img, acts or (command, text) == ("run", "network=none")
 
@@ -172,10 +172,10 @@ def osvhpc(folder, *words, **env):
 @pytest.mark.parametrize(
     "line",
     [
-        "mpirun --vm restore=nosuchjob -np 2 touch ran",
-        "mpirun --vm checkpoint=1,vms_per_node=2 -np 2 touch ran",
+        "mpirun --vm restore=nosuchjob,distro=debian -np 2 touch ran",
+        "mpirun --vm checkpoint=1,fabric=host,vms_per_node=2 -np 2 touch ran",
         "mpirun --vm spare_nodes=1 -H localhost touch ran",
-        "exec --vm checkpoint=1 touch ran",
+        "exec --vm checkpoint=1,share_by=9p touch ran",
         "job run --vm keep_alive=true touch ran",
         "run --vm vms_per_node=2 image",
     ],

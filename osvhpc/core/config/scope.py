@@ -111,14 +111,29 @@ RULES = (
         commands=_LAUNCHES,
         when=lambda s: s.vm.vcpu_pinning != "off",
     ),
-    # Jobs with a script
+    # Saving
     Rule(
         "checkpoint restore",
-        "only a job script that runs on a cloud disk can be saved for a later job",
-        _USE_CLOUD_JOB,
-        commands=_SCRIPTS,
-        kinds=(CLOUD,),
+        "a composed image cannot be saved for a later job",
+        "run the host's program, or one in root=",
+        commands=_LAUNCHES,
+        kinds=(OSV, BUILTIN, CLOUD),
     ),
+    Rule(
+        "checkpoint restore",
+        "a cloud disk is saved only with a job script that runs in it",
+        _USE_JOB,
+        commands=_SCRIPTS,
+        when=lambda s: s.vm.img or s.vm.distro not in (None, "osv"),
+    ),
+    Rule(
+        "checkpoint restore",
+        "with share_by=9p or fabric=host, part of the job's state cannot be saved",
+        "leave that out",
+        commands=_NOWHERE,
+        when=lambda s: s.vm.share_by == "9p" or s.vm.fabric == "host",
+    ),
+    # Jobs with a script
     Rule(
         "fs_type",
         "only a job script's cloud disks have files to put on a ram disk",

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from osvhpc.core.config.options import Settings
-from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError, UsageError
-from osvhpc.core.processes import die_with_parent
 from osvhpc.core.tasks import in_thread
-from osvhpc.guests import proxy_program
+from osvhpc.guests import file_proxy, proxy_program
+from osvhpc.guests.freezer import Freezer
 from osvhpc.guests.plan import GuestRequest
 from osvhpc.packages.kernels import linux_kernels
 from osvhpc.packages.kernels.linux_kernels import LinuxKernel
@@ -72,6 +69,8 @@ def _ways(request: GuestRequest) -> tuple[list[Sharing], str]:
         return [Sharing(vm.share_by, vm.share_by)], f"share_by={vm.share_by} was given"
     if against_9p:
         return [_ALL_FUSE], against_9p
+    if vm.checkpoint or vm.restore:
+        return [_ALL_FUSE], "9p cannot be saved"
     # The guest's own copies of files in /etc are in its folder, and count as software.
     mixed = [] if _unlistable([str(request.folder)]) else [_MIXED]
     return [*mixed, _ALL_FUSE, _ALL_9P], ""
@@ -131,22 +130,6 @@ async def start_proxy(machine: Machine) -> int:
     port, connection = await Ports(machine.process.ends).open(machine)
     program = await in_thread(proxy_program.build)
     with connection:
-        proxy = subprocess.Popen(
-            ["osvhpc-file-proxy", f"connection={connection.fileno()}"],
-            executable=program,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[connection.fileno()],
-            start_new_session=True,  # a terminal's signals are for the ranks
-            preexec_fn=die_with_parent(),
-        )
-    loop, ended = asyncio.get_running_loop(), exit_descriptor(proxy.pid)
-
-    def reap() -> None:
-        loop.remove_reader(ended)
-        os.close(ended)
-        proxy.wait()
-
-    loop.add_reader(ended, reap)
+        proxy = file_proxy.FileProxy(port, Freezer({}))
+        file_proxy.start(program, machine.folder, proxy, connection)
     return port

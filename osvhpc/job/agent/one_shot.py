@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from osvhpc.batch import hardware, sizing
-from osvhpc.core.config import settings
+from osvhpc.core.config import scope, settings
 from osvhpc.core.config.options import Settings
 from osvhpc.core.processes import JOB_SIGNALS
+from osvhpc.guests import abilities
 from osvhpc.guests.plan import Place
 from osvhpc.job.agent.preboot import Preboot
 from osvhpc.job.node import launch, provision, termination
@@ -82,6 +83,29 @@ async def _serve(node: Node, connection: Connection, request: Fields) -> None:
     await services.serve(services.OF_EVERY_AGENT, node, connection, request)
 
 
+async def _launch(node: Node, group: ProxyGroup, run_folder: RunFolder) -> None:
+    """Saving is slow to import, so that waits until a setting asks for it."""
+    vm, job_ledger = node.settings.vm, node.context.ledger
+    if not vm.checkpoint and not vm.restore:
+        await launch.run(node, group)
+        return
+    from osvhpc.job.snapshot import periodic, restoring_ranks
+
+    # The guests' own planner would refuse these only once it has been given ranks.
+    abilities.vet(node.settings, scope.ONE_SHOT, lambda _: None)
+    is_first = any(not proxy.rank.world_rank for proxy in group.all)
+    with contextlib.ExitStack() as stack:
+        if is_first and vm.checkpoint:
+            saving = periodic.keep_saving(job_ledger, vm.checkpoint, group.warn)
+            stack.callback(asyncio.create_task(saving).cancel)
+        if vm.restore:
+            await restoring_ranks.run(node, group, run_folder, vm.restore)
+        else:
+            await launch.run(node, group)
+    if is_first and not group.status:
+        await periodic.prune_after_launch(job_ledger)
+
+
 async def _run(
     group: ProxyGroup, run_folder: RunFolder, socket_path: Path, preboot: Preboot
 ) -> None:
@@ -99,7 +123,7 @@ async def _run(
     node = Node(context, run_folder, _serve, tcp=spans_nodes, preboot=preboot.guess)
     try:
         node.open_slots(_plan(context, group, spans_nodes=spans_nodes))
-        await launch.run(node, group)
+        await _launch(node, group, run_folder)
         guest = node.slots[0].guest if len(node.slots) == 1 else None
         await node.vacate(orderly=True)
         if guest:
@@ -154,6 +178,7 @@ async def serve(
             group = await asyncio.wait_for(arrivals.get(), _FIRST_RANK_SECONDS)
         if stderr is not None:
             group.send_notices_to(show)
+            group.front_end = os.getppid()
         await run_for_proxies(group, run_and_tidy(group))
     if run_folder.folder.exists():
         socket_path.unlink(missing_ok=True)

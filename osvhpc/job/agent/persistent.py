@@ -26,7 +26,8 @@ from osvhpc.job.node.node import Node
 from osvhpc.job.node.proxies import ProxyGroup
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob, Notice
-from osvhpc.job.snapshot import health, restoring
+from osvhpc.job.snapshot import health, restoring, restoring_ranks
+from osvhpc.job.state import restores
 from osvhpc.job.state.ledger import Ledger
 from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import messages
@@ -124,7 +125,12 @@ class _Agent:
         if group.all[0].rank.launched:
             group.send_notices_to(self._show)
         await asyncio.shield(self.booting)
-        await launch.run(self.node, group)
+        settings = self.node.settings
+        setting = None if choose.has_own_system(settings) else settings.vm.restore
+        if job := restores.wanted(self.node.context.ledger, setting):
+            await restoring_ranks.run(self.node, group, self.run_folder, job)
+        else:
+            await launch.run(self.node, group)
 
     def on_launch(self, group: ProxyGroup) -> None:
         self.launches[group] = asyncio.create_task(run_for_proxies(group, self._run_launch(group)))

@@ -19,12 +19,11 @@ from osvhpc.core import processes
 from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import together
-from osvhpc.guests import choose
 from osvhpc.job.leader.script import Script
 from osvhpc.job.node import placement
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob, Notice
-from osvhpc.job.snapshot import coordinator
+from osvhpc.job.snapshot import periodic
 from osvhpc.job.state import ledger
 from osvhpc.job.state.ledger import Job
 from osvhpc.net import connections, messages
@@ -147,6 +146,8 @@ class Leader:
             status = await self.script.wait()
         finally:
             checkpoints.cancel()
+        if not status:
+            periodic.prune(self.ledger)
         self._script_status, grace = status, 0.0
         if await self.script.was_terminated():
             deadline = time.monotonic() + _TERMINATION_SECONDS
@@ -159,12 +160,8 @@ class Leader:
         return status
 
     async def _checkpoint_at_intervals(self) -> None:
-        while seconds := choose.has_own_system(self.settings) and self.settings.vm.checkpoint:
-            await asyncio.sleep(seconds)
-            try:
-                await coordinator.save(self.ledger, "checkpoint")
-            except (OsvhpcError, OSError) as error:
-                self._show([f"a checkpoint failed: {error}"])
+        if seconds := self.settings.vm.checkpoint:
+            await periodic.keep_saving(self.ledger, seconds, self.notify)
 
     async def _lead(self) -> int:
         self._start_agents()

@@ -5,15 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterable
+import socket
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from osvhpc.batch.sizing import shares
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.tasks import in_thread, together
 from osvhpc.guests import abilities, proxy_program
+from osvhpc.guests.freezer import Freezer
 from osvhpc.guests.running import RunningGuest
-from osvhpc.job.node import termination
+from osvhpc.job.node import launches, termination
 from osvhpc.job.node.booting import Assignment, Booter
+from osvhpc.job.node.launches import Launch
 from osvhpc.job.node.node import Node
 from osvhpc.job.node.proxies import ProxyGroup, RankProxy
 from osvhpc.job.node.slot import GuestSlot
@@ -37,24 +41,63 @@ def _assign_slots(node: Node, group: list[RankProxy]) -> dict[GuestSlot, list[Ra
     return {slot: block for slot, block in blocks if block}
 
 
-def _facts(block: list[RankProxy]) -> dict[str, object]:
+def facts(block: list[RankProxy]) -> dict[str, object]:
     return {"program": block[0].rank.argv[0], "pids": [proxy.rank.pid for proxy in block]}
 
 
-async def _start(assignment: Assignment, block: list[RankProxy]) -> RunningGuest:
+def connect(
+    proxy: RankProxy, program: Path, guest: RunningGuest, port: int, connection: socket.socket
+) -> None:
+    """Makes PROXY the native PROGRAM, behind one of the guest's serial ports."""
+    bounce_buffer = [each.fileno() for each in [guest.machine.process.bounce_buffer] if each]
+    proxy.port, options = port, guest.plan.proxy_options
+    proxy.start(program, [connection.fileno(), *bounce_buffer], options)
+
+
+async def _start(assignment: Assignment, block: list[RankProxy]) -> None:
     slot, guest = assignment.slot, assignment.slot.guest
     assert guest
-    bounce_buffer = [each.fileno() for each in [guest.machine.process.bounce_buffer] if each]
-    with slot.phase("start", **_facts(block)):
+    with slot.phase("start", **facts(block)):
         program = await in_thread(proxy_program.build)
         for proxy, fields in zip(block, assignment.plan.ranks, strict=True):
             restored = slot.take_restored()
             port, connection = (0, restored) if restored else await guest.open_connection()
             with connection:
-                proxy.start(program, [connection.fileno(), *bounce_buffer])
+                proxy.freezer = Freezer(proxy.rank.env if proxy.rank.launched else {})
+                connect(proxy, program, guest, port, connection)
             if port:
                 await guest.start_rank(fields, port)
-    return guest
+
+
+@contextlib.contextmanager
+def attending(launch: Launch) -> Iterator[None]:
+    """Enter it while the launch's slots are STARTING, so that no save finds half of it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(launches.listed(launch))
+        for slot, block in launch.blocks.items():
+            stack.enter_context(slot.occupied())
+            for proxy in block:
+                watch = asyncio.create_task(termination.end_if_undeliverable(slot, proxy))
+                stack.callback(watch.cancel)
+                stack.callback(proxy.close_freezer)
+        yield
+
+
+async def follow(node: Node, launch: Launch) -> None:
+    """Returns once its ranks have ended."""
+
+    async def in_guest(slot: GuestSlot, block: list[RankProxy]) -> None:
+        guest = slot.guest
+        assert guest
+        with slot.phase("run", **facts(block)), node.sampler.accounting(slot, block):
+            await guest.during("run", launch.group.done.wait())
+
+    await together(itertools.starmap(in_guest, launch.blocks.items()))
+
+
+def log_end(node: Node, group: ProxyGroup) -> None:
+    if group.status or group.done.is_set():  # or the launcher has killed the rank proxies
+        node.context.log("launch-end", status=group.status)
 
 
 async def run(node: Node, group: ProxyGroup) -> None:
@@ -64,25 +107,12 @@ async def run(node: Node, group: ProxyGroup) -> None:
         for slot, block in _assign_slots(node, group.all).items()
     }
     setting = abilities.setting_for_rank(first.rank, first.flags[0])
-
-    async def follow(slot: GuestSlot, guest: RunningGuest, block: list[RankProxy]) -> None:
-        with slot.phase("run", **_facts(block)), node.sampler.accounting(slot, block):
-            await guest.during("run", group.done.wait())
-
-    def log_end() -> None:
-        if group.status or group.done.is_set():  # or the launcher has killed the rank proxies
-            node.context.log("launch-end", status=group.status)
-
     with contextlib.ExitStack() as stack:
-        stack.callback(log_end)
+        stack.callback(log_end, node, group)
         async with Booter(node, ranks_by_slot, setting, group.notify, group.warn).ready() as found:
-            slots = [each.slot for each in found]
-            for slot in slots:
-                stack.enter_context(slot.occupied())
             blocks = _blocks(group.all, (len(each.request.ranks) for each in found))
-            for slot, block in zip(slots, blocks, strict=True):
-                for proxy in block:
-                    watch = asyncio.create_task(termination.end_if_undeliverable(slot, proxy))
-                    stack.callback(watch.cancel)
-            guests = await together(map(_start, found, blocks))
-        await together(map(follow, slots, guests, blocks))
+            by_slot = {each.slot: block for each, block in zip(found, blocks, strict=True)}
+            launch = launches.fresh(group, by_slot, node.context.folder)
+            stack.enter_context(attending(launch))
+            await together(map(_start, found, blocks))
+        await follow(node, launch)

@@ -12,6 +12,7 @@ from typing import Any
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.ranks import RankRequest
+from osvhpc.guests.freezer import Freezer
 from osvhpc.job.protocol import rendezvous
 
 _PRINT_SECONDS = 2
@@ -50,6 +51,9 @@ class RankProxy:
         self.spare_cpus: list[int] = description["spare_cpus"]
         self.job: str = description["job"]
         self.guest: str = description["guest"]
+        self.port = 0
+        """Its rank's serial port."""
+        self.freezer: Freezer | None = None
         self.status = 0
         self.usage = b""
         """The runtime's struct rank_usage, which comes with the status."""
@@ -76,7 +80,13 @@ class RankProxy:
         """Makes it the native proxy PROGRAM, and connects that to its rank. FDS are the guest's
         socket and perhaps its shared memory. Each of the OPTIONS is NAME=VALUE."""
         self.tell("exec", str(program))
+        if self.freezer:
+            self.tell("freezer", fds=self.freezer.fds)
         self.tell("go", *options, fds=fds)
+
+    def close_freezer(self) -> None:
+        if self.freezer:
+            self.freezer.close()
 
     def kill(self, number: int, notice: str) -> None:
         """Makes it die of signal NUMBER, as its rank should have."""
@@ -103,6 +113,8 @@ class ProxyGroup:
         """Every rank proxy that connected has exited."""
         self.status = 0
         """That of the first rank to fail. A launcher then ends the others, and reports this one."""
+        self.front_end = 0
+        """The pid of `osvhpc mpirun`, if that has started this agent."""
         self._released: set[RankProxy] = set()
         self._show: Callable[[str], None] | None = None
 

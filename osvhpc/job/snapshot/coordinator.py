@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import fcntl
+import time
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
@@ -11,21 +14,27 @@ from osvhpc.core.tasks import together
 from osvhpc.job.protocol.common import Done, Proceed
 from osvhpc.job.protocol.migration import ForgetGuest, Moved, SendGuest
 from osvhpc.job.protocol.snapshot import (
+    NO_RANKS,
+    RESTORED,
     Checked,
     Loaded,
+    NotYetError,
     Phase,
     ResumeGuests,
     SaveGuests,
     StopGuests,
     Written,
 )
-from osvhpc.job.state import saves
+from osvhpc.job.snapshot import rollback
+from osvhpc.job.state import restores, saves
 from osvhpc.job.state.hostfiles import write_hostfile
 from osvhpc.job.state.ledger import GuestLocation, Ledger
 from osvhpc.job.state.saves import Save
 from osvhpc.net import connections, messages
 from osvhpc.net.connections import Connection
 from osvhpc.net.messages import M, Message
+
+_POLL_SECONDS, _RETRY_SECONDS, _PATIENCE_SECONDS = 0.05, 0.5, 30
 
 
 class Move(NamedTuple):
@@ -38,8 +47,9 @@ class Move(NamedTuple):
 def _agents(ledger: Ledger) -> dict[str, connections.Address]:
     if not (agents := ledger.agents()):
         job = ledger.job().id
-        later = any(save.job == job and save.restartable for save in saves.listed())
-        hint = f"submit it again with -vm restore={job}" if later else "`osvhpc ps` lists live jobs"
+        hint = "`osvhpc ps` lists live jobs"
+        if (last := saves.of(job)) and last.restartable:
+            hint = f"its save goes on with: {last.restored_by}"
         raise OsvhpcError(f"job {job} has ended", hint)
     return agents
 
@@ -65,27 +75,89 @@ async def _step(agents: list[Connection], order: Message, answer: type[M]) -> li
     return await together(messages.ask(connection, order, answer) for connection in agents)
 
 
-async def save(ledger: Ledger, phase: Phase) -> Save:
-    job = ledger.job().id
+@contextlib.asynccontextmanager
+async def _turn(ledger: Ledger) -> AsyncIterator[None]:
+    """Two saves at once could each hold the guests of one node, and wait for the other's."""
+    with (ledger.folder / "saving.lock").open("a") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            except OSError:  # the file system has no locks
+                pass
+            break
+        yield
+
+
+def _restart_command(job: str, checked: list[Checked], *, has_guests: bool) -> str:
+    """It refuses a launch that some node has yet to start, or has finished."""
+    size = max(each.world_size for each in checked)
+    if not size and not has_guests:
+        raise NotYetError(NO_RANKS)
+    if sum(each.ranks for each in checked) != size:
+        raise NotYetError("the ranks of one of its nodes are not running")
+    return max(each.command for each in checked).replace(RESTORED, f"restore={job}", 1)
+
+
+def _suspension_name(job: str) -> str:
+    return f"{job}-suspended"
+
+
+async def _save_once(ledger: Ledger, phase: Phase, *, periodic: bool) -> Save:
+    job, last = ledger.job().id, restores.last_save(ledger, ledger.job().id)
     _agents(ledger)
-    folder = saves.begin(job)
-    request = SaveGuests(phase, folder, saves.committed(folder.parent))
+    # A suspension of ranks serves only its own job, and must not replace a checkpoint.
+    name = _suspension_name(job) if phase == "suspend" and last and last.command else job
+    folder = saves.begin(name)
     try:
-        async with _call_all_agents(ledger, request) as agents:
-            checked = await _receive_from_all(agents, Checked)
+        rollback.begin(folder)
+        async with _call_all_agents(
+            ledger, SaveGuests(phase, folder, last and last.folder)
+        ) as all_:
+            checked = await _receive_from_all(all_, Checked)
             reason = next(filter(None, (each.not_restartable for each in checked)), None)
-            if reason and phase == "checkpoint":
-                raise OsvhpcError(
-                    f"job {job} cannot be checkpointed: {reason}", "it can be suspended"
-                )
-            await _step(agents, StopGuests(disks=not reason), Done)
-            written = await _step(agents, Proceed(), Written)
-            guests = [guest for each in written for guest in each.guests]
-            saves.commit(job, folder, guests, restartable=not reason)
-            await _step(agents, Proceed(), Done)
+            if reason and phase != "suspend":
+                raise OsvhpcError(reason, "it can be suspended")
+            command = _restart_command(job, checked, has_guests=any(c.guests for c in checked))
+            await _step(all_, StopGuests(disks=not reason), Done)
+            guests = [g for each in await _step(all_, Proceed(), Written) for g in each.guests]
+            saves.commit(
+                name,
+                folder,
+                guests,
+                restartable=not reason,
+                command=command,
+                continues=restores.lineage(ledger) if command else (),
+                periodic=periodic,
+            )
+            await _step(all_, Proceed(), Done)
     finally:
         saves.abandon(folder)
-    return saves.find(job)
+    return saves.find(name)
+
+
+async def save(ledger: Ledger, phase: Phase, *, periodic: bool = False) -> Save:
+    """It waits a while for a moment at which the job can be saved. With "stop", it returns once
+    the job's agents are gone."""
+    job, deadline = ledger.job().id, time.monotonic() + _PATIENCE_SECONDS
+    async with _turn(ledger):
+        while True:
+            try:
+                saved = await _save_once(ledger, phase, periodic=periodic)
+                break
+            except OsvhpcError as error:
+                if error.hint != NotYetError.HINT or time.monotonic() > deadline:
+                    if phase != "suspend" and ledger.agents():
+                        error.message = f"job {job} cannot be checkpointed: {error.message}"
+                        error.args = (error.message,)
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while phase == "stop" and ledger.agents() and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
+    return saved
 
 
 async def resume(ledger: Ledger) -> None:
@@ -94,9 +166,9 @@ async def resume(ledger: Ledger) -> None:
         if not any(each.guests for each in await _receive_from_all(agents, Loaded)):
             raise UsageError(f"job {job} is not suspended", "`osvhpc ps` shows its state")
         await _step(agents, Proceed(), Done)
-    with contextlib.suppress(OsvhpcError):
-        if not saves.find(job).restartable:
-            saves.delete(job)
+    for found in filter(None, map(saves.of, (job, _suspension_name(job)))):
+        if not found.restartable:
+            saves.delete(found.job)
 
 
 def _spare_nodes(ledger: Ledger) -> list[str]:

@@ -4,27 +4,31 @@ step, so that no guest is saved before all have stopped, and none runs before al
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import Identity
 from osvhpc.core.tasks import together
-from osvhpc.guests import transfer
+from osvhpc.guests import choose, transfer
 from osvhpc.guests.running import RunningGuest
+from osvhpc.job.node import launches
 from osvhpc.job.node.node import Node
 from osvhpc.job.node.slot import GuestSlot, Suspension
 from osvhpc.job.node.slot_state import State
 from osvhpc.job.protocol.common import Done, Proceed
 from osvhpc.job.protocol.snapshot import (
+    NO_RANKS,
     Checked,
     Loaded,
     ResumeGuests,
     SavedGuest,
     SaveGuests,
     StopGuests,
+    StoppedError,
     Written,
 )
-from osvhpc.job.snapshot import state_files
+from osvhpc.job.snapshot import saving_ranks, state_files
 from osvhpc.job.state import saves
 from osvhpc.net import messages
 from osvhpc.net.connections import Connection
@@ -40,9 +44,9 @@ async def _hold_slots(node: Node, stack: contextlib.AsyncExitStack) -> Placed:
 
 
 async def _not_restartable(guest: RunningGuest, stack: contextlib.AsyncExitStack) -> str | None:
-    """Why no later job could go on from this guest's state. If one could, its script is held."""
+    """Why no later job could go on with the script in this guest. If one could, it is held."""
     if not guest.request.place.disks:
-        return "its script runs on the host, and only a script in a Linux image can be saved"
+        return "ranks in a cloud disk are saved only with their script, under `osvhpc job run`"
     if guest.request.settings.vm.disk:
         return "its disk= would change after the save, under the guest's file system"
     if not await guest.plan.lifecycle.hold(guest.client):
@@ -71,36 +75,111 @@ async def _write(
     return place | await transfer.describe(guest)
 
 
-async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
-    connection.break_on_silence()
-    phase, folder = request.phase, request.folder
-    async with contextlib.AsyncExitStack() as stack:
-        stack.callback(saves.abandon, folder)
-        occupied = await _hold_slots(node, stack)
-        for slot, guest in occupied:
+class _Saving:
+    """One node's part in one save. All that it has stopped goes on when STACK is closed."""
+
+    def __init__(self, node: Node, request: SaveGuests, stack: contextlib.AsyncExitStack) -> None:
+        self.node, self.request, self.stack = node, request, stack
+        self.occupied: Placed = []
+        self.writers: dict[GuestSlot, state_files.Writer] = {}
+        self.ranks: saving_ranks.RankSaver | None = None
+
+    async def check(self) -> Checked:
+        node, request = self.node, self.request
+        self.occupied = await _hold_slots(node, self.stack)
+        has_script = choose.has_own_system(node.settings)
+        if not has_script and request.phase != "suspend":
+            if reason := saving_ranks.obstacle(node):
+                return Checked(reason)
+            going = [each for each in launches.running() if not each.group.done.is_set()]
+            busy = going[0].blocks if going else ()
+            self.occupied = [(slot, guest) for slot, guest in self.occupied if slot in busy]
+            if busy:
+                self.ranks = saving_ranks.RankSaver(
+                    node, request.folder, request.earlier, self.stack
+                )
+        for slot, guest in self.occupied:
             await transfer.require_portable(guest, slot.name, stays=True)
-        writers = {slot: state_files.Writer(g, folder / str(slot.number)) for slot, g in occupied}
-        for index, writer in enumerate(writers.values()):
-            await writer.prepare(request.earlier, with_shared_memory=not index)
-        if phase == "checkpoint":
-            await together(writer.write_memory() for writer in writers.values())
-        reasons = [await _not_restartable(guest, stack) for _, guest in occupied]
-        order = await messages.ask(
-            connection, Checked(next(filter(None, reasons), None)), StopGuests
-        )
-        for slot, guest in occupied:
-            stack.enter_context(slot.phase(phase))
-            await stack.enter_async_context(transfer.undisturbed(guest))
-        await together(_stop(guest) for _, guest in occupied)
-        await messages.ask(connection, Done(), Proceed)
-        written = await together(_write(s, g, writers[s], order.disks) for s, g in occupied)
-        await messages.ask(connection, Written(written), Proceed)
-        for (slot, guest), entry in zip(occupied, written, strict=True):
-            if phase == "suspend":
+        await self._prepare()
+        count = len(self.occupied)
+        if has_script:
+            reasons = [await _not_restartable(guest, self.stack) for _, guest in self.occupied]
+            return Checked(next(filter(None, reasons), None), count)
+        if not self.ranks:
+            return Checked(NO_RANKS if request.phase == "suspend" else None, count)
+        group = self.ranks.launch.group.all
+        return Checked(None, count, len(group), group[0].rank.world_size or 1, self.ranks.command)
+
+    async def _prepare(self) -> None:
+        for index, (slot, guest) in enumerate(self.occupied):
+            self.writers[slot] = state_files.Writer(guest, self.request.folder / str(slot.number))
+            await self.writers[slot].prepare(self.request.earlier, with_shared_memory=not index)
+        if self.ranks:
+            await self.ranks.prepare()
+        if self.request.phase == "checkpoint":
+            await together(writer.write_memory() for writer in self.writers.values())
+
+    async def stop(self) -> None:
+        phase = "suspend" if self.request.phase == "suspend" else "checkpoint"
+        for slot, guest in self.occupied:
+            self.stack.enter_context(slot.phase(phase))
+            if self.ranks:
+                self.stack.push_async_callback(_release, guest)
+            await self.stack.enter_async_context(transfer.undisturbed(guest))
+        if self.ranks:
+            await self.ranks.freeze()
+        await together(_stop(guest) for _, guest in self.occupied)
+        if self.ranks:
+            await self.ranks.take()
+
+    async def write(self, *, disks: bool) -> list[SavedGuest]:
+        if self.ranks:
+            await self.ranks.write()
+        written = await together(_write(s, g, self.writers[s], disks) for s, g in self.occupied)
+        if self.ranks:
+            for (slot, _), entry in zip(self.occupied, written, strict=True):
+                self.ranks.extend(slot, entry)
+            await self.ranks.start_journal()
+        return written
+
+    async def finish(self, written: list[SavedGuest]) -> None:
+        for (slot, guest), entry in zip(self.occupied, written, strict=True):
+            if self.request.phase == "suspend":
                 await guest.end_machine()
-                slot.suspended(Suspension(folder, entry))
+                slot.suspended(Suspension(self.request.folder, entry))
             else:
                 await transfer.go_on(guest)
+
+    async def end_job(self) -> None:
+        node, job = self.node, self.node.context.job
+        stopped = StoppedError(f"job {job.id} is saved and stopped", f"restore={job.id} goes on")
+        node.context.log("stopped")
+        await together(guest.end_machine() for _, guest in self.occupied)
+        if job.system:  # its leader ends the script first, or that would go on to its next line
+            node.fail(stopped)
+            await asyncio.Future()
+        if self.ranks:
+            self.ranks.end(f"{stopped.message}; {stopped.hint}")
+
+
+async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
+    connection.break_on_silence()
+    async with contextlib.AsyncExitStack() as stack:
+        saving = _Saving(node, request, stack)
+        try:
+            order = await messages.ask(connection, await saving.check(), StopGuests)
+            await saving.stop()
+            await messages.ask(connection, Done(), Proceed)
+            written = await saving.write(disks=order.disks)
+        except BaseException:
+            saves.abandon(request.folder)  # later, the coordinator may be committing it
+            raise
+        await messages.ask(connection, Written(written), Proceed)
+        if request.phase == "stop":
+            await messages.send(connection, Done())
+            await saving.end_job()
+            return
+        await saving.finish(written)
     await messages.send(connection, Done())
 
 

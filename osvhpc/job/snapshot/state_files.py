@@ -59,9 +59,15 @@ def _store_stream(stream: socket.socket, path: Path) -> dict[str, Any]:
         return _store(stream.recv, path)
 
 
-def _store_copy(source: Path, path: Path) -> dict[str, Any]:
+def store_copy(source: Path, path: Path) -> dict[str, Any]:
     with source.open("rb") as file:
         return _store(file.read, path)
+
+
+def store_index(key: str, writer: pages.Writer, path: Path) -> Files:
+    index, packs = writer.finish()
+    files = {each.name: {"name": each.name, "size": each.stat().st_size} for each in packs}
+    return {key: store_bytes(index, path), **files}
 
 
 def own_disks(guest: RunningGuest) -> dict[int, Path]:
@@ -112,9 +118,7 @@ class Writer:
         files = {STATE: await in_thread(partial(store_bytes, await state.devices(machine), path))}
         await self.write_memory()
         for name, block in self._blocks.items():
-            index, packs = await in_thread(block.finish)
-            files[name] = await in_thread(partial(store_bytes, index, self._index(name)))
-            files |= {each.name: {"name": each.name, "size": each.stat().st_size} for each in packs}
+            files |= await in_thread(partial(store_index, name, block, self._index(name)))
         return files
 
     async def write(self, *, disks: bool) -> Files:
@@ -122,7 +126,7 @@ class Writer:
         files = await self._write_state()
         for number, path in own_disks(self._guest).items() if disks else ():
             target = self._stem.with_suffix(f".disk{number}")
-            files[str(number)] = await in_thread(partial(_store_copy, path, target))
+            files[str(number)] = await in_thread(partial(store_copy, path, target))
         return files
 
 
@@ -149,17 +153,27 @@ async def verify(files: Files, folder: Path) -> None:
             await in_thread(partial(check, folder / file["name"], file))
 
 
+def _load_pages(block: memory.Block, index: Path) -> None:
+    try:
+        pages.load(block, index)
+    except pages.DamagedPackError as error:
+        raise _damaged(error.path, error.problem) from None
+
+
+def load_file(folder: Path, path: Path, size: int, index: str) -> None:
+    """Gives the empty file PATH the contents that a save has under INDEX."""
+    _load_pages(memory.Block(path, 0, size), folder / index)
+    os.truncate(path, size)
+
+
 async def _load_memory(guest: RunningGuest, files: Files, folder: Path) -> None:
     if not (blocks := await memory.blocks(guest.machine)):
         raise OsvhpcError(
             f"{socket.gethostname()} does not let a process write its child's memory",
             "use a node like the one that the job ran on; see kernel.yama.ptrace_scope",
         )
-    try:
-        for name in blocks.keys() & files.keys():
-            await in_thread(partial(pages.load, blocks[name], folder / files[name]["name"]))
-    except pages.DamagedPackError as error:
-        raise _damaged(error.path, error.problem) from None
+    for name in blocks.keys() & files.keys():
+        await in_thread(partial(_load_pages, blocks[name], folder / files[name]["name"]))
 
 
 async def load(guest: RunningGuest, entry: transfer.Description, folder: Path) -> None:

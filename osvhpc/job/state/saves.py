@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -25,10 +27,21 @@ class Save(NamedTuple):
     """For each: its name, number, kind, machine, identity and files."""
     restartable: bool
     """A later job can go on from it."""
+    command: str = ""
+    """For a save of running ranks: what restores it."""
+    continues: tuple[str, ...] = ()
+    """The jobs that this one was restored from, oldest first. Its save has replaced theirs."""
+    periodic: bool = False
+    """Nobody has asked for it by hand, so it goes when its job succeeds."""
 
     @property
     def size(self) -> int:
-        return sum(file["size"] for guest in self.guests for file in guest["files"].values())
+        files = [file for guest in self.guests for file in guest["files"].values()]
+        return sum({file.get("name", id(file)): file["size"] for file in files}.values())
+
+    @property
+    def restored_by(self) -> str:
+        return self.command or f"vsub -vm restore={self.job} and the job's other options"
 
 
 class _File(TypedDict):
@@ -41,7 +54,13 @@ class _Guest(TypedDict):
     files: dict[str, _File]
 
 
-class _Record(TypedDict):
+class _SinceFormat2(TypedDict, total=False):
+    command: str
+    continues: tuple[str, ...]
+    periodic: bool
+
+
+class _Record(_SinceFormat2):
     job: str
     saved_at: float
     files: str
@@ -61,17 +80,44 @@ def begin(job: str) -> Path:
     return folder
 
 
-def commit(job: str, folder: Path, guests: list[dict[str, Any]], *, restartable: bool) -> None:
+def _flush(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # some file systems cannot
+        os.fsync(fd)
+    os.close(fd)
+
+
+def commit(
+    job: str,
+    folder: Path,
+    guests: list[dict[str, Any]],
+    *,
+    restartable: bool,
+    command: str = "",
+    continues: Sequence[str] = (),
+    periodic: bool = False,
+) -> None:
     """One rename replaces the job's last save, whose files go only afterwards."""
     record = {"format": FORMAT, "job": job, "saved_at": time.time(), "files": folder.name}
+    record |= {"command": command, "continues": continues, "periodic": periodic}
     with open(partial := folder / _RECORD, "w") as file:
         json.dump(record | {"restartable": restartable, "guests": guests}, file, indent=1)
         file.flush()
         os.fsync(file.fileno())
     older = committed(folder.parent)
+    _flush(folder)
     partial.replace(folder.parent / _RECORD)
+    _flush(folder.parent)
     if older:
         shutil.rmtree(older, ignore_errors=True)
+    for home in {_home(each) for each in continues} - {folder.parent}:
+        _remove(home)
+
+
+def _remove(home: Path) -> None:
+    """The record goes first, so that no half of a save is ever listed."""
+    (home / _RECORD).unlink(missing_ok=True)
+    shutil.rmtree(home, ignore_errors=True)
 
 
 def committed(home: Path) -> Path | None:
@@ -95,7 +141,10 @@ def _open(home: Path) -> Save:
             raise ValueError(f"{_RECORD}: {error.strerror}") from None
         records.convert(record["guests"], list[_Guest])
     folder = home / Path(record["files"]).name
-    return Save(record["job"], record["saved_at"], folder, record["guests"], record["restartable"])
+    later = record.get("command", ""), record.get("continues", ()), record.get("periodic", False)
+    return Save(
+        record["job"], record["saved_at"], folder, record["guests"], record["restartable"], *later
+    )
 
 
 def _homes() -> list[Path]:
@@ -117,6 +166,21 @@ def find(job: str) -> Save:
     return _open(_home_of(job))
 
 
+def of(job: str) -> Save | None:
+    """That of the job with exactly this id."""
+    return _open(_home(job)) if committed(_home(job)) else None
+
+
+def latest(job: str) -> Save:
+    """JOB's save, or that of the last job that has gone on from it."""
+    later = [
+        save
+        for save in listed()
+        if any(each == job or each.startswith(f"{job}.") for each in save.continues)
+    ]
+    return max(later, key=lambda save: save.saved_at) if later else find(job)
+
+
 def listed() -> list[Save]:
     """Those that can be read."""
     found = []
@@ -129,4 +193,4 @@ def listed() -> list[Save]:
 
 
 def delete(job: str) -> None:
-    shutil.rmtree(_home_of(job))
+    _remove(_home_of(job))

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <sys/wait.h>
 
-#include "proxy.h"
+#include "saving.h"
 
 #define OUR_FAILURE W_EXITCODE(125, 0)
 #define SPREAD_MICROSECONDS 100000 /* for a signal to reach all of a job's processes */
@@ -100,6 +100,12 @@ static void on_go(const struct message *message)
         shared_map(message->fds[1]);
 }
 
+static void on_freezer(const struct message *message)
+{
+    if (message->fd_count == 2)
+        freeze_start(message->fds[0], message->fds[1]);
+}
+
 static const struct {
     const char *name;
     void (*handle)(const struct message *message);
@@ -107,6 +113,7 @@ static const struct {
     {"notice", on_notice},
     {"fail", on_fail},
     {"killed", on_killed},
+    {"freezer", on_freezer},
     {"go", on_go},
 };
 

@@ -40,6 +40,10 @@ long changes_announce(long number, const uint64_t arg[6])
         return announce(CHANGE_WRITE, arg[0], 0, false, -1, arg[2]);
     case SYS_pwrite64:
         return announce(CHANGE_WRITE, arg[0], 0, false, arg[3], arg[2]);
+    case SYS_sendfile:
+        return announce(CHANGE_WRITE, arg[0], 0, false, -1, arg[3]);
+    case SYS_splice: case SYS_copy_file_range:
+        return announce(CHANGE_WRITE, arg[2], 0, false, arg[3] ? *(int64_t *)arg[3] : -1, arg[4]);
     case SYS_fallocate:
         return announce(CHANGE_WRITE, arg[0], 0, false, arg[2],
                         arg[1] & (FALLOC_FL_COLLAPSE_RANGE | FALLOC_FL_INSERT_RANGE) ? UINT64_MAX : arg[3]);
@@ -53,12 +57,15 @@ long changes_announce(long number, const uint64_t arg[6])
         return named(CHANGE_CREATE, AT_FDCWD, arg[0], false);
     case SYS_mkdirat: case SYS_mknodat:
         return named(CHANGE_CREATE, arg[0], arg[1], false);
-    case SYS_link: case SYS_symlink:
+    case SYS_link: /* the file can then be written by a name that it did not have */
+        return named(CHANGE_TRUNCATE, AT_FDCWD, arg[0], false) ?: named(CHANGE_CREATE, AT_FDCWD, arg[1], false);
+    case SYS_symlink:
         return named(CHANGE_CREATE, AT_FDCWD, arg[1], false);
     case SYS_symlinkat:
         return named(CHANGE_CREATE, arg[1], arg[2], false);
     case SYS_linkat:
-        return named(CHANGE_CREATE, arg[2], arg[3], false);
+        return named(CHANGE_TRUNCATE, arg[0], arg[1], arg[4] & AT_SYMLINK_FOLLOW)
+                   ?: named(CHANGE_CREATE, arg[2], arg[3], false);
     case SYS_unlink: case SYS_rmdir:
         return named(CHANGE_REMOVE, AT_FDCWD, arg[0], false);
     case SYS_unlinkat:

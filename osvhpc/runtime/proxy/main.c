@@ -3,7 +3,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
-#include "proxy.h"
+#include "saving.h"
 
 const char *program_name = "a rank";
 
@@ -43,6 +43,7 @@ int main(int count, char **words)
         agent_await_go();
     } else if (option("connection", 0)) {
         start_file_proxy(option_number("connection", -1));
+        freeze_start(option_number("freeze", -1), option_number("transcript", -1));
     } else {
         proxy_fail("use `osvhpc mpirun` or `osvhpc exec`", "%s is not for starting by hand", words[0]);
     }

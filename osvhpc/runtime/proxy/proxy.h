@@ -122,6 +122,8 @@ long watch_add(struct call *call);
 void watch_remove(int fd);
 void watches_forget(void);
 void watches_report(void);
+int64_t watches_as_calls(struct buffer *calls); /* gives the count of changes so far */
+void watches_count_from(int64_t count);
 /* Adds a struct pollfd for each watch, with the events that would be news to the guest. */
 void watches_list(struct buffer *entries);
 
@@ -130,6 +132,9 @@ void worker_start(struct call *call); /* takes the call */
 void workers_cancel(uint32_t tag);
 bool workers_interrupt(void); /* true if it must be called again soon */
 void workers_forget(void);
+bool workers_pause(void); /* call it until it says that all have put their calls aside */
+void workers_as_calls(struct buffer *calls);
+void workers_go_on(void);
 
 /* signals.c */
 #define INTERRUPT SIGSTKFLT /* ends a call's wait. Linux never sends it on x86-64 */
@@ -165,6 +170,7 @@ bool has_children(void);
 
 /* switch.c: shares the guest's socket among a rank's proxies. CONTROL brings each one's channel. */
 _Noreturn void switch_run(int port, int control, const struct buffer *unread);
+void switch_start_at(uint64_t calling_channel, uint64_t answering_channel); /* for a restored guest */
 
 /* messages.c: tuples of strings, bytes and 32-bit numbers, in version 2 of Python's marshal format. */
 #define MOST_MESSAGE_DESCRIPTORS 16

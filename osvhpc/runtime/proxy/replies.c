@@ -109,6 +109,19 @@ void watches_forget(void)
     pthread_mutex_unlock(&lock);
 }
 
+int64_t watches_as_calls(struct buffer *calls)
+{
+    for (size_t i = 0; i < watch_count; i++)
+        buffer_add(calls, &(struct wire_call){.number = CALL_WATCH, .value = {watches[i].fd, watches[i].events}},
+                   sizeof(struct wire_call));
+    return changes;
+}
+
+void watches_count_from(int64_t count)
+{
+    changes = count;
+}
+
 void watches_list(struct buffer *entries)
 {
     pthread_mutex_lock(&lock);

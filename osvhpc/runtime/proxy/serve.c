@@ -1,11 +1,11 @@
 /* The main thread's loop: calls come in; replies, readiness and signals go out. */
 #include <sys/eventfd.h>
 
-#include "proxy.h"
+#include "saving.h"
 
 #define RETRY_MILLISECONDS 10
 
-enum { GUEST, SIGNALS, WAKE_UP, AGENT, LAUNCHER, FIRST_WATCH };
+enum { GUEST, SIGNALS, WAKE_UP, AGENT, LAUNCHER, FREEZE, FIRST_WATCH };
 
 static int wake_up = -1;
 _Thread_local bool is_main_thread;
@@ -55,6 +55,8 @@ static void dispatch(struct call *call)
         worker_start(call);
         return;
     }
+    if (call->wire.number == CALL_FORK)
+        freeze_note_fork(call->arg[0], result);
     if (result || call->wire.number != CALL_FORK) /* a new proxy leaves the reply to its parent */
         reply(call, result);
     free(call);
@@ -67,7 +69,7 @@ static void handle_events(bool sleeps)
     struct pollfd own[FIRST_WATCH] = {
         [GUEST] = {guest_socket, POLLIN, 0}, [SIGNALS] = {signal_descriptor, POLLIN, 0},
         [WAKE_UP] = {wake_up, POLLIN, 0}, [AGENT] = {agent_socket, POLLIN, 0},
-        [LAUNCHER] = {launcher_descriptor(&timeout), POLLIN, 0},
+        [LAUNCHER] = {launcher_descriptor(&timeout), POLLIN, 0}, [FREEZE] = {freeze_socket, POLLIN, 0},
     };
     timeout = sleeps ? timeout : 0;
     list.size = 0;
@@ -89,7 +91,9 @@ static void handle_events(bool sleeps)
             break;
         }
     }
-    if (entries[GUEST].revents)
+    if (entries[FREEZE].revents && !connection_has_rings()) /* the guest gives those up first */
+        freeze();
+    else if (entries[GUEST].revents)
         connection_receive();
     else if (entries[AGENT].revents)
         agent_hear();

@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 
-#include "proxy.h"
+#include "saving.h"
 
 #define MOST_QUEUED (64 << 20) /* for a proxy that does not read; then its channel is closed */
 #define ROOM_IN_PORT (1 << 20) /* while more than this waits for the guest, no proxy is heard */
@@ -20,6 +20,7 @@ struct end {
 static struct end port, *proxies;
 static size_t proxy_count;
 static uint64_t calling, answering; /* the channels that the port's two directions are set to */
+static int agent = -1;              /* while the job is being saved */
 
 static struct end *find_proxy(uint64_t channel)
 {
@@ -127,15 +128,53 @@ static struct pollfd wanted(const struct end *end, bool listens)
     return (struct pollfd){events ? end->fd : -1, events, 0};
 }
 
+void switch_start_at(uint64_t calling_channel, uint64_t answering_channel)
+{
+    calling = calling_channel;
+    answering = answering_channel;
+}
+
+static bool has_news(const struct end *end)
+{
+    return end->out.size || poll(&(struct pollfd){end->fd, POLLIN, 0}, 1, 0);
+}
+
+/* The switch never freezes. It is idle once the guest has stopped and all that was sent has arrived. */
+static void answer_agent(void)
+{
+    struct message order;
+    struct buffer channels = {0}, message;
+    bool is_idle = !has_news(&port);
+    if (!message_receive(agent, &order)) {
+        close(agent);
+        agent = -1;
+        return;
+    }
+    message_free(&order);
+    for (size_t i = 0; i < proxy_count; i++) {
+        is_idle &= !has_news(&proxies[i]);
+        buffer_add(&channels, &proxies[i].channel, sizeof(uint32_t));
+    }
+    message_start(&message, "switch", 5);
+    message_add_number(&message, is_idle);
+    message_add_bytes(&message, channels.data ?: "", channels.size);
+    message_add_number(&message, calling);
+    message_add_number(&message, answering);
+    message_add_bytes(&message, port.in.data ?: "", port.in.size);
+    message_send(agent, &message);
+    buffer_free(&channels);
+}
+
 static void take_turn(int control)
 {
     size_t count = proxy_count, kept = 0;
-    struct pollfd *entries = resize(NULL, (count + 2) * sizeof *entries);
+    struct pollfd *entries = resize(NULL, (count + 3) * sizeof *entries);
     for (size_t i = 0; i < count; i++)
         entries[i] = wanted(&proxies[i], port.out.size < ROOM_IN_PORT);
     entries[count] = wanted(&port, true);
     entries[count + 1] = (struct pollfd){count ? control : -1, POLLIN, 0};
-    poll(entries, count + 2, -1);
+    entries[count + 2] = (struct pollfd){agent < 0 ? freeze_socket : agent, POLLIN, 0};
+    poll(entries, count + 3, -1);
 
     for (size_t i = 0; i < count; i++) {
         if (entries[i].revents & ~POLLOUT && !receive(&proxies[i]))
@@ -153,6 +192,10 @@ static void take_turn(int control)
             proxies[kept++] = proxies[i];
     }
     proxy_count = kept;
+    if (entries[count + 2].revents && agent < 0)
+        agent = freeze_report(-1, false);
+    else if (entries[count + 2].revents)
+        answer_agent();
     free(entries);
 }
 
@@ -164,7 +207,7 @@ static void close_all_but(int one, int other)
     DIR *listing = opendir("/proc/self/fd");
     for (struct dirent *entry; listing && (entry = readdir(listing));) {
         int fd = atoi(entry->d_name);
-        if (*entry->d_name != '.' && fd != one && fd != other && fd != dirfd(listing))
+        if (*entry->d_name != '.' && fd != one && fd != other && fd != freeze_socket && fd != dirfd(listing))
             close(fd);
     }
     if (listing)

@@ -8,6 +8,9 @@
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
 static struct call *calls; /* oldest first; one without a thread is still to be taken */
 static unsigned call_count, worker_count;
+static pthread_cond_t has_thawed = PTHREAD_COND_INITIALIZER;
+static bool is_frozen;
+static atomic_uint busy; /* the calls that are neither answered nor put aside */
 
 static struct call *take_call(void)
 {
@@ -27,11 +30,23 @@ static struct call **place_of(const struct call *call)
     return place;
 }
 
+/* A write that is partly done could not be made again by another proxy, so it must finish. */
+static void wait_while_frozen(const struct call *call)
+{
+    pthread_mutex_lock(&lock);
+    busy--;
+    while (is_frozen && !call->done && !call->cancelled)
+        pthread_cond_wait(&has_thawed, &lock);
+    busy++;
+    pthread_mutex_unlock(&lock);
+}
+
 /* An interrupt may come late, and meet a call that it was not meant for. */
 static long make(struct call *call)
 {
     long result;
     do {
+        wait_while_frozen(call);
         was_interrupted = false;
         result = call_make(call);
     } while (result == -EINTR && was_interrupted && !call->cancelled);
@@ -54,6 +69,7 @@ static void *work(void *unused)
             signals_forward();
         reply(call, result);
         free(call);
+        busy--;
     }
     return unused;
 }
@@ -79,6 +95,7 @@ void worker_start(struct call *call)
     if (has_worker) {
         *place_of(NULL) = call;
         call_count++;
+        busy++;
     }
     pthread_mutex_unlock(&lock);
     if (has_worker) {
@@ -112,10 +129,40 @@ bool workers_interrupt(void)
     return any;
 }
 
+bool workers_pause(void)
+{
+    pthread_mutex_lock(&lock);
+    is_frozen = true;
+    bool is_still = !busy;
+    for (struct call *call = calls; call && !is_still; call = call->next)
+        if (call->thread && (!call->done || call->cancelled))
+            pthread_kill(call->thread, INTERRUPT);
+    pthread_mutex_unlock(&lock);
+    return is_still;
+}
+
+void workers_as_calls(struct buffer *to)
+{
+    for (struct call *call = calls; call; call = call->next) {
+        buffer_add(to, &call->wire, sizeof call->wire);
+        for (int i = 0; i < 6; i++)
+            if (call->wire.input[i])
+                buffer_add(to, call->buffer[i], call->wire.input[i]);
+    }
+}
+
+void workers_go_on(void)
+{
+    pthread_mutex_lock(&lock);
+    is_frozen = false;
+    pthread_mutex_unlock(&lock);
+    pthread_cond_broadcast(&has_thawed);
+}
+
 void workers_forget(void)
 {
     for (struct call *call; (call = calls); free(call))
         calls = call->next;
-    call_count = worker_count = 0;
-    has_work = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    busy = call_count = worker_count = 0;
+    has_work = has_thawed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }

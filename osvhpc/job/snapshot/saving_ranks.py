@@ -1,0 +1,166 @@
+"""The part of a save that lets a launch's ranks go on under a later launcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from osvhpc.core.tasks import in_thread
+from osvhpc.guests import abilities, file_proxy
+from osvhpc.job.node import launches
+from osvhpc.job.node.launches import Launch, Past
+from osvhpc.job.node.node import Node
+from osvhpc.job.node.slot import GuestSlot
+from osvhpc.job.protocol.snapshot import RESTORED, SavedGuest, StoppedError
+from osvhpc.job.snapshot import boot_files, pages, rollback, state_files
+from osvhpc.job.snapshot.proxies import inputs, private_files
+from osvhpc.job.snapshot.proxies.dumping import Dumper, Served
+from osvhpc.job.snapshot.proxies.frozen import FrozenTree
+from osvhpc.job.state import saved_ranks
+from osvhpc.vm.memory import Block
+
+HOST = "host"
+"""The key of a node's saved_ranks.Host, among the files of its first guest."""
+_NO_FILES = ("/proc/", "/sys/")
+
+
+def obstacle(node: Node) -> str | None:
+    """Why no later launcher could take over what runs on NODE."""
+    vm = node.settings.vm
+    obstacles = (
+        (vm.img, "its ranks run in a composed image"),
+        (vm.orted == "guest", "with orted=guest, its guests hold the launcher's own daemons"),
+        (vm.fabric == "host", "with fabric=host, its ranks' connections belong to their nodes"),
+        (len(launches.running()) > 1, "it is running several launches at once"),
+    )
+    return next((reason for holds, reason in obstacles if holds), None)
+
+
+def use_journals(trees: Iterable[FrozenTree], launch: Launch, outputs: Iterable[str]) -> None:
+    """Tells frozen proxies to keep the journals of those of the launch's saves that are left."""
+    launch.journals[:] = filter(Path.exists, launch.journals)
+    folders = [str(save / rollback.FOLDER) for save in launch.journals]
+    past: Past = launch.past
+    left_out = [*_NO_FILES, *private_files.prefixes(past.folder, past.session)]
+    for tree in trees:
+        for proxy in tree.proxies.values():
+            with contextlib.suppress(OSError):  # it has been killed
+                proxy.order("journals", len(folders), *folders, *left_out, *outputs)
+
+
+class RankSaver:
+    """Its steps come in the order of its methods. The proxies go on when STACK is closed."""
+
+    def __init__(
+        self, node: Node, folder: Path, earlier: Path | None, stack: contextlib.AsyncExitStack
+    ) -> None:
+        (self.launch,) = launches.running()
+        self._node, self._folder, self._earlier, self._stack = node, folder, earlier, stack
+        self._first = next(iter(self.launch.blocks))
+        self._ports: list[Served] = []
+        self._files: dict[GuestSlot, state_files.Files] = {}
+        self._programs: set[str] = set()
+        self._copies = contextlib.ExitStack()
+        self._outputs: list[str] = []
+
+    @property
+    def command(self) -> str:
+        """It is exact for the usual launch, and a model for any other."""
+        first = self.launch.group.all[0]
+        rank, given = first.rank, [] if self._node.script else first.flags[1]
+        kept = (item for text in given for item in text.split(",") if "restore=" not in item)
+        vm, size = ["--vm", ",".join([*filter(None, kept), RESTORED])], str(rank.world_size)
+        if not rank.launched:
+            words = ["osvhpc", "exec", *vm]
+        elif "OMPI_COMM_WORLD_RANK" in rank.env or "MPI_LOCALNRANKS" in rank.env:
+            words = ["osvhpc", "mpirun", *vm, "-np", size]
+        else:
+            mpi = "pmix" if "PMIX_RANK" in rank.env else "pmi2" if "PMI_FD" in rank.env else "none"
+            words = ["srun", f"--mpi={mpi}", "-n", size, "osvhpc", "exec", *vm]
+        return f"cd {shlex.quote(rank.cwd)} && {shlex.join([*words, *rank.argv])}"
+
+    def _prepare(self) -> None:
+        ranks = {proxy.rank.program: proxy.rank for proxy in self.launch.group.all}
+        self._programs.update(path for rank in ranks.values() for path in inputs.libraries(rank))
+        for slot in self.launch.blocks:
+            assert slot.guest
+            self._programs.update(map(str, slot.guest.plan.relies_on))
+            stem = self._folder / str(slot.number)
+            self._files[slot] = boot_files.keep(slot.guest.machine.spec, stem, self._earlier)
+
+    async def prepare(self) -> None:
+        """Does what it can while the guests run."""
+        with state_files.writing(self._folder):
+            await in_thread(self._prepare)
+
+    def _served(self) -> Iterator[Served]:
+        for slot, block in self.launch.blocks.items():
+            assert slot.guest
+            ends, files = slot.guest.ports.ends, file_proxy.of(slot.folder)
+            served = [(proxy.port, proxy.freezer, proxy) for proxy in block]
+            for port, freezer, proxy in [*served, *([(*files, None)] if files else [])]:
+                assert freezer
+                self._stack.callback((tree := FrozenTree(freezer)).thaw)
+                yield Served(slot.number, port, ends.get(port), tree, proxy)
+
+    def _gather(self) -> None:
+        for served in self._ports:
+            proxy = served.proxy
+            served.tree.gather(lambda proxy=proxy: bool(proxy and proxy.done))  # type: ignore[misc]
+
+    async def freeze(self) -> None:
+        """Before the guests stop, since a proxy may be in the middle of a reply."""
+        self._ports = list(self._served())
+        self._stack.enter_context(self._copies)
+        self._dumper = Dumper(self._ports, self.launch.past, self._copies)
+        await in_thread(self._gather)
+
+    async def take(self) -> None:
+        await in_thread(self._dumper.take)
+
+    def _store(self, source: Path, size: int) -> str:
+        name = f"{self._first.number}.file{source.stat().st_ino}.index"
+        writer = pages.Writer(
+            Block(source, 0, size), self._folder / name, self._earlier and self._earlier / name
+        )
+        with state_files.writing(self._folder / name):
+            writer.scan()
+            self._files[self._first] |= state_files.store_index(name, writer, self._folder / name)
+        return name
+
+    def _write(self) -> None:
+        host = self._dumper.describe(self._store, self.launch.group.front_end, self._programs)
+        self._copies.close()
+        self._outputs = list(host.outputs)
+        path = self._folder / f"{self._first.number}.{HOST}"
+        self._files[self._first][HOST] = state_files.store_bytes(saved_ranks.encode(host), path)
+
+    async def write(self) -> None:
+        await in_thread(self._write)
+
+    def extend(self, slot: GuestSlot, entry: SavedGuest) -> None:
+        """Adds to a guest's entry in save.json."""
+        assert slot.guest
+        entry["files"] |= self._files[slot]
+        entry["ranks"] = [proxy.rank.world_rank for proxy in self.launch.blocks[slot]]
+        entry["setting"] = abilities.GENERAL if slot.guest.plan.serves_all else "osv"
+
+    async def start_journal(self) -> None:
+        """Before the save is committed, since this agent may never hear whether it was."""
+        self.launch.journals.append(self._folder)
+        trees = [served.tree for served in self._ports]
+        await in_thread(partial(use_journals, trees, self.launch, self._outputs))
+
+    def end(self, notice: str) -> None:
+        """Ends the proxies where they stand, so that they make no more of their calls."""
+        self.launch.group.notify(notice)
+        for served in self._ports:
+            if served.proxy and not served.proxy.done:
+                served.proxy.status = StoppedError.status
+            for proxy in served.tree.proxies.values():
+                with contextlib.suppress(OSError):
+                    proxy.tell("end", StoppedError.status if served.proxy else os.EX_OK)
