@@ -40,6 +40,14 @@ def test_a_name_that_slurm_lacks_is_traced_to_its_line(slurm):
     assert slurm.submit("#PBS -q elsewhere\ntrue\n", "--partition=batch").ended() == 0
 
 
+def test_torques_options_get_a_cure_under_openpbs(openpbs):
+    (folder := openpbs.run_folder()).joinpath("job.sh").write_text("#PBS -vm\n#PBS -t 1-3\ntrue\n")
+    refused = openpbs.run("vsub", "-h", "job.sh", cwd=folder, check=False)
+    assert refused.returncode
+    assert "job.sh:2: -t is Torque's; write -J" in refused.stderr
+    assert "[]" in openpbs.submit("#PBS -vm\n#PBS -J 1-3\ntrue\n", "-h").id
+
+
 def test_each_chunk_has_guests_of_its_own(in_osv, cluster):
     chunks = "select=1+1:ncpus=2:mpiprocs=2" if cluster.name == "openpbs" else "nodes=1+1:ppn=2"
     script = f"""#!/bin/sh

@@ -13,6 +13,7 @@ from osvhpc.core.errors import UsageError
 OURS = ("-vm", "--vm", "--guest")
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\uff0d"
 """What web pages and word processors make of a hyphen, or of two."""
+_RESOURCE = re.compile(r"(?:[\[{][0-9,-]+[\]}]|[^,])+")  # a range of hosts has commas of its own
 _WITH_VALUE = "aAbcCdDeFijJkKlLmMNopPqrRStTuvwW"
 
 
@@ -130,7 +131,9 @@ def listed(options: Sequence[Option]) -> dict[str, Option]:
     """Every `-l`, merged by resource, in the order in which they were last given."""
     found: dict[str, Option] = {}
     for option in options:
-        for item in filter(str.strip, option.value.split(",")) if option.name == "l" else ():
+        for item in (
+            filter(str.strip, _RESOURCE.findall(option.value)) if option.name == "l" else ()
+        ):
             name, _, value = (part.strip() for part in item.partition("="))
             found.pop(name, None)
             found[name] = Option(name, value, option.place)

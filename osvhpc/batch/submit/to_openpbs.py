@@ -7,6 +7,28 @@ from osvhpc.batch.submit import chunks, qsub, submission, wrapper
 from osvhpc.batch.submit.submission import Request, Submission
 from osvhpc.core.config.options import Settings
 
+_TORQUES = {
+    "d": "remove it, and change the folder with cd",
+    "w": "remove it, and set PBS_O_WORKDIR in the script",
+    "F": "remove it, and pass the values with -v",
+    "n": "write -l place=excl",
+    "t": "write -J, with a range such as 1-10",
+    "L": "write -l select=TASKS:ncpus=CPUS",
+}
+"""Options that OpenPBS lacks, and the cure for each."""
+
+
+def _suspects(request: Request) -> tuple[str, ...]:
+    """OpenPBS names no line when it refuses a directive."""
+    found = [
+        each.about(f"-{each.name} is Torque's; {_TORQUES[each.name]}")
+        for each in request.options
+        if each.name in _TORQUES
+    ]
+    if (nodes := qsub.listed(request.options).get("nodes")) and ":gpus=" in nodes.value:
+        found.append(nodes.about("gpus= is Torque's; write -l select=NODES:ncpus=CPUS:ngpus=GPUS"))
+    return tuple(found)
+
 
 def _directives(request: Request) -> list[str]:
     """As options, for a qsub that is given no script to read them from."""
@@ -31,4 +53,5 @@ def plan(program: str, request: Request, flags: list[str], chosen: Settings) -> 
         options += ["-l", ":".join(["place=scatter", *others])]
     if request.has("I"):  # qsub sends no script then, but can run a command on the terminal
         options = [*_directives(request), *options, "--"]
-    return Submission([program, *options], wrapper.render(task, request.head.lines))
+    text = wrapper.render(task, request.head.lines)
+    return Submission([program, *options], text, if_refused=_suspects(request))

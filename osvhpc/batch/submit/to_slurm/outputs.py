@@ -13,7 +13,10 @@ from osvhpc.batch.submit.qsub import Option
 from osvhpc.batch.submit.to_slurm import variables
 from osvhpc.core.errors import UsageError
 
-_VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))|\^(array_index)\^|%")
+# In `$PBS_JOBNAME_$PBS_JOBID`, the underscore is not meant as a part of the name.
+_VARIABLE = re.compile(
+    r"\$(?:\{(\w+)\}|(PBS_(?:JOBNAME|JOBID|ARRAYID)(?=_)|\w+))|\^(array_index)\^|%"
+)
 _DESCRIPTORS = {"output": 1, "error": 2}
 _IN_JOB = {
     "j": "SLURM_JOB_ID",

@@ -38,7 +38,10 @@ def one(
     if name in _RENAMED and value:
         return _RENAMED[name], value
     if name in _LISTS and value:
-        return _LISTS[name], ",".join(re.findall(r"[^+:^*]+", value))
+        hosts = re.findall(r'[^+:^*"]+', value.replace("{", "[").replace("}", "]"))
+        return "exclude" if value.lstrip('"').startswith("^") else _LISTS[name], ",".join(hosts)
+    if name == "gres" and (match := re.fullmatch(r"gpus?(?:[@+:=]([0-9]+))?", value)):
+        return "gres", f"gpu:{match[1] or 1}"
     if name == "feature" and value:
         return "constraint", value.replace(":", "&")
     if name == "naccesspolicy" and value.lower() in _ACCESS:
