@@ -13,7 +13,7 @@
 
 #define MSR_LSTAR 0xc0000082
 #define MSR_FMASK 0xc0000084
-#define RFLAGS_TF_IF_DF 0x700
+#define CLEARED_BY_SYSCALL 0x44700 /* the flags AC, NT, DF, IF and TF */
 
 #define SAME_OFFSET(field, offset) _Static_assert(offsetof(struct cpu, field) == offset, #field)
 SAME_OFFSET(regs.rsp, CPU_RSP);
@@ -23,9 +23,10 @@ SAME_OFFSET(kernel_gs, CPU_KERNEL_GS);
 SAME_OFFSET(address, CPU_ADDRESS);
 SAME_OFFSET(attention, CPU_ATTENTION);
 SAME_OFFSET(xstate, CPU_XSTATE);
+SAME_OFFSET(kernel_cr3, CPU_KERNEL_CR3);
 
 #pragma GCC visibility push(hidden)
-extern const char cpu_syscall_entry[], cpu_trap_handled[], cpu_trap_failed[];
+extern const char cpu_syscall_entry[];
 #pragma GCC visibility pop
 uint64_t cpu_osv_syscall;
 int cpu_count;
@@ -48,10 +49,8 @@ static void write_msr(uint32_t number, uint64_t value)
 /* OSv found no page for an address. */
 static void on_bad_address(int number, siginfo_t *info, void *context)
 {
-    greg_t *rip = &((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
-    if (*rip != (greg_t)cpu_trap_handled)
-        die("signal %d outside a rank, at %#llx for address %p", number, *rip, info->si_addr);
-    *rip = (greg_t)cpu_trap_failed;
+    greg_t rip = ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+    die("signal %d outside a rank, at %#llx for address %p", number, rip, info->si_addr);
 }
 
 void cpu_pin(int cpu)
@@ -86,6 +85,7 @@ static void narrow_all_cpus(void)
     for (int cpu = 0; cpu < cpu_count; cpu++) {
         cpu_pin(cpu);
         set_kernel_xcr0();
+        paging_leave_here();
     }
     if (cpu_count)
         cpu_pin(-1);
@@ -117,12 +117,14 @@ void cpu_install(void)
     if (sigaction(SIGSEGV, &action, NULL) || sigaction(SIGBUS, &action, NULL))
         die("cannot catch page faults");
 
+    sched_getcpu(); /* paging_enter cannot wait for OSv to look that function up */
     cpu_osv_syscall = read_msr(MSR_LSTAR);
     for (int cpu = 0; cpu < cpu_count; cpu++) {
         cpu_pin(cpu);
         interrupt_table_install_here();
+        user_mode_install_here();
         write_msr(MSR_LSTAR, (uint64_t)cpu_syscall_entry);
-        write_msr(MSR_FMASK, RFLAGS_TF_IF_DF);
+        write_msr(MSR_FMASK, CLEARED_BY_SYSCALL);
         if (!cpu)
             selftest_run();
         set_kernel_xcr0();

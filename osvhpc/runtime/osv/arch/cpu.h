@@ -15,6 +15,10 @@
 #define CPU_ADDRESS 192
 #define CPU_ATTENTION 200
 #define CPU_XSTATE 208
+#define CPU_KERNEL_CR3 216
+
+#define USER_CS 0x73 /* beyond OSv's own segments */
+#define USER_SS 0x7b
 
 #define DEFAULT_RFLAGS 0x202
 #define TRAP_STUB_SIZE 16
@@ -41,9 +45,12 @@ struct cpu {
     uint64_t trap, error, address; /* of the last fault */
     atomic_int attention;          /* set to fetch the thread back from the rank's code */
     struct xstate *xstate;
+    uint64_t kernel_cr3;           /* if not 0, OSv needs these page tables back */
+    struct page_table *page_table; /* NULL for OSv's own */
 };
 
 extern int cpu_count;
+extern bool cpu_has_native_programs;
 
 void cpu_install(void);
 /* Gives ranks these XSAVE components. Only this CPU has them until cpu_install ends. */
@@ -54,6 +61,10 @@ void cpu_admit_native_programs(void);
 void cpu_pin(int cpu);
 /* Runs the rank's code until it needs the runtime. */
 int cpu_run(struct cpu *cpu);
+
+/* arch/paging.c */
+void paging_enter(struct cpu *cpu);
+void paging_leave_here(void); /* gives this CPU OSv's own page tables */
 
 /* compat/assumptions.c */
 void assumptions_check(void);

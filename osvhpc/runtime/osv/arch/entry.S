@@ -22,7 +22,8 @@
     mov %gs:\offset - 1, %\name
 .endm
 
-/* Saves the rank's registers, gives FS and GS back to OSv, and leaves the struct cpu in rbx. */
+/* Saves the rank's registers, gives FS, GS and perhaps the page tables back to OSv, and leaves the
+ * struct cpu in rbx. */
 .macro leave_rank
     each_register save
     rdgsbase %rbx
@@ -33,7 +34,11 @@
     wrfsbase %rax
     mov CPU_KERNEL_GS(%rbx), %rax
     wrgsbase %rax
-    cld
+    mov CPU_KERNEL_CR3(%rbx), %rax
+    test %rax, %rax
+    jz 8f
+    mov %rax, %cr3
+8:  cld
 .endm
 
 /* Puts the components that ranks have in edx:eax. If OSv runs programs of its own, XCR0 first
@@ -71,27 +76,28 @@ export cpu_run
     .irp name, rbx, rbp, r12, r13, r14, r15
     push %\name
     .endr
+    sub $8, %rsp /* aligns it for a call */
     mov %rdi, %rbx
     mov %rsp, CPU_KERNEL_SP(%rbx)
     rdfsbase %rax
     mov %rax, CPU_KERNEL_FS(%rbx)
-/* OSv's handler of an interrupt or a page fault returns here, or to cpu_trap_failed. */
-export cpu_trap_handled
+/* OSv's handler of an interrupt returns here. */
+trap_handled:
     cli
     mov $LEFT_FOR_ATTENTION, %edi
     cmpl $0, CPU_ATTENTION(%rbx)
     jne return_to_runtime
+    mov %rbx, %rdi
+    call paging_enter
     select_components -1
     mov CPU_XSTATE(%rbx), %rcx
     xrstor64 (%rcx)
     rdgsbase %rax /* differs by CPU, and the thread may have moved */
     mov %rax, CPU_KERNEL_GS(%rbx)
-    mov %ss, %eax
-    push %rax
+    push $USER_SS
     push CPU_RSP(%rbx)
     push CPU_RFLAGS(%rbx)
-    mov %cs, %eax
-    push %rax
+    push $USER_CS
     push CPU_RIP(%rbx)
     mov CPU_FS(%rbx), %rax
     wrfsbase %rax
@@ -100,11 +106,10 @@ export cpu_trap_handled
     each_register load
     iretq
 
-export cpu_trap_failed
-    mov $LEFT_FOR_FAULT, %edi
 return_to_runtime:
     sti
     mov %edi, %eax
+    add $8, %rsp
     .irp name, r15, r14, r13, r12, rbp, rbx
     pop %\name
     .endr
@@ -127,7 +132,7 @@ export cpu_syscall_entry
     jmp return_to_runtime
 
 /* The stack holds the vector, perhaps an error code, and the hardware's frame. OSv is shown a
- * frame that leads back to the labels above, so to it the runtime was interrupted. */
+ * frame that leads back to trap_handled, so to it the runtime was interrupted. */
 .macro trap code_size
     push %rax
     rdgsbase %rax
@@ -151,7 +156,7 @@ trap_without_code:
     trap 0
 
 divert:
-    lea cpu_trap_handled(%rip), %rax
+    lea trap_handled(%rip), %rax
     xchg %rax, (%rsi)
     mov %rax, CPU_RIP(%rbx)
     mov $DEFAULT_RFLAGS, %eax
@@ -160,16 +165,20 @@ divert:
     mov CPU_KERNEL_SP(%rbx), %rax
     xchg %rax, 24(%rsi)
     mov %rax, CPU_RSP(%rbx)
+    mov %cs, %eax
+    mov %rax, 8(%rsi)
+    movq $0, 32(%rsi) /* ring 0 needs no stack segment */
     mov (%rsp), %rax
     mov %rax, CPU_TRAP(%rbx)
     cmp $32, %eax
     jae to_osv
-    /* NMI, double fault, page fault and machine check are OSv's. The rest are the rank's. */
-    mov $(1 << 2 | 1 << 8 | 1 << 14 | 1 << 18), %ecx
+    /* NMI, double fault and machine check are OSv's. The rest are the rank's. */
+    mov $(1 << 2 | 1 << 8 | 1 << 18), %ecx
     bt %eax, %ecx
     jc to_osv
     mov CPU_KERNEL_SP(%rbx), %rsp
-    jmp cpu_trap_failed
+    mov $LEFT_FOR_FAULT, %edi
+    jmp return_to_runtime
 
 to_osv:
     push %rax

@@ -132,13 +132,11 @@ static void from_page_fault(struct task *task)
 {
     struct cpu *cpu = &task->cpu;
     int needed = cpu->error & FAULT_FETCH ? PROT_EXEC : cpu->error & FAULT_WRITE ? PROT_WRITE : PROT_READ;
-    if (memory_fault(task->rank, cpu->address, needed))
-        return;
-    struct region *region = region_at(task->rank, cpu->address);
-    if (region && region->protection & needed) /* past the end of a mapped file */
+    enum fault fault = memory_fault(task->rank, cpu->address, needed);
+    if (fault == FAULT_PAST_END)
         signal_force(task, SIGBUS, BUS_ADRERR, cpu->address);
-    else
-        signal_force(task, SIGSEGV, region ? SEGV_ACCERR : SEGV_MAPERR, cpu->address);
+    else if (fault != FAULT_HANDLED)
+        signal_force(task, SIGSEGV, fault == FAULT_DENIED ? SEGV_ACCERR : SEGV_MAPERR, cpu->address);
 }
 
 void signal_from_fault(struct task *task)

@@ -5,7 +5,7 @@
 #include <sys/time.h>
 #include <x86intrin.h>
 
-#include "sys/rank.h"
+#include "mm/mm.h"
 
 #define VALID_FOR 2000000L  /* nanoseconds */
 #define BASELINE 50000000L  /* over which the TSC's rate is first measured */
@@ -102,9 +102,14 @@ static struct library {
 #define AT(part) offsetof(struct library, part)
 #define FUNCTION(name, body) {name, ELF64_ST_INFO(STB_GLOBAL, STT_FUNC), 0, 1, (uint64_t)body - (uint64_t)&library, 0}
 
-uint64_t vdso_address(void)
+/* The code above finds its data by their distance from it, so a process gets a read-only view of the
+ * whole runtime. */
+long vdso_map(struct task *task)
 {
+    extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
+    static struct memory_object *runtime;
     pthread_mutex_lock(&lock);
+    runtime = runtime ?: object_from_kernel(__ehdr_start, _end - __ehdr_start);
     if (!library.header.e_type)
         library = (struct library){
             {{ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64, ELFDATA2LSB, EV_CURRENT}, ET_DYN, EM_X86_64,
@@ -118,5 +123,8 @@ uint64_t vdso_address(void)
             NAMES,
         };
     pthread_mutex_unlock(&lock);
-    return (uint64_t)&library;
+    region_add(task, (struct region){.start = VDSO_START, .end = VDSO_START + ROUND_UP(runtime->size, PAGE),
+                                     .protection = PROT_READ | PROT_EXEC, .read_only = true, .object = runtime,
+                                     .name = "[vdso]"});
+    return VDSO_START + ((const char *)&library - __ehdr_start);
 }

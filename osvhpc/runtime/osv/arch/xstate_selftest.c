@@ -62,12 +62,14 @@ static bool are_equal(struct xstate *one, struct xstate *other, uint64_t compone
     return true;
 }
 
+/* The probe uses OSv's own page tables, whose pages are open to ring 3. */
 static int run(struct cpu *cpu)
 {
-    int reason;
-    while ((reason = cpu_run(cpu)) == LEFT_FOR_ATTENTION)
-        continue;
-    return reason;
+    int reason = cpu_run(cpu);
+    if (reason != LEFT_FOR_FAULT || !cpu->address || cpu->address != cpu->regs.r8)
+        return reason;
+    *(volatile char *)cpu->address = 0;
+    return cpu_run(cpu);
 }
 
 static void start_probe(struct cpu *cpu, const struct unit *unit, struct xstate *load, struct xstate *store,
@@ -98,7 +100,7 @@ static bool works(const struct unit *unit)
     return good;
 }
 
-/* A bad address must come back from OSv's fault handler as the thread's own fault. */
+/* A bad address must come back as the thread's own fault. */
 static bool faults_return(void)
 {
     struct cpu probe = {.xstate = xstate_allocate()};

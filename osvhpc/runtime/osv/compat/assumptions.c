@@ -28,10 +28,11 @@ static void check_paging(void)
     __asm__ volatile("mov %%cr4, %0" : "=r"(cr4));
     require_of_osv(!(cr4 & (CR4_LA57 | CR4_PCIDE)), "it uses five levels of page tables, or PCIDs");
 
+    pages_start();
     volatile uint64_t *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require_of_osv(page != MAP_FAILED && (uint64_t)page < DIMM_SPACE, "it maps memory where ranks go");
     *page = (uint64_t)page;
-    uint64_t physical = pages_physical((uint64_t)page), *alias = osv_virtual_address(physical);
+    uint64_t physical = pages_resolve((void *)page), *alias = osv_virtual_address(physical);
     require_of_osv(physical && osv_physical_address(alias) == physical && *alias == (uint64_t)page,
                    "its page tables have another form");
     munmap((void *)page, PAGE);

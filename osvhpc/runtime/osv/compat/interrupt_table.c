@@ -9,7 +9,8 @@
 #define INTERRUPT_GATE 0x8e00 /* present, and entered with interrupts off */
 #define GATE_STACK 7
 #define FIRST_INTERRUPT 32
-#define PAGE_FAULT 14
+#define BREAKPOINT 3
+#define OPEN_TO_RING_3 0x6000
 
 struct gate {
     uint16_t low, selector, flags, middle;
@@ -33,10 +34,11 @@ static struct table_register wrap_handlers(void)
     for (int vector = 0; vector < VECTORS; vector++) {
         struct gate gate = theirs.gates[vector];
         uint64_t stub = (uint64_t)cpu_trap_stubs + vector * TRAP_STUB_SIZE;
-        /* Without a stack of its own, a handler would run on the rank's. */
-        if (vector == PAGE_FAULT || vector >= FIRST_INTERRUPT)
+        /* OSv gives the CPU no stack for a change of rings, so each handler needs its own. */
+        if (gate.flags || vector >= FIRST_INTERRUPT)
             require_of_osv((gate.flags & GATE_KIND) == INTERRUPT_GATE && gate.flags & GATE_STACK,
                            "its interrupt gates have another form");
+        gate.flags |= vector == BREAKPOINT ? OPEN_TO_RING_3 : 0;
         cpu_osv_traps[vector] = gate.high << 32 | (uint64_t)gate.middle << 16 | gate.low;
         ours.gates[vector] = (struct gate){stub, gate.selector, gate.flags, stub >> 16, stub >> 32};
     }

@@ -29,3 +29,6 @@ void native_program_run(const char *path, char **arguments, int count, atomic_in
 
 /* compat/interrupt_table.c: puts arch/entry.S in front of OSv's handlers on the current CPU. */
 void interrupt_table_install_here(void);
+
+/* compat/user_mode.c: lets the current CPU run code in ring 3. */
+void user_mode_install_here(void);

@@ -9,6 +9,8 @@ void *osv_alloc_contiguous(size_t size, size_t alignment, bool block)
     __asm__("_ZN6memory29alloc_phys_contiguous_alignedEmmb");
 void *osv_allocate_page(void) __asm__("_ZN6memory10alloc_pageEv");
 void osv_free_page(void *page) __asm__("_ZN6memory9free_pageEPv");
+void *osv_allocate_huge_page(size_t size) __asm__("_ZN6memory15alloc_huge_pageEm");
+void osv_free_huge_page(void *page, size_t size) __asm__("_ZN6memory14free_huge_pageEPvm");
 uint64_t osv_physical_address(void *memory) __asm__("_ZN3mmu12virt_to_physEPv");
 void *osv_virtual_address(uint64_t physical) __asm__("_ZN3mmu12phys_to_virtEm");
 /* Interrupts every other CPU that runs a program, and waits for them. */

@@ -1,16 +1,13 @@
-/* OSv has no interface for putting a given page at a given address, which a mapped host file needs.
- * And v0.57.0 leaves shared memory in the page tables when it is unmapped, so that whatever is mapped
- * there next writes to freed pages. So the runtime edits the entries of such regions itself. They
- * have small pages only. */
+/* OSv has no interface for physical pages, or for its own page tables. Every process's tables
+ * (mm/page_table.c) are made of the first, and must include the second. */
 #include "compat/osv_symbols.h"
-#include "mm/mm.h"
+#include "mm/page_table.h"
 
-#define PRESENT 1UL
-#define WRITABLE 2UL
-#define ACCESSED_AND_DIRTY 0x60UL /* set in advance, so that the CPU never writes an entry */
-#define NO_EXECUTE (1UL << 63)
-#define TABLE_BITS 0x27UL /* present, writable, user and accessed, as in OSv's own */
-#define ADDRESS_BITS 0x000ffffffffff000UL
+#define OSV_MAPPINGS 0x200000000000UL /* where its mmap starts */
+
+static uint64_t kernel_root;
+static char *all_memory; /* OSv's mapping of physical memory */
+static _Atomic uint64_t lowest_dimm = UINT64_MAX;
 
 void *pages_allocate(void)
 {
@@ -22,98 +19,79 @@ void pages_free(void *page)
     osv_free_page(page);
 }
 
-void pages_flush(void)
+void *pages_allocate_huge(void)
 {
-    osv_flush_all_cpus();
+    return osv_allocate_huge_page(HUGE_PAGE);
 }
 
-/* OSv may be adding the same table for a neighbouring mapping. It too uses compare-and-swap. */
-static void add_table(volatile uint64_t *entry)
+void pages_free_huge(void *page)
 {
-    void *table = memset(pages_allocate(), 0, PAGE);
-    if (!__sync_bool_compare_and_swap(entry, 0, osv_physical_address(table) | TABLE_BITS))
-        pages_free(table);
+    osv_free_huge_page(page, HUGE_PAGE);
 }
 
-/* The last level's entry for an address. If a table on the way is missing, it is made, or else
- * the result is NULL. SPAN gets the size of the range that the last table, or the gap, covers. */
-static volatile uint64_t *walk(uint64_t address, bool create, uint64_t *span)
+void *pages_virtual(uint64_t physical)
 {
-    uint64_t above;
-    __asm__ volatile("mov %%cr3, %0" : "=r"(above));
-    for (int shift = 39;; shift -= 9) {
-        volatile uint64_t *entry = (uint64_t *)osv_virtual_address(above & ADDRESS_BITS) + (address >> shift & 511);
-        if (shift == 12)
-            return entry;
-        if (create && !*entry)
-            add_table(entry);
-        *span = 1UL << shift;
-        if (!((above = *entry) & PRESENT))
-            return NULL;
+    return (physical < lowest_dimm ? all_memory : (char *)DIMM_SPACE) + physical;
+}
+
+uint64_t pages_physical(const void *page)
+{
+    return (const char *)page - all_memory;
+}
+
+uint64_t pages_kernel_root(void)
+{
+    return kernel_root;
+}
+
+uint64_t pages_resolve(const void *mapped)
+{
+    uint64_t address = (uint64_t)mapped, entry = kernel_root;
+    (void)*(const volatile char *)mapped;
+    for (int shift = ROOT_SHIFT;; shift -= LEVEL_BITS) {
+        entry = ((volatile uint64_t *)pages_virtual(entry & ENTRY_ADDRESS))[address >> shift & (ENTRIES - 1)];
+        if (!(entry & ENTRY_PRESENT))
+            return 0;
+        if (1UL << shift == PAGE || entry & ENTRY_HUGE)
+            return ROUND_DOWN(entry & ENTRY_ADDRESS, 1UL << shift) + ROUND_DOWN(address % (1UL << shift), PAGE);
     }
-}
-
-static volatile uint64_t *entry_for(uint64_t address)
-{
-    return walk(address, false, &(uint64_t){0});
-}
-
-void pages_map(uint64_t address, void *page, int protection)
-{
-    *walk(address, true, &(uint64_t){0}) = osv_physical_address(page) | PRESENT | ACCESSED_AND_DIRTY |
-                                           (protection & PROT_WRITE ? WRITABLE : 0) |
-                                           (protection & PROT_EXEC ? 0 : NO_EXECUTE);
-    __asm__ volatile("invlpg (%0)" : : "r"(address) : "memory");
-}
-
-bool pages_allow(uint64_t address, int access)
-{
-    volatile uint64_t *entry = entry_for(address);
-    return entry && *entry & PRESENT && (*entry & WRITABLE || !(access & PROT_WRITE));
-}
-
-uint64_t pages_physical(uint64_t address)
-{
-    volatile uint64_t *entry = entry_for(address);
-    return entry && *entry & PRESENT ? *entry & ADDRESS_BITS : 0;
 }
 
 void *pages_map_dimm(uint64_t physical, uint64_t size)
 {
     void *at = (void *)(DIMM_SPACE + physical);
     osv_map_physical(at, physical, size, "dimm", HUGE_PAGE, 0);
+    for (uint64_t old = lowest_dimm; physical < old && !atomic_compare_exchange_weak(&lowest_dimm, &old, physical);)
+        continue;
     return at;
 }
 
-static void keep_bits(uint64_t start, uint64_t end, uint64_t bits)
+/* A process's root table has copies of OSv's entries, so those that OSv may come to need must exist
+ * beforehand. OSv adds tables with compare-and-swap too. */
+static void add_root_entries(uint64_t start, uint64_t end)
 {
-    for (uint64_t until, span; start < end; start = until) {
-        volatile uint64_t *entry = walk(start, false, &span);
-        until = LESSER(ROUND_DOWN(start, span) + span, end);
-        for (uint64_t page = 0; entry && page < (until - start) / PAGE; page++)
-            entry[page] &= bits;
+    uint64_t *root = pages_virtual(kernel_root);
+    for (uint64_t slot = start >> ROOT_SHIFT; slot < end >> ROOT_SHIFT; slot++) {
+        void *table = memset(pages_allocate(), 0, PAGE);
+        if (!__sync_bool_compare_and_swap(&root[slot], 0, pages_physical(table) | ENTRY_TABLE))
+            pages_free(table);
     }
 }
 
-void pages_write_protect(uint64_t start, uint64_t end)
+void pages_start(void)
 {
-    keep_bits(start, end, ~WRITABLE);
-}
-
-void pages_forget(uint64_t start, uint64_t end)
-{
-    keep_bits(start, end, 0);
-}
-
-bool pages_forget_shared(struct rank *rank, uint64_t start, uint64_t end)
-{
-    struct region *region = region_after(rank, start), *last = rank->regions + rank->region_count;
-    bool found = false;
-    for (; region < last && region->start < end; region++) {
-        if (region->attachment && !region->borrowed && !region->past_end) {
-            pages_forget(GREATER(start, region->start), LESSER(end, region->end));
-            found = true;
-        }
-    }
-    return found;
+    __asm__ volatile("mov %%cr3, %0" : "=r"(kernel_root));
+    kernel_root &= ENTRY_ADDRESS;
+    void *page = pages_allocate();
+    all_memory = (char *)page - osv_physical_address(page);
+    require_of_osv(!is_rank_address(page) && osv_virtual_address(pages_physical(page)) == page,
+                   "it maps physical memory otherwise");
+    pages_free(page);
+    const uint64_t *root = pages_virtual(kernel_root);
+    for (uint64_t slot = 1; slot < ENTRIES; slot++)
+        require_of_osv(!root[slot] || !is_rank_address((void *)(slot << ROOT_SHIFT)), "it maps memory where ranks go");
+    require_of_osv((uint64_t)osv_kernel_start >= KERNEL_START && (uint64_t)osv_kernel_start < KERNEL_END,
+                   "it is linked at another address");
+    add_root_entries(OSV_MAPPINGS, OSV_MAPPINGS + (2UL << ROOT_SHIFT));
+    add_root_entries(DIMM_SPACE, DIMM_SPACE_END);
 }

@@ -1,72 +1,121 @@
-/* OSv looks for free addresses by walking all the guest's mappings, so N of them cost N squared. The
- * runtime therefore chooses the addresses in RANK_SPACE itself. It keeps the used ranges of all
- * ranks, and joins those that touch, so the list stays short. */
-#include "mm/mm.h"
+/* OSv has one address space. This gives each process its own: it makes, copies and ends them, and
+ * finds free addresses in one. */
+#include "fs/file.h"
+#include "mm/page_table.h"
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* no other is taken under it */
-static struct range {
-    uint64_t start, end;
-} *used; /* sorted */
-static size_t count, capacity;
-
-static size_t first_ending_after(uint64_t address)
+void space_create(struct rank *rank)
 {
-    size_t low = 0, high = count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if (used[middle].end <= address)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    rank->page_table = page_table_create();
+    rank->search = (struct search){.below = MAPPINGS_END};
+    rank->heap_end = HEAP_START;
+    rank->locks_new_memory = false;
 }
 
-/* Puts ADDED ranges in the place of REMOVED ones. */
-static void replace(size_t at, size_t removed, const struct range *ranges, size_t added)
+void space_destroy(struct task *task)
 {
-    if (count + added > capacity)
-        used = resize(used, (capacity = 2 * capacity + 16) * sizeof *used);
-    if (added != removed)
-        memmove(used + at + added, used + at + removed, (count - at - removed) * sizeof *used);
-    memcpy(used + at, ranges, added * sizeof *used);
-    if (!(count += added - removed)) {
-        free(used);
-        used = NULL;
-        capacity = 0;
-    }
+    struct rank *rank = task->rank;
+    if (!rank->page_table)
+        return;
+    region_remove(task, 0, UINT64_MAX);
+    page_table_unmap(rank->page_table, 0, UINT64_MAX);
+    rank->most_resident = GREATER(rank->most_resident, rank->page_table->most_resident);
+    page_table_release(rank->page_table);
+    rank->page_table = NULL;
+    task_release(task);
 }
 
-uint64_t space_take(uint64_t wanted, uint64_t size, bool exactly)
+uint64_t space_resident(struct rank *rank)
 {
-    uint64_t alignment = size < HUGE_PAGE ? PAGE : HUGE_PAGE, start = wanted;
-    pthread_mutex_lock(&lock);
-    size_t next = first_ending_after(start);
-    for (; next < count && used[next].start < start + size; next++)
-        start = GREATER(start, ROUND_UP(used[next].end, alignment));
-    if (start + size > RANK_SPACE_END || (exactly && start != wanted)) {
-        start = 0;
-    } else {
-        bool joins_below = next && used[next - 1].end == start;
-        bool joins_above = next < count && used[next].start == start + size;
-        struct range range = {joins_below ? used[next - 1].start : start, joins_above ? used[next].end : start + size};
-        replace(next - joins_below, joins_below + joins_above, &range, 1);
-    }
-    pthread_mutex_unlock(&lock);
-    return start;
+    return rank->page_table ? rank->page_table->resident : 0;
 }
 
-void space_release(uint64_t start, uint64_t end)
+uint64_t space_most_resident(struct rank *rank)
 {
-    pthread_mutex_lock(&lock);
-    size_t at = first_ending_after(start), kept = 0;
-    if (at < count && used[at].start <= start) {
-        struct range rest[2];
-        if (used[at].start < start)
-            rest[kept++] = (struct range){used[at].start, start};
-        if (end < used[at].end)
-            rest[kept++] = (struct range){end, used[at].end};
-        replace(at, 1, rest, kept);
+    return GREATER(rank->most_resident, rank->page_table ? rank->page_table->most_resident : 0);
+}
+
+bool space_may_have(uint64_t start, uint64_t size)
+{
+    uint64_t last = start + size - 1;
+    return start >= LOWEST_ADDRESS && last >= start && last < SPACE_END && is_rank_address((void *)start) &&
+           start >> AREA_SHIFT == last >> AREA_SHIFT;
+}
+
+bool space_is_free(struct rank *rank, uint64_t start, uint64_t size)
+{
+    struct region *next = region_after(rank, start);
+    return next == rank->regions + rank->region_count || next->start >= start + size;
+}
+
+/* The highest free range in [LOWEST, search->below), or 0. */
+static uint64_t search_down(struct rank *rank, struct search *search, uint64_t lowest, uint64_t size)
+{
+    uint64_t alignment = size < HUGE_PAGE ? PAGE : HUGE_PAGE, end = search->below;
+    size_t next = region_after(rank, end) - rank->regions;
+    if (next < rank->region_count)
+        end = LESSER(end, rank->regions[next].start);
+    for (; end >= lowest + size; end = rank->regions[--next].start) {
+        uint64_t floor = GREATER(next ? rank->regions[next - 1].end : 0, lowest);
+        uint64_t start = ROUND_DOWN(end - size, alignment);
+        if (start >= floor)
+            return search->below = start;
+        search->largest_passed = GREATER(search->largest_passed, end - floor);
+        if (!next)
+            break;
     }
-    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+/* A search goes on from where the last one ended, unless that has passed a gap that would do. So
+ * many mappings in a row do not each walk the whole list. */
+uint64_t space_find(struct rank *rank, uint64_t size, bool low)
+{
+    if (low)
+        return search_down(rank, &(struct search){.below = KERNEL_START}, LOW_MAPPINGS, size);
+    uint64_t start = size > rank->search.largest_passed ? search_down(rank, &rank->search, MAPPINGS_START, size) : 0;
+    if (!start)
+        rank->search = (struct search){.below = MAPPINGS_END};
+    return start ?: search_down(rank, &rank->search, MAPPINGS_START, size);
+}
+
+static struct attachment *copy_attachment(struct attachment *from, struct rank *child)
+{
+    if (!from->forked) {
+        struct attachment *copy = from->forked = allocate(sizeof *copy);
+        *copy = (struct attachment){.cache = from->cache, .sysv = from->sysv, .file = file_fork(from->file, child),
+                                    .rank = child, .address = from->address, .offset = from->offset,
+                                    .size = from->size, .may_write = from->may_write};
+        if (copy->sysv)
+            sysv_attach(child, copy->sysv);
+        if (copy->cache)
+            filemap_hold(copy);
+    }
+    return from->forked;
+}
+
+void space_fork(struct rank *parent, struct rank *child)
+{
+    WITH_OWNER_OF_MEMORY(parent);
+    struct region *end = parent->regions + parent->region_count;
+    space_create(child);
+    child->search = parent->search;
+    child->heap_end = parent->heap_end;
+    child->stack = parent->stack;
+    if (parent->page_table->cr3 & HIDES_KERNEL)
+        page_table_hide_kernel(child->page_table);
+    regions_await_unpinned(parent);
+    for (struct region *region = parent->regions; region < end; region++) {
+        struct region copy = *region;
+        if (region->not_forked)
+            continue;
+        copy.locked = false;
+        copy.attachment = region->attachment ? copy_attachment(region->attachment, child) : NULL;
+        region_insert(child, copy);
+        if (!region_cache(region) && !region->wiped_by_fork)
+            page_table_share(parent->page_table, child->page_table, region->start, region->end);
+    }
+    page_table_flush(parent->page_table);
+    for (struct region *region = parent->regions; region < end; region++)
+        if (region->attachment)
+            region->attachment->forked = NULL;
 }

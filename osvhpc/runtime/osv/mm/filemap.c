@@ -1,10 +1,11 @@
-/* OSv cannot map the host's files. So it is asked only to reserve a mapping's addresses, and when a
- * rank faults there, the runtime puts the file's cached page in the page tables itself. The ranks of
- * a guest get the same pages, which is how MPI's shared memory works.
+/* OSv cannot map the host's files. So when a process faults in a shared mapping, it gets a page of
+ * the guest's cache of that file. The ranks of a guest get the same pages, which is how MPI's shared
+ * memory works.
  *
- * A rank's entries are changed only under its lock, so memory that rank_owns has just checked
+ * A process's entries are changed only under its lock, so memory that rank_owns has just checked
  * cannot fault while the runtime uses it. */
 #include "mm/page_cache.h"
+#include "mm/page_table.h"
 
 #define FAULT_AROUND 16UL /* a read maps this many pages, where they are cached */
 #define LOW_MEMORY (16UL << 20)
@@ -71,6 +72,31 @@ long filemap_reload(struct rank *rank, const struct stat *file, uint64_t offset,
     return error;
 }
 
+static void join_cache(struct attachment *attachment)
+{
+    struct page_cache *cache = attachment->cache;
+    if ((attachment->next_in_cache = cache->attachments))
+        cache->attachments->previous_in_cache = attachment;
+    cache->attachments = attachment;
+}
+
+void filemap_hold(struct attachment *copy)
+{
+    cache_hold(copy->cache);
+    copy->next = copy->rank->to_adopt;
+    copy->rank->to_adopt = copy;
+}
+
+void filemap_adopt(struct rank *parent, struct rank *child)
+{
+    for (struct attachment *each; (each = child->to_adopt); child->to_adopt = each->next) {
+        lock_cache(parent, each->cache);
+        join_cache(each);
+        pthread_mutex_unlock(&each->cache->lock);
+        pthread_mutex_lock(&parent->lock);
+    }
+}
+
 long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint64_t size,
                     struct attachment **result)
 {
@@ -83,9 +109,7 @@ long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint6
                                       .may_write = (file->flags & O_ACCMODE) == O_RDWR};
     file->references++;
     lock_cache(rank, cache);
-    if ((attachment->next_in_cache = cache->attachments))
-        cache->attachments->previous_in_cache = attachment;
-    cache->attachments = attachment;
+    join_cache(attachment);
     long error = cache_update_size(cache, rank) ?: cache_reload(cache, rank, offset, offset + size);
     pthread_mutex_unlock(&cache->lock);
     pthread_mutex_lock(&rank->lock);
@@ -116,13 +140,12 @@ void filemap_unmap_all(struct task *task)
     struct rank *rank = task->rank;
     for (size_t i = rank->region_count; i--;)
         if (region_cache(&rank->regions[i]))
-            region_remove(task, rank->regions[i].start, rank->regions[i].end, true);
+            region_remove(task, rank->regions[i].start, rank->regions[i].end);
     task_release(task);
 }
 
 void filemap_revoke(struct page_cache *cache, uint64_t index, bool only_writing)
 {
-    bool changed = false;
     for (struct attachment *each = cache->attachments; each; each = each->next_in_cache) {
         if (index * PAGE >= each->offset + each->size || (only_writing && !each->has_writable_pages))
             continue;
@@ -131,15 +154,16 @@ void filemap_revoke(struct page_cache *cache, uint64_t index, bool only_writing)
         regions_await_unpinned(rank);
         uint64_t start = each->address + GREATER(index * PAGE, each->offset) - each->offset;
         struct region *region = region_after(rank, start), *last = rank->regions + rank->region_count;
-        for (; region < last && region->start < each->address + each->size; region++)
-            if (region->attachment == each)
-                (only_writing ? pages_write_protect : pages_forget)(GREATER(start, region->start), region->end);
+        for (; region < last && region->start < each->address + each->size; region++) {
+            uint64_t from = GREATER(start, region->start);
+            if (region->attachment == each && only_writing)
+                page_table_protect(rank->page_table, from, region->end, region->protection & ~PROT_WRITE);
+            else if (region->attachment == each)
+                page_table_unmap(rank->page_table, from, region->end);
+        }
         pthread_mutex_unlock(&rank->lock);
         each->has_writable_pages &= !only_writing;
-        changed = true;
     }
-    if (changed)
-        pages_flush();
 }
 
 static uint64_t index_at(const struct region *region, uint64_t address)
@@ -151,17 +175,18 @@ static void map_page(const struct region *region, uint64_t address, struct cache
 {
     struct attachment *attachment = region->attachment;
     struct page_cache *cache = attachment->cache;
+    struct page_table *table = attachment->rank->page_table;
     page->data = page->data ?: cache_new_frame(cache, cache_zero_page);
     if (access & PROT_WRITE) {
         cache_make_dirty(cache, page);
         attachment->has_stored = attachment->has_writable_pages = true;
-        pages_map(address, page->data, region->protection);
+        page_table_set(table, address, entry_for(pages_physical(page->data), region->protection, 0));
         return;
     }
     uint64_t start = ROUND_DOWN(address, FAULT_AROUND * PAGE), end = LESSER(start + FAULT_AROUND * PAGE, region->end);
     for (uint64_t at = GREATER(start, region->start); at < end; at += PAGE)
-        if ((page = page_tree_find(cache->pages, index_at(region, at))) && page->data && !pages_allow(at, PROT_READ))
-            pages_map(at, page->data, region->protection & ~PROT_WRITE);
+        if ((page = page_tree_find(cache->pages, index_at(region, at))) && page->data && !page_table_entry(table, at))
+            page_table_set(table, at, entry_for(pages_physical(page->data), region->protection & ~PROT_WRITE, 0));
 }
 
 long filemap_fault(struct rank *rank, uint64_t address, int access)

@@ -2,7 +2,7 @@
  * give Linux's results for them. */
 #include "fs/file.h"
 #include "host/connection.h"
-#include "mm/mm.h"
+#include "mm/page_table.h"
 
 #define LAST_ADVICE 21 /* MADV_PAGEOUT */
 
@@ -29,10 +29,12 @@ static long remove_pages(struct task *task, const struct region *part)
         return part->anonymous ? -EINVAL : -EACCES;
     if (part->read_only)
         return -EACCES;
-    if (part->anonymous)
-        return madvise((void *)part->start, size, MADV_DONTNEED) ? -errno : 0;
-    if (!region_cache(part))
-        return -EOPNOTSUPP;
+    if (!region_cache(part)) { /* other processes have the pages too, so they stay, and are cleared */
+        for (uint64_t at = part->offset, physical; at < part->offset + size; at += PAGE)
+            if ((physical = object_find_page(part->object, at)))
+                memset(pages_virtual(physical), 0, PAGE);
+        return 0;
+    }
     struct file *file = part->attachment->file;
     file->references++;
     long error = file_allocate(task, file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, part->offset, size);
@@ -40,22 +42,40 @@ static long remove_pages(struct task *task, const struct region *part)
     return error;
 }
 
+static long mark(struct rank *rank, const struct region *part, int advice)
+{
+    if (advice == MADV_WIPEONFORK && (!part->anonymous || part->shared))
+        return -EINVAL;
+    struct region *region = region_isolate(rank, part->start, part->end);
+    if (advice == MADV_DONTFORK || advice == MADV_DOFORK)
+        region->not_forked = advice == MADV_DONTFORK;
+    else if (advice == MADV_WIPEONFORK || advice == MADV_KEEPONFORK)
+        region->wiped_by_fork = advice == MADV_WIPEONFORK;
+    else
+        region->small_pages = advice == MADV_NOHUGEPAGE;
+    regions_join(rank, part->start, part->end);
+    return 0;
+}
+
 static long advise(struct task *task, const struct region *part, int advice)
 {
-    if (advice != MADV_DONTNEED && advice != MADV_FREE && advice != MADV_REMOVE)
-        return 0; /* the rest are hints, or concern fork and core dumps */
+    switch (advice) {
+    case MADV_DONTFORK: case MADV_DOFORK: case MADV_WIPEONFORK: case MADV_KEEPONFORK:
+    case MADV_HUGEPAGE: case MADV_NOHUGEPAGE:
+        return mark(task->rank, part, advice);
+    case MADV_DONTNEED: case MADV_FREE: case MADV_REMOVE:
+        break;
+    default:
+        return 0; /* the rest are hints */
+    }
     if (part->locked)
         return -EINVAL;
     if (advice == MADV_REMOVE)
         return remove_pages(task, part);
     if (advice == MADV_FREE) /* it permits the kernel to drop the pages, and does not require it */
         return part->anonymous && !part->shared ? 0 : -EINVAL;
-    if (part->shared || part->past_end) /* the content stays */
-        return 0;
-    if (part->anonymous)
-        madvise((void *)part->start, part->end - part->start, MADV_DONTNEED);
-    else if (part->protection & PROT_WRITE) /* Linux would read it anew */
-        return rank_refuse(task->rank, "MADV_DONTNEED on a writable private file mapping");
+    regions_await_unpinned(task->rank);
+    page_table_unmap(task->rank->page_table, part->start, part->end);
     return 0;
 }
 
@@ -117,14 +137,22 @@ long syscall_msync(struct task *task, const uint64_t *arg)
     return wraps(arg[0], arg[1]) ? -ENOMEM : for_each_part(task, arg, sync_part);
 }
 
+static bool is_resident(struct rank *rank, uint64_t address)
+{
+    struct region *region = region_at(rank, address);
+    if (page_table_entry(rank->page_table, address))
+        return true;
+    return region && region->object && object_find_page(region->object, region->offset + address - region->start);
+}
+
 long syscall_mincore(struct task *task, const uint64_t *arg)
 {
     if (arg[0] % PAGE)
         return -EINVAL;
-    if (!rank_owns(task->rank, arg[0], arg[1], PROT_NONE))
+    if (!region_allows(task->rank, arg[0], arg[1], PROT_NONE))
         return -ENOMEM;
-    if (!rank_owns(task->rank, arg[2], ROUND_UP(arg[1], PAGE) / PAGE, PROT_WRITE))
-        return -EFAULT;
-    memset((void *)arg[2], 1, ROUND_UP(arg[1], PAGE) / PAGE);
+    for (uint64_t page = 0; page < ROUND_UP(arg[1], PAGE) / PAGE; page++)
+        if (copy_out(task, arg[2] + page, &(char){is_resident(task->rank, arg[0] + page * PAGE)}, 1))
+            return -EFAULT;
     return 0;
 }

@@ -8,7 +8,7 @@
 #define LOCK_ON_FAULT 1     /* MLOCK_ONFAULT */
 #define LOCK_ALL_ON_FAULT 4 /* MCL_ONFAULT */
 
-static uint64_t memlock_limit(struct task *task)
+uint64_t memlock_limit(struct task *task)
 {
     struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
     if (task->rank->uid)
@@ -77,6 +77,7 @@ long syscall_mlockall(struct task *task, const uint64_t *arg)
         return -ENOMEM;
     if (flags & MCL_CURRENT)
         set_locked(task->rank, 0, UINT64_MAX, true);
+    task->rank->lock_limit = limit;
     task->rank->locks_new_memory = flags & MCL_FUTURE;
     return 0;
 }

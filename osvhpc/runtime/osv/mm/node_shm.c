@@ -1,7 +1,6 @@
 /* On Linux all ranks of a node can share memory; ranks in different guests cannot. If QEMU gives a
  * node's guests one common block (a DIMM), MPI's segments are placed in it, so that MPI's
  * shared-memory transport works between the guests. */
-#include <stdio.h>
 #include <sched.h>
 
 #include "fs/file.h"
@@ -69,38 +68,33 @@ static struct segment *take_segment(const struct stat *file, uint64_t end)
 
 bool node_shm_wanted(struct task *task, struct file *file)
 {
-    char name[32], path[PATH_MAX] = "";
-    if (!task->rank->node_shm)
-        return false;
-    snprintf(name, sizeof name, "/proc/self/fd/%d", file->host);
-    connection_call(task, &(struct host_call){.number = SYS_readlinkat, .trimmed = 3,
-        .arg = {VALUE(AT_FDCWD), TEXT(name), OUTPUT(path, sizeof path - 1), VALUE(sizeof path - 1)}});
     uint64_t size;
-    const char *prefix = parse_numbers(task->rank->node_shm, &size, 1);
-    if (!prefix || !after(path, prefix))
+    const char *prefix = task->rank->node_shm ? parse_numbers(task->rank->node_shm, &size, 1) : NULL;
+    if (!prefix)
+        return false;
+    char *path = file_name(task, file);
+    bool is_segment = after(path, prefix);
+    free(path);
+    if (!is_segment)
         return false;
     block_size = size;
     return true;
 }
 
-long node_shm_map(struct task *task, struct file *file, uint64_t offset, uint64_t size)
+long node_shm_attach(struct task *task, struct file *file, uint64_t end, struct memory_object **object)
 {
     struct stat now;
     long error = HOST(task, SYS_fstat, VALUE(file->host), OUTPUT(&now, sizeof now));
     if (error)
         return error;
     lock();
-    struct segment *segment = take_segment(&now, offset + size);
+    struct segment *segment = take_segment(&now, end);
     atomic_flag_clear(&table->lock);
-    if (!segment || offset + size > segment->size)
+    if (!segment || end > segment->size)
         return rank_refuse(task->rank, "mmap of more than unclot_shmem holds");
-    struct attachment *attachment = allocate(sizeof *attachment);
-    *attachment = (struct attachment){.segment = segment, .file = file};
-    file->references++; /* while it is open, the host gives its inode to no other file */
-    uint64_t start = (uint64_t)table + segment->start + offset;
-    region_add(task, (struct region){.start = start, .end = start + size, .borrowed = true, .shared = true,
-                                     .protection = PROT_READ | PROT_WRITE, .attachment = attachment});
-    return start;
+    *object = object_from_kernel((char *)table + segment->start, segment->size);
+    (*object)->segment = segment;
+    return 0;
 }
 
 void node_shm_detach(struct segment *segment)

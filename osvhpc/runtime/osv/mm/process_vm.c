@@ -1,13 +1,12 @@
 /* OSv lacks process_vm_readv, with which MPI moves large messages in one copy.
- * Ranks share an address space, so here it is a checked memcpy. */
+ * Here it copies from one process's pages straight to the other's. */
 #include <limits.h>
 #include <sys/uio.h>
 
 #include "mm/mm.h"
 
-pthread_rwlock_t foreign_memory_lock = PTHREAD_RWLOCK_INITIALIZER;
-
 #define LARGEST_PART (4UL << 20) /* no thread of either rank waits longer to unmap than this takes */
+#define MOST_RUNS 128
 
 /* One rank's end of a copy. */
 struct side {
@@ -26,36 +25,62 @@ static void lock_both(struct rank *one, struct rank *other)
         pthread_mutex_lock(&older->lock);
 }
 
-static bool is_present(const struct side *side, size_t size)
+/* Bytes that are contiguous for the runtime on both sides. */
+struct run {
+    void *to, *from;
+    size_t size;
+};
+
+static char *present(const struct side *side, size_t skip, size_t *size)
 {
-    uint64_t start = (uint64_t)side->vector->iov_base;
-    return region_allows(side->rank, start, size, side->access) &&
-           memory_first_absent(side->rank, start, start + size, side->access) == start + size;
+    uint64_t address = (uint64_t)side->vector->iov_base + skip;
+    return side->rank->page_table ? memory_present(side->rank, address, size, side->access) : NULL;
 }
 
+static int list_runs(const struct side *to, const struct side *from, size_t size, struct run runs[MOST_RUNS])
+{
+    int count = 0;
+    for (size_t done = 0, part; done < size && count < MOST_RUNS; done += part) {
+        part = size - done;
+        char *target = present(to, done, &part), *source = present(from, done, &part);
+        if (!target || !source)
+            break;
+        runs[count++] = (struct run){target, source, part};
+    }
+    return count;
+}
+
+/* True if at least the first page is there. */
 static bool bring_in(const struct side *side, size_t size)
 {
-    pthread_mutex_lock(&side->rank->lock);
-    bool owns = side->rank->ending || rank_owns(side->rank, (uint64_t)side->vector->iov_base, size, side->access);
-    pthread_mutex_unlock(&side->rank->lock);
-    return owns;
+    struct rank *rank = side->rank;
+    size_t done = 0;
+    pthread_mutex_lock(&rank->lock);
+    for (size_t part; done < size && !rank->ending && rank->page_table; done += part) {
+        part = size - done;
+        if (!memory_span(rank, (uint64_t)side->vector->iov_base + done, &part, side->access))
+            break;
+    }
+    bool ending = rank->ending;
+    pthread_mutex_unlock(&rank->lock);
+    return done || ending;
 }
 
-/* Holding the ranks' locks for the copy would keep ranks from copying at the same time. So both
- * ranges are checked under the locks, and pinned: see regions_await_unpinned. */
-static long pin(const struct side *to, const struct side *from, size_t size)
+/* Holding the ranks' locks for the copy would keep ranks from copying at the same time. So the pages
+ * are listed under the locks, and pinned: see regions_await_unpinned. Gives the number of runs. */
+static long pin(const struct side *to, const struct side *from, size_t size, struct run runs[MOST_RUNS])
 {
     do {
         lock_both(to->rank, from->rank);
         bool gone = to->rank->ending || from->rank->ending;
-        bool ready = !gone && is_present(to, size) && is_present(from, size);
-        to->rank->memory_pins += ready;
-        from->rank->memory_pins += ready;
+        int count = gone ? 0 : list_runs(to, from, size, runs);
+        to->rank->memory_pins += count > 0;
+        from->rank->memory_pins += count > 0;
         pthread_mutex_unlock(&to->rank->lock);
         if (to->rank != from->rank)
             pthread_mutex_unlock(&from->rank->lock);
-        if (gone || ready)
-            return gone ? -ESRCH : 0;
+        if (gone || count)
+            return gone ? -ESRCH : count;
     } while (bring_in(to, size) && bring_in(from, size));
     return -EFAULT;
 }
@@ -74,11 +99,13 @@ static long copy(struct side to, struct side from)
 {
     long total = 0;
     for (size_t size = 0; advance(&to, size) && advance(&from, size); total += size) {
-        size = LESSER(LESSER(to.vector->iov_len, from.vector->iov_len), LARGEST_PART);
-        long error = pin(&to, &from, size);
-        if (error)
-            return total ?: error;
-        memcpy(to.vector->iov_base, from.vector->iov_base, size);
+        struct run runs[MOST_RUNS];
+        long count = pin(&to, &from, LESSER(LESSER(to.vector->iov_len, from.vector->iov_len), LARGEST_PART), runs);
+        if (count < 0)
+            return total ?: count;
+        size = 0;
+        for (struct run *run = runs; run < runs + count; size += run++->size)
+            memcpy(run->to, run->from, run->size);
         to.rank->memory_pins--;
         from.rank->memory_pins--;
     }
@@ -100,9 +127,7 @@ static long transfer(struct task *task, const uint64_t *arg, bool writing)
     struct side theirs = {peer, remote, remote + arg[4], writing ? PROT_WRITE : PROT_READ};
 
     pthread_mutex_unlock(&task->rank->lock);
-    pthread_rwlock_rdlock(&foreign_memory_lock);
     long result = writing ? copy(theirs, ours) : copy(ours, theirs);
-    pthread_rwlock_unlock(&foreign_memory_lock);
     pthread_mutex_lock(&task->rank->lock);
     return result;
 }

@@ -1,9 +1,10 @@
-/* OSv does not know whose memory is whose. This list says what a rank has mapped, so that its
- * pointers can be checked and its memory freed when it ends. */
+/* OSv does not know a process's memory. This list says what it has mapped. */
 #include <sched.h>
 
 #include "fs/file.h"
-#include "mm/mm.h"
+#include "mm/page_table.h"
+
+#define REGION_STEP 256 /* the list grows by this many */
 
 struct region *region_after(struct rank *rank, uint64_t address)
 {
@@ -31,7 +32,7 @@ struct region *region_at(struct rank *rank, uint64_t address)
 
 /* The array has room at both ends, and a change moves its shorter side. So mapping or unmapping in
  * order, up or down, takes constant time. */
-static void insert(struct rank *rank, struct region region)
+void region_insert(struct rank *rank, struct region region)
 {
     size_t below = region_after(rank, region.start) - rank->regions, above = rank->region_count - below;
     size_t skipped = rank->regions_skipped, used = skipped + rank->region_count;
@@ -45,6 +46,7 @@ static void insert(struct rank *rank, struct region region)
     }
     rank->regions[below] = region;
     rank->region_count++;
+    object_hold(region.object);
     if (region.attachment)
         region.attachment->regions++;
 }
@@ -73,7 +75,7 @@ static void split(struct rank *rank, uint64_t address)
     struct region upper = *region;
     upper.offset += address - region->start;
     upper.start = region->end = address;
-    insert(rank, upper);
+    region_insert(rank, upper);
 }
 
 struct region *region_isolate(struct rank *rank, uint64_t start, uint64_t end)
@@ -93,59 +95,65 @@ void attachment_release(struct task *task, struct attachment *attachment)
 {
     if (attachment->sysv)
         sysv_detach(task, attachment->sysv);
-    else if (attachment->segment)
-        node_shm_detach(attachment->segment);
     else if (attachment->cache)
         filemap_detach(task->rank, attachment);
     file_drop(task, attachment->file);
     free(attachment);
 }
 
-static void unmap_range(struct rank *rank, uint64_t start, uint64_t end)
-{
-    regions_await_unpinned(rank);
-    bool had_shared = pages_forget_shared(rank, start, end);
-    if (munmap((void *)start, end - start))
-        die("cannot unmap %#lx-%#lx", start, end);
-    if (had_shared)
-        pages_flush();
-    space_release(start, end);
-}
-
-void region_remove(struct task *task, uint64_t start, uint64_t end, bool unmap)
+void region_remove(struct task *task, uint64_t start, uint64_t end)
 {
     struct rank *rank = task->rank;
-    struct region *first = region_isolate(rank, start, end), *region, *run = first;
+    if (!rank->region_count || space_is_free(rank, start, end - start))
+        return;
+    struct region *first = region_isolate(rank, start, end), *region;
+    regions_await_unpinned(rank);
+    page_table_unmap(rank->page_table, start, end);
     for (region = first; region < last(rank) && region->start < end; region++) {
+        object_put(region->object);
         if (region->attachment && !--region->attachment->regions) {
             region->attachment->next = task->detached;
             task->detached = region->attachment;
         }
-        if (region + 1 < last(rank) && region[1].start == region->end && region->end < end &&
-            region[1].borrowed == region->borrowed)
-            continue; /* neighbours go in one call, which interrupts the other CPUs once */
-        if (unmap && !region->borrowed)
-            unmap_range(rank, run->start, region->end);
-        run = region + 1;
     }
-    if (region != first)
-        erase(rank, first, region - first);
+    if (region[-1].end > rank->search.below && region[-1].end <= MAPPINGS_END)
+        rank->search.below = region[-1].end;
+    erase(rank, first, region - first);
+}
+
+/* Only plain memory is joined: a heap that grows would otherwise be thousands of regions. */
+static bool can_join(const struct region *low, const struct region *high)
+{
+    return low->end == high->start && low->anonymous && high->anonymous && !low->object && !high->object &&
+           low->protection == high->protection && low->name == high->name && low->locked == high->locked &&
+           low->small_pages == high->small_pages && low->not_forked == high->not_forked &&
+           low->wiped_by_fork == high->wiped_by_fork;
+}
+
+void regions_join(struct rank *rank, uint64_t start, uint64_t end)
+{
+    for (size_t i = region_after(rank, start - 1) - rank->regions; i + 1 < rank->region_count && rank->regions[i].end <= end;) {
+        struct region *low = &rank->regions[i];
+        if (!can_join(low, low + 1)) {
+            i++;
+            continue;
+        }
+        low->end = low[1].end;
+        erase(rank, low + 1, 1);
+    }
 }
 
 void region_add(struct task *task, struct region region)
 {
     if (region.attachment)
         region.attachment->regions++; /* it may be replacing its own last region */
-    region_remove(task, region.start, region.end, false);
-    insert(task->rank, region);
+    region_remove(task, region.start, region.end);
+    if (region.start < KERNEL_END && region.end > KERNEL_START)
+        page_table_hide_kernel(task->rank->page_table);
+    region_insert(task->rank, region);
     if (region.attachment)
         region.attachment->regions--;
-}
-
-void region_protect(struct rank *rank, uint64_t start, uint64_t end, int protection)
-{
-    for (struct region *each = region_isolate(rank, start, end); each < last(rank) && each->start < end; each++)
-        each->protection = protection;
+    regions_join(task->rank, region.start, region.end);
 }
 
 uint64_t region_total(struct rank *rank)
@@ -158,6 +166,7 @@ uint64_t region_total(struct rank *rank)
 
 bool region_allows(struct rank *rank, uint64_t address, uint64_t size, int protection)
 {
+    WITH_OWNER_OF_MEMORY(rank);
     uint64_t end = address + size;
     if (end < address)
         return false;

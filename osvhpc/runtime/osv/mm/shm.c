@@ -3,7 +3,6 @@
  * a key would be the whole host's, and is refused. */
 #include <sys/shm.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "mm/mm.h"
 
@@ -11,7 +10,8 @@
 
 struct sysv {
     struct sysv *next;
-    int id, pages; /* the second is OSv's descriptor */
+    int id;
+    struct memory_object *pages;
     struct shmid_ds status;
 };
 
@@ -38,7 +38,7 @@ static void free_if_done(struct sysv *segment)
     if (segment->status.shm_nattch || !(segment->status.shm_perm.mode & SHM_DEST))
         return;
     *find(segment->id) = segment->next;
-    close(segment->pages);
+    object_put(segment->pages);
     free(segment);
 }
 
@@ -58,17 +58,16 @@ long syscall_shmget(struct task *task, const uint64_t *arg)
         int candidate = rank->pid << SERIAL_BITS | serial++ % (1 << SERIAL_BITS);
         id = *find(candidate) ? id : candidate;
     }
-    int pages = id < 0 ? -1 : shmget(IPC_PRIVATE, ROUND_UP(arg[1], HUGE_PAGE), 0);
-    if (pages >= 0) {
+    if (id >= 0) {
         struct sysv *segment = allocate(sizeof *segment);
-        *segment = (struct sysv){all, id, pages, {
+        *segment = (struct sysv){all, id, object_anonymous(arg[1]), {
             .shm_perm = {.uid = rank->uid, .gid = rank->gid, .cuid = rank->uid, .cgid = rank->gid,
                          .mode = arg[2] & 0777},
             .shm_segsz = arg[1], .shm_cpid = rank->pid, .shm_ctime = time(NULL)}};
         all = segment;
     }
     pthread_mutex_unlock(&lock);
-    return pages < 0 ? -ENOSPC : id;
+    return id;
 }
 
 void sysv_detach(struct task *task, struct sysv *segment)
@@ -81,14 +80,18 @@ void sysv_detach(struct task *task, struct sysv *segment)
     pthread_mutex_unlock(&lock);
 }
 
-/* Always populated at once: OSv's shared memory has no lock against two faults at a time. And in
- * halves of a huge page, so that it gets none: OSv aborts on one whose address and offset differ. */
-static void map_pages(int pages, uint64_t address, uint64_t size, int protection)
+static void count_attachment(struct rank *rank, struct sysv *segment)
 {
-    for (uint64_t done = 0; done < size; done += HUGE_PAGE / 2)
-        if (mmap((void *)(address + done), LESSER(HUGE_PAGE / 2, size - done), protection,
-                 MAP_SHARED | MAP_POPULATE | MAP_FIXED, pages, done) == MAP_FAILED)
-            die("cannot map shared memory: %s", strerror(errno));
+    segment->status.shm_nattch++;
+    segment->status.shm_lpid = rank->pid;
+    segment->status.shm_atime = time(NULL);
+}
+
+void sysv_attach(struct rank *rank, struct sysv *segment)
+{
+    pthread_mutex_lock(&lock);
+    count_attachment(rank, segment);
+    pthread_mutex_unlock(&lock);
 }
 
 long syscall_shmat(struct task *task, const uint64_t *arg)
@@ -99,11 +102,8 @@ long syscall_shmat(struct task *task, const uint64_t *arg)
         return -EINVAL;
     pthread_mutex_lock(&lock);
     struct sysv *segment = *find(arg[0]);
-    if (segment) {
-        segment->status.shm_nattch++;
-        segment->status.shm_lpid = task->rank->pid;
-        segment->status.shm_atime = time(NULL);
-    }
+    if (segment)
+        count_attachment(task->rank, segment);
     pthread_mutex_unlock(&lock);
     if (!segment)
         return not_found(task, arg[0], "shmat");
@@ -112,18 +112,10 @@ long syscall_shmat(struct task *task, const uint64_t *arg)
     *attachment = (struct attachment){.sysv = segment};
     uint64_t size = ROUND_UP(segment->status.shm_segsz, PAGE);
     int how = !wanted ? 0 : arg[2] & SHM_REMAP ? MAP_FIXED : MAP_FIXED_NOREPLACE;
-    long address = memory_map(task, wanted, size, PROT_NONE, how | MAP_PRIVATE | MAP_ANONYMOUS, NULL, 0);
-    if (address < 0) {
-        attachment_release(task, attachment);
-        return address == -EEXIST ? -EINVAL : address;
-    }
-    pthread_mutex_lock(&lock);
-    map_pages(segment->pages, address, size, protection);
-    pthread_mutex_unlock(&lock);
-    region_add(task, (struct region){.start = address, .end = address + size, .shared = true,
-                                     .read_only = arg[2] & SHM_RDONLY,
-                                     .protection = protection, .attachment = attachment});
-    return address;
+    struct region region = {.start = wanted, .shared = true, .read_only = arg[2] & SHM_RDONLY,
+                            .protection = protection, .object = segment->pages, .attachment = attachment};
+    long address = memory_map_region(task, region, size, how);
+    return address == -EEXIST ? -EINVAL : address;
 }
 
 long syscall_shmdt(struct task *task, const uint64_t *arg)
@@ -139,7 +131,7 @@ long syscall_shmdt(struct task *task, const uint64_t *arg)
         if (region->attachment && region->attachment->sysv && region->start - region->offset == arg[0] &&
             (!attachment || region->attachment == attachment)) {
             attachment = region->attachment;
-            region_remove(task, region->start, at, true);
+            region_remove(task, region->start, at);
         }
     }
 }

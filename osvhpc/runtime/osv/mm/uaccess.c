@@ -1,32 +1,44 @@
-/* Linux answers a bad pointer in a system call with EFAULT, where OSv would abort the guest. So
- * the runtime checks a rank's pointers against its regions before it follows them. */
+/* The runtime cannot follow a process's pointers, since the CPU may have another process's page
+ * tables. These copy through the pages' physical addresses, and give EFAULT as Linux does. */
 #include "mm/mm.h"
+
+static long copy(struct rank *rank, uint64_t address, char *ours, size_t size, int access)
+{
+    WITH_OWNER_OF_MEMORY(rank);
+    if (address % PAGE + size > PAGE && !region_allows(rank, address, size, access))
+        return -EFAULT;
+    for (size_t part; size; size -= part, address += part, ours += part) {
+        part = size;
+        char *theirs = memory_span(rank, address, &part, access);
+        if (!theirs)
+            return -EFAULT;
+        memcpy(access == PROT_WRITE ? theirs : ours, access == PROT_WRITE ? ours : theirs, part);
+    }
+    return 0;
+}
 
 long copy_in(struct task *task, void *to, uint64_t from, size_t size)
 {
-    if (!rank_owns(task->rank, from, size, PROT_READ))
-        return -EFAULT;
-    if (size)
-        memcpy(to, (void *)from, size);
-    return 0;
+    return copy(task->rank, from, to, size, PROT_READ);
 }
 
 long copy_out(struct task *task, uint64_t to, const void *from, size_t size)
 {
-    if (!rank_owns(task->rank, to, size, PROT_WRITE))
-        return -EFAULT;
-    if (size)
-        memcpy((void *)to, from, size);
-    return 0;
+    return copy(task->rank, to, (char *)from, size, PROT_WRITE);
 }
 
 long copy_string(struct task *task, char *to, uint64_t from, size_t size)
 {
-    for (size_t i = 0; i < size; i++, from++) {
-        if ((i == 0 || from % PAGE == 0) && !rank_owns(task->rank, from, 1, PROT_READ))
+    struct rank *rank = task->rank;
+    WITH_OWNER_OF_MEMORY(rank);
+    for (size_t part; size; size -= part, from += part) {
+        part = size;
+        const char *text = memory_span(rank, from, &part, PROT_READ);
+        if (!text)
             return -EFAULT;
-        if (!(to[i] = *(char *)from))
-            return 0;
+        for (const char *end = text + part; text < end;)
+            if (!(*to++ = *text++))
+                return 0;
     }
     return -ENAMETOOLONG;
 }

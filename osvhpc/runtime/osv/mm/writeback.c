@@ -30,19 +30,12 @@ static bool has_work;
 static void path_of(struct page_cache *cache, char path[PATH_MAX])
 {
     struct attachment *any = cache->attachments;
-    struct local_file *local = local_find(any->file->host);
-    char link[32];
-    memset(path, 0, PATH_MAX);
-    if (local) {
-        strncpy(path, local->path ?: "", PATH_MAX - 1);
-        return;
-    }
     WITH_HELPER_TASK(helper, any->rank);
-    snprintf(link, sizeof link, "/proc/self/fd/%d", any->file->host);
     pthread_mutex_lock(&any->rank->lock);
-    connection_call(&helper, &(struct host_call){.number = SYS_readlinkat, .trimmed = 3,
-        .arg = {VALUE(AT_FDCWD), TEXT(link), OUTPUT(path, PATH_MAX - 1), VALUE(PATH_MAX - 1)}});
+    char *name = file_name(&helper, any->file);
     pthread_mutex_unlock(&any->rank->lock);
+    snprintf(path, PATH_MAX, "%s", name);
+    free(name);
 }
 
 /* These files carry MPI's messages between the ranks of one guest, and the host never reads them.
