@@ -30,7 +30,7 @@ static unsigned changes_of(struct task *task, struct file *file)
         connection_events(task->rank->connection, file->host, &on_host);
     if (file->kind == FILE_OBJECT) /* another process may have changed it */
         file->operations->events(task, file);
-    return file->changes + on_host;
+    return file->changes + on_host + (file->counter ? file->counter->changes : 0);
 }
 
 static uint32_t pending(struct task *task, struct interest *interest)
@@ -70,6 +70,33 @@ void epoll_forget(struct rank *rank, struct file *file)
         else
             slot = &epoll->next_epoll;
     }
+}
+
+/* On Linux the two would share each list. Here a later change is one process's own. */
+void epolls_inherit(struct rank *child, struct rank *parent)
+{
+    for (struct file *epoll = parent->epolls; epoll; epoll = epoll->next_epoll) {
+        if (!epoll->copy)
+            continue;
+        epoll->copy->next_epoll = child->epolls;
+        child->epolls = epoll->copy;
+        struct interest **end = &epoll->copy->interests;
+        for (struct interest *interest = epoll->interests; interest; interest = interest->next) {
+            if (!interest->file->copy)
+                continue;
+            *end = allocate(sizeof **end);
+            **end = (struct interest){.fd = interest->fd, .file = interest->file->copy, .event = interest->event,
+                                      .disabled = interest->disabled};
+            end = &(*end)->next;
+        }
+    }
+}
+
+void epolls_watch(struct task *task)
+{
+    for (struct file *epoll = task->rank->epolls; epoll; epoll = epoll->next_epoll)
+        for (struct interest *interest = epoll->interests; interest; interest = interest->next)
+            poll_watch(task, interest->file, interest->event.events);
 }
 
 long syscall_epoll_create1(struct task *task, const uint64_t *arg)

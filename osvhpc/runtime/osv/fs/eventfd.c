@@ -12,11 +12,21 @@ struct counter_request {
     bool out;
 };
 
-static long can_transfer(struct task *task, void *state)
+/* Other processes may have the counter too. */
+static long try_transfer(struct task *task, void *state)
 {
-    const struct counter_request *request = state;
+    struct counter_request *request = state;
+    struct file *file = request->file;
+    uint64_t old = file->counter->value;
     (void)task;
-    return request->out ? request->amount < UINT64_MAX - request->file->counter : request->file->counter > 0;
+    do {
+        if (request->out ? request->amount >= UINT64_MAX - old : !old)
+            return 0;
+        if (!request->out)
+            request->amount = file->semaphore ? 1 : old;
+    } while (!atomic_compare_exchange_weak(&file->counter->value, &old,
+                                           request->out ? old + request->amount : old - request->amount));
+    return 1;
 }
 
 long eventfd_transfer(struct task *task, struct file *file, void *data, size_t size, bool out)
@@ -24,22 +34,25 @@ long eventfd_transfer(struct task *task, struct file *file, void *data, size_t s
     struct counter_request request = {file, 0, out};
     if (size < sizeof request.amount)
         return -EINVAL;
-    bool in_rank = region_at(task->rank, (uint64_t)data); /* readv and writev have a copy */
-    if (out && in_rank && !rank_owns(task->rank, (uint64_t)data, sizeof request.amount, PROT_READ))
+    bool in_rank = is_rank_address(data); /* readv and writev have a copy */
+    if (out && !in_rank)
+        memcpy(&request.amount, data, sizeof request.amount);
+    else if (out && copy_in(task, &request.amount, (uint64_t)data, sizeof request.amount))
         return -EFAULT;
-    if (out && (memcpy(&request.amount, data, sizeof request.amount), request.amount == UINT64_MAX))
+    if (request.amount == UINT64_MAX)
         return -EINVAL;
-    long ready = poll_until(task, can_transfer, &request, file->flags & O_NONBLOCK ? 0 : NEVER);
+    long ready = poll_until(task, try_transfer, &request, file->flags & O_NONBLOCK ? 0 : NEVER);
     if (ready <= 0)
         return ready ? -ERESTART_IF_ASKED : -EAGAIN;
-    if (!out)
-        request.amount = file->semaphore ? 1 : file->counter;
-    file->counter += out ? request.amount : -request.amount;
-    connection_wake_pollers(task->rank->connection);
-    if (!out && in_rank && !rank_owns(task->rank, (uint64_t)data, sizeof request.amount, PROT_WRITE))
-        return -EFAULT;
-    if (!out)
+    file->counter->changes++;
+    if (file->counter->references > 1)
+        processes_wake_pollers();
+    else
+        connection_wake_pollers(task->rank->connection);
+    if (!out && !in_rank)
         memcpy(data, &request.amount, sizeof request.amount);
+    else if (!out && copy_out(task, (uint64_t)data, &request.amount, sizeof request.amount))
+        return -EFAULT;
     return sizeof request.amount;
 }
 
@@ -48,7 +61,8 @@ long syscall_eventfd2(struct task *task, const uint64_t *arg)
     if ((int)arg[1] & ~(EFD_NONBLOCK | EFD_SEMAPHORE | EFD_CLOEXEC))
         return -EINVAL;
     struct file *file = file_create(FILE_EVENTFD, O_RDWR | (arg[1] & EFD_NONBLOCK));
-    file->counter = (unsigned)arg[0];
+    file->counter = allocate(sizeof *file->counter);
+    *file->counter = (struct counter){1, (unsigned)arg[0], 0};
     file->semaphore = arg[1] & EFD_SEMAPHORE;
     return descriptor_add(task, file, 0, arg[1] & EFD_CLOEXEC);
 }

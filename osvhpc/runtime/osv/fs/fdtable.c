@@ -56,6 +56,8 @@ long file_drop(struct task *task, struct file *file)
     if (!file || --file->references)
         return 0;
     epoll_forget(task->rank, file);
+    if (file->counter && !--file->counter->references)
+        free(file->counter);
     if (file->kind == FILE_OBJECT)
         file->operations->release(task->rank, file);
     struct host_call call = {.number = CALL_CLOSE, .arg = {VALUE(file->host)}};
@@ -77,7 +79,7 @@ void descriptor_set(struct rank *rank, unsigned fd, struct file *file, bool clos
         unsigned count = fd + 64;
         rank->descriptors = resize(rank->descriptors, count * sizeof *rank->descriptors);
         while (rank->descriptor_count < count)
-            rank->descriptors[rank->descriptor_count++].file = NULL;
+            rank->descriptors[rank->descriptor_count++] = (struct descriptor){0};
     }
     rank->descriptors[fd] = (struct descriptor){file, close_on_exec};
 }

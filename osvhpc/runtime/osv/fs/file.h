@@ -34,7 +34,7 @@ struct file {
     int socket_type;       /* of an AF_INET socket that may yet move between host and guest */
     struct buffer options; /* what setsockopt has told it */
 
-    uint64_t counter;
+    struct counter { atomic_int references; _Atomic uint64_t value; atomic_uint changes; } *counter;
     bool semaphore;
 
     struct interest *interests;
@@ -42,6 +42,14 @@ struct file {
 
     const struct file_operations *operations;
     void *object;
+
+    struct file *copy; /* during a fork, the child's */
+};
+
+/* The open files that a fork has copied so far. */
+struct inheritance {
+    struct rank *child;
+    struct buffer originals;
 };
 
 struct descriptor {
@@ -71,6 +79,11 @@ long descriptor_control(struct task *task, struct file *file, const uint64_t *ar
 long descriptor_add(struct task *task, struct file *file, unsigned lowest, bool close_on_exec);
 void descriptor_set(struct rank *rank, unsigned fd, struct file *file, bool close_on_exec);
 void descriptors_forget(struct task *task);
+
+/* fs/inherit.c */
+struct file *file_inherit(struct inheritance *files, struct file *file); /* gives a reference to the copy */
+void descriptors_inherit(struct inheritance *files, struct rank *parent);
+void inheritance_end(struct inheritance *files, struct task *parent);
 
 /* host/forward.c */
 void forward_subjects(int number, unsigned *descriptors, unsigned *paths); /* adds bits */
@@ -139,4 +152,6 @@ int64_t poll_deadline(int milliseconds);
 bool poll_watch(struct task *task, struct file *file, short events); /* true if it slept */
 short poll_events(struct task *task, struct file *file, short events);
 bool epoll_ready(struct task *task, struct file *epoll);
+void epolls_inherit(struct rank *child, struct rank *parent); /* after its descriptors */
+void epolls_watch(struct task *task); /* has a new proxy report what they wait for */
 void epoll_forget(struct rank *rank, struct file *file);

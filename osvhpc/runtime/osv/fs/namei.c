@@ -41,11 +41,13 @@ static long name_peers_descriptor(struct task *task, const char *path, struct bu
     int host = file && file->kind == FILE_HOST ? file->host : -1;
     pthread_mutex_unlock(&peer->lock);
     pthread_mutex_lock(&task->rank->lock);
+    int host_pid = peer->host_pid;
+    rank_put(peer);
     if (!is_open)
         return -ENOENT;
     if (host < 0 || is_local(host))
         return rank_refuse(task->rank, "open on another rank's descriptor that is not the host's");
-    buffer_print(changed, "/proc/%d/fd/%d%s", peer->pid, host, rest);
+    buffer_print(changed, "/proc/%d/fd/%d%s", host_pid, host, rest);
     return 0;
 }
 

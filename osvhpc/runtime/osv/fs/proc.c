@@ -31,7 +31,7 @@ static void describe_status(struct rank *rank, struct buffer *out)
     buffer_print(out, "Name:\t%s\nState:\tR (running)\nTgid:\t%d\nPid:\t%d\nTracerPid:\t0\n",
                  rank->tasks->name, rank->pid, rank->pid);
     buffer_print(out, "VmPeak:\t%lu kB\nVmSize:\t%lu kB\nVmHWM:\t%lu kB\nVmRSS:\t%lu kB\n",
-                 size, size, size, size);
+                 size, size, space_most_resident(rank) / 1024, space_resident(rank) / 1024);
     buffer_print(out, "Threads:\t%u\nCpus_allowed:\t%lx\nMems_allowed:\t1\n", threads, rank->affinity);
 }
 
@@ -73,7 +73,7 @@ bool proc_content(struct rank *rank, const char *path, struct buffer *out)
     else if (!strcmp(name, "status"))
         describe_status(rank, out);
     else if (!strcmp(name, "statm"))
-        buffer_print(out, "%lu %lu 0 0 0 0 0\n", region_total(rank) / PAGE, region_total(rank) / PAGE);
+        buffer_print(out, "%lu %lu 0 0 0 0 0\n", region_total(rank) / PAGE, space_resident(rank) / PAGE);
     else if (!strcmp(path, "/proc/meminfo"))
         buffer_print(out, "MemTotal: %lu kB\nMemFree: %lu kB\nMemAvailable: %lu kB\n"
                           "Buffers: 0 kB\nCached: 0 kB\nSwapTotal: 0 kB\nSwapFree: 0 kB\n",

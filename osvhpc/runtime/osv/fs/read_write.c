@@ -15,7 +15,7 @@ static long read_image(struct task *task, struct file *file, char *to, size_t si
 {
     char block[16384];
     size_t done = 0;
-    bool in_rank = region_at(task->rank, (uint64_t)to);
+    bool in_rank = is_rank_address(to);
     for (long got; done < size; done += got) {
         if ((got = pread(file->image->fd, block, LESSER(size - done, sizeof block), offset + done)) <= 0)
             return got < 0 ? -EIO : (long)done;
@@ -31,7 +31,7 @@ static long read_image(struct task *task, struct file *file, char *to, size_t si
  * next might wait. */
 static long exchange(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
 {
-    bool in_rank = region_at(task->rank, (uint64_t)data);
+    bool in_rank = is_rank_address(data);
     int number = offset == AT_POSITION ? (out ? SYS_write : SYS_read) : (out ? SYS_pwrite64 : SYS_pread64);
     size_t done = 0, part;
     long got;
@@ -87,7 +87,7 @@ long file_transfer(struct task *task, struct file *file, char *data, size_t size
     if (file->kind == FILE_EVENTFD)
         return eventfd_transfer(task, file, data, size, out);
     if (file->kind == FILE_OBJECT && !out)
-        return object_read(task, file, data, size, region_at(task->rank, (uint64_t)data));
+        return object_read(task, file, data, size, is_rank_address(data));
     if (file->kind != FILE_HOST)
         return -EINVAL;
     if (file->image && !out) {
@@ -125,10 +125,11 @@ long vector_size(struct task *task, uint64_t vector, uint64_t count)
     uint64_t total = 0;
     if (count > IOV_MAX)
         return -EINVAL;
-    if (!rank_owns(task->rank, vector, count * sizeof(struct iovec), PROT_READ))
-        return -EFAULT;
-    for (const struct iovec *part = (void *)vector; count--; part++)
-        total += LESSER(part->iov_len, LARGEST_TRANSFER);
+    for (struct iovec part; count--; vector += sizeof part) {
+        if (copy_in(task, &part, vector, sizeof part))
+            return -EFAULT;
+        total += LESSER(part.iov_len, LARGEST_TRANSFER);
+    }
     return LESSER(total, LARGEST_TRANSFER);
 }
 

@@ -31,7 +31,7 @@ short poll_events(struct task *task, struct file *file, short events)
 {
     short ready = POLLIN | POLLOUT | POLLRDNORM | POLLWRNORM;
     if (file->kind == FILE_EVENTFD)
-        ready = (file->counter ? POLLIN : 0) | (file->counter < UINT64_MAX - 1 ? POLLOUT : 0);
+        ready = (file->counter->value ? POLLIN : 0) | (file->counter->value < UINT64_MAX - 1 ? POLLOUT : 0);
     else if (file->kind == FILE_EPOLL)
         ready = epoll_ready(task, file) ? POLLIN : 0;
     else if (file->kind == FILE_OBJECT)

@@ -68,7 +68,7 @@ void rank_launch(struct rank_record *record, const struct request *request,
     if (http_number(request, "shared_at", &address))
         node_shm_found_at(address);
     rank->stat_cache = stat_cache_latest();
-    rank->may_spawn = http_parameter(request, "spawns");
+    rank->is_daemon = http_parameter(request, "spawns");
     if (http_parameter(request, "across"))
         rank->node_shm = duplicate(http_parameter(request, "across"));
     for (int number = 1; number <= 64; number++)

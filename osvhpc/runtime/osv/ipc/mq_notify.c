@@ -123,6 +123,7 @@ void mqueue_signal(struct task *sender, const struct mqueue_notice *notice)
     pthread_mutex_lock(&receiver->lock);
     signal_send(receiver, NULL, &info);
     pthread_mutex_unlock(&receiver->lock);
+    rank_put(receiver);
     pthread_mutex_lock(&sender->rank->lock);
 }
 

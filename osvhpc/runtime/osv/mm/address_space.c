@@ -78,11 +78,12 @@ uint64_t space_find(struct rank *rank, uint64_t size, bool low)
     return start ?: search_down(rank, &rank->search, MAPPINGS_START, size);
 }
 
-static struct attachment *copy_attachment(struct attachment *from, struct rank *child)
+static struct attachment *copy_attachment(struct attachment *from, struct inheritance *files)
 {
+    struct rank *child = files->child;
     if (!from->forked) {
         struct attachment *copy = from->forked = allocate(sizeof *copy);
-        *copy = (struct attachment){.cache = from->cache, .sysv = from->sysv, .file = file_fork(from->file, child),
+        *copy = (struct attachment){.cache = from->cache, .sysv = from->sysv, .file = file_inherit(files, from->file),
                                     .rank = child, .address = from->address, .offset = from->offset,
                                     .size = from->size, .may_write = from->may_write};
         if (copy->sysv)
@@ -93,8 +94,9 @@ static struct attachment *copy_attachment(struct attachment *from, struct rank *
     return from->forked;
 }
 
-void space_fork(struct rank *parent, struct rank *child)
+void space_fork(struct rank *parent, struct inheritance *files)
 {
+    struct rank *child = files->child;
     WITH_OWNER_OF_MEMORY(parent);
     struct region *end = parent->regions + parent->region_count;
     space_create(child);
@@ -109,7 +111,7 @@ void space_fork(struct rank *parent, struct rank *child)
         if (region->not_forked)
             continue;
         copy.locked = false;
-        copy.attachment = region->attachment ? copy_attachment(region->attachment, child) : NULL;
+        copy.attachment = region->attachment ? copy_attachment(region->attachment, files) : NULL;
         region_insert(child, copy);
         if (!region_cache(region) && !region->wiped_by_fork)
             page_table_share(parent->page_table, child->page_table, region->start, region->end);

@@ -31,6 +31,7 @@ static inline bool is_rank_address(const void *pointer)
 }
 
 struct file;
+struct inheritance;
 
 /* Pages that several processes may map. It needs no lock. */
 struct memory_object {
@@ -138,7 +139,7 @@ void *memory_span_forced(struct rank *rank, uint64_t address, size_t *size); /* 
 
 /* mm/address_space.c */
 void space_create(struct rank *rank);
-void space_fork(struct rank *parent, struct rank *child); /* then call filemap_adopt */
+void space_fork(struct rank *parent, struct inheritance *files); /* then call filemap_adopt */
 void space_destroy(struct task *task);
 bool space_may_have(uint64_t start, uint64_t size);
 bool space_is_free(struct rank *rank, uint64_t start, uint64_t size);

@@ -115,20 +115,21 @@ static long copy(struct side to, struct side from)
 static long transfer(struct task *task, const uint64_t *arg, bool writing)
 {
     struct iovec local[IOV_MAX], remote[IOV_MAX];
-    struct rank *peer = rank_find(arg[0]);
     if (arg[2] > IOV_MAX || arg[4] > IOV_MAX || arg[5])
         return -EINVAL;
-    if (!peer)
-        return -ESRCH;
     if (copy_in(task, local, arg[1], arg[2] * sizeof *local) ||
         copy_in(task, remote, arg[3], arg[4] * sizeof *remote))
         return -EFAULT;
+    struct rank *peer = rank_find(arg[0]);
+    if (!peer)
+        return -ESRCH;
     struct side ours = {task->rank, local, local + arg[2], writing ? PROT_READ : PROT_WRITE};
     struct side theirs = {peer, remote, remote + arg[4], writing ? PROT_WRITE : PROT_READ};
 
     pthread_mutex_unlock(&task->rank->lock);
     long result = writing ? copy(theirs, ours) : copy(ours, theirs);
     pthread_mutex_lock(&task->rank->lock);
+    rank_put(peer);
     return result;
 }
 

@@ -28,7 +28,9 @@ static struct sysv **find(int id)
 
 static long not_found(struct task *task, int id, const char *call)
 {
-    if (id < 0 || rank_find(id >> SERIAL_BITS))
+    struct rank *creator = rank_find(id >> SERIAL_BITS);
+    rank_put(creator);
+    if (id < 0 || creator)
         return -EINVAL;
     return rank_refuse(task->rank, "%s on a segment from outside its guest", call);
 }

@@ -1,162 +1,149 @@
-/* OSv links a program against the kernel's own libc, whose state all ranks would share.
- * This starts a rank as Linux does: with the host's dynamic loader, and so with its own glibc. */
-#include <elf.h>
+/* OSv cannot replace a running program. This does, and keeps of the process what Linux keeps. */
+#include <stdio.h>
 
-#include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "routes.h"
+#include "sys/process.h"
+#include "sys/program.h"
+#include "sys/timer.h"
 
-#define MAX_SEGMENTS 64
-#define AUXV_SIGNAL_FRAME 51 /* AT_MINSIGSTKSZ, which older headers lack */
-#define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
+/* Linux's limits on the arguments and environment. Within these, they may take a quarter of the stack. */
+#define LONGEST_WORD (128UL << 10)
+#define MOST_ROOM (6UL << 20)
 
-struct object {
-    Elf64_Ehdr header;
-    Elf64_Phdr segments[MAX_SEGMENTS];
-    uint64_t base, header_table;
-    bool executable_stack;
-    char interpreter[PATH_MAX];
-};
-
-static long map_segment(struct task *task, struct file *file, const Elf64_Phdr *segment, uint64_t base)
+static long copy_list(struct task *task, uint64_t address, char ***list, char *word, uint64_t *room)
 {
-    int protection = (segment->p_flags & PF_R ? PROT_READ : 0) |
-                     (segment->p_flags & PF_W ? PROT_WRITE : 0) |
-                     (segment->p_flags & PF_X ? PROT_EXEC : 0);
-    uint64_t address = base + segment->p_vaddr, start = ROUND_DOWN(address, PAGE);
-    uint64_t data_end = address + segment->p_filesz, end = address + segment->p_memsz;
-    uint64_t zeros = segment->p_filesz ? ROUND_UP(data_end, PAGE) : start;
-    long result = 0;
-    if (segment->p_filesz)
-        result = memory_map(task, start, zeros - start, protection, MAP_PRIVATE | MAP_FIXED, file,
-                            ROUND_DOWN(segment->p_offset, PAGE));
-    if (result >= 0 && end > data_end && zeros > data_end && protection & PROT_WRITE)
-        memset((void *)data_end, 0, zeros - data_end);
-    if (result >= 0 && end > zeros)
-        result = memory_map(task, zeros, end - zeros, protection,
-                            ANONYMOUS | MAP_FIXED | MAP_NORESERVE, NULL, 0);
-    return result < 0 ? result : 0;
-}
-
-static long map_object(struct task *task, struct file *file, struct object *object)
-{
-    Elf64_Ehdr *header = &object->header;
-    if (file_read_at(task, file, header, sizeof *header, 0) != sizeof *header ||
-        memcmp(header->e_ident, ELFMAG, SELFMAG) || header->e_type != ET_DYN ||
-        header->e_machine != EM_X86_64 || header->e_phnum > MAX_SEGMENTS)
-        return -ENOEXEC;
-    long table_size = header->e_phnum * sizeof(Elf64_Phdr), error = 0;
-    if (file_read_at(task, file, object->segments, table_size, header->e_phoff) != table_size)
-        return -ENOEXEC;
-
-    const Elf64_Phdr *segment, *end = object->segments + header->e_phnum;
-    uint64_t span = 0, alignment = PAGE;
-    for (segment = object->segments; segment < end; segment++) {
-        if (segment->p_type != PT_LOAD)
-            continue;
-        if (segment->p_offset + segment->p_filesz > (uint64_t)file->status.st_size)
-            return -ENOEXEC;
-        span = GREATER(span, segment->p_vaddr + segment->p_memsz);
-        alignment = GREATER(alignment, segment->p_align);
+    struct buffer words = {0};
+    long error = 0;
+    for (uint64_t item; address && !(error = copy_in(task, &item, address, sizeof item)) && item; address += sizeof item) {
+        error = copy_string(task, word, item, LONGEST_WORD);
+        uint64_t size = error ? 0 : strlen(word) + 1 + sizeof item;
+        if ((error = error == -ENAMETOOLONG || size > *room ? -E2BIG : error))
+            break;
+        *room -= size;
+        buffer_add(&words, &(char *){duplicate(word)}, sizeof(char *));
     }
-    long room = memory_map(task, 0, span + alignment - PAGE, PROT_NONE, ANONYMOUS, NULL, 0);
-    if (room < 0)
-        return room;
-    object->base = ROUND_UP((uint64_t)room, alignment);
-    for (segment = object->segments; segment < end && error >= 0; segment++) {
-        if (segment->p_type == PT_LOAD && header->e_phoff - segment->p_offset < segment->p_filesz)
-            object->header_table = object->base + segment->p_vaddr + header->e_phoff - segment->p_offset;
-        if (segment->p_type == PT_LOAD)
-            error = map_segment(task, file, segment, object->base);
-        else if (segment->p_type == PT_GNU_STACK)
-            object->executable_stack = segment->p_flags & PF_X;
-        else if (segment->p_type == PT_INTERP)
-            error = file_read_at(task, file, object->interpreter,
-                                 LESSER(segment->p_filesz, PATH_MAX - 1), segment->p_offset);
-    }
-    return error < 0 ? error : 0;
-}
-
-static long load_object(struct task *task, const char *path, struct object *object)
-{
-    struct file *file;
-    long error = file_open(task, AT_FDCWD, path, O_RDONLY, 0, &file);
-    if (error)
-        return error;
-    error = map_object(task, file, object);
-    file_drop(task, file);
+    buffer_add(&words, &(char *){NULL}, sizeof(char *));
+    *list = (char **)words.data;
     return error;
 }
 
-static uint64_t push(uint64_t *top, const void *data, size_t size)
+static long copy_lists(struct task *task, struct program *program, uint64_t argv, uint64_t envp)
 {
-    return (uint64_t)memcpy((void *)(*top -= size), data, size);
+    char *word = resize(NULL, LONGEST_WORD);
+    uint64_t room = GREATER(LESSER(task->rank->stack_size / 4, MOST_ROOM), LONGEST_WORD);
+    long error = copy_list(task, argv, &program->argv, word, &room) ?: copy_list(task, envp, &program->envp, word, &room);
+    free(word);
+    return error;
 }
 
-static size_t list_size(char **list)
+static long run(struct task *loader, struct program *program, struct task *first)
 {
-    size_t size = 0;
-    for (; *list; list++)
-        size += strlen(*list) + 1;
-    return size;
+    struct rank *rank = loader->rank;
+    const char *slash = strrchr(program->name, '/');
+    snprintf(first->name, sizeof first->name, "%.15s", slash ? slash + 1 : program->name);
+    space_create(rank);
+    long error = program_load(loader, program, first);
+    char **argv = rank->argv, **envp = rank->envp;
+    rank->argv = program->argv;
+    rank->envp = program->envp;
+    program->argv = argv;
+    program->envp = envp;
+    return error;
 }
 
-static void place_list(struct buffer *words, char **list, char **text)
+long program_start(struct task *loader, struct task *first)
 {
-    for (; *list; list++) {
-        buffer_add(words, text, sizeof *text);
-        *text = stpcpy(*text, *list) + 1;
-    }
-    buffer_add(words, &(uint64_t){0}, sizeof(uint64_t));
+    struct rank *rank = loader->rank;
+    struct program program = {.argv = list_duplicate(rank->argv), .envp = list_duplicate(rank->envp)};
+    snprintf(program.name, sizeof program.name, "%s", rank->program);
+    long error = program_open(loader, &program, program.name) ?: run(loader, &program, first);
+    program_close(loader, &program);
+    return error ? rank_refuse(rank, "execve (%s)", strerror(-error)) : 0;
 }
 
-static long build_stack(struct task *task, const struct object *program, uint64_t loader_base)
+/* False if the process, or this thread, must end instead. */
+static bool end_other_threads(struct task *task)
 {
     struct rank *rank = task->rank;
-    size_t text_size = list_size(rank->argv) + list_size(rank->envp);
-    uint64_t argc = 0;
-    char random[16];
-    /* Each byte of text may be a string with a pointer to it. */
-    long end = stack_create(task, PATH_MAX + PAGE + 9 * text_size, program->executable_stack);
-    long error = end < 0 ? end : HOST(task, SYS_getrandom, OUTPUT(random, 16), VALUE(16));
-    if (error < 0)
-        return error;
-
-    uint64_t top = end - 8;
-    uint64_t name = push(&top, rank->program, strlen(rank->program) + 1);
-    char *text = (char *)(top -= text_size);
-    uint64_t platform = push(&top, "x86_64", 7), seed = push(&top, random, sizeof random);
-    const uint64_t auxiliary[] = {
-        AT_PHDR, program->header_table, AT_PHENT, sizeof(Elf64_Phdr),
-        AT_PHNUM, program->header.e_phnum, AT_ENTRY, program->base + program->header.e_entry,
-        AT_BASE, loader_base, AT_PAGESZ, PAGE, AT_CLKTCK, 100, AT_SECURE, 0,
-        AT_UID, rank->uid, AT_EUID, rank->uid, AT_GID, rank->gid, AT_EGID, rank->gid,
-        AT_EXECFN, name, AT_PLATFORM, platform, AT_RANDOM, seed,
-        AUXV_SIGNAL_FRAME, signal_frame_size(), AT_SYSINFO_EHDR, vdso_address(), AT_NULL, 0,
-    };
-    struct buffer words = {0};
-    while (rank->argv[argc])
-        argc++;
-    buffer_add(&words, &argc, sizeof argc);
-    place_list(&words, rank->argv, &text);
-    place_list(&words, rank->envp, &text);
-    buffer_add(&words, auxiliary, sizeof auxiliary);
-    top = ROUND_DOWN(top - words.size, 16UL);
-    memcpy((void *)top, words.data, words.size);
-    buffer_free(&words);
-    return top;
+    if (task->exiting)
+        return false;
+    for (struct task *other = rank->tasks; other; other = other->next) {
+        other->exiting = other != task;
+        if (other != task)
+            task_interrupt(other);
+    }
+    rank->executing = task;
+    while (rank->tasks->next)
+        task_sleep(task, NEVER);
+    rank->executing = NULL;
+    return !rank->ending;
 }
 
-long load_program(struct task *loader, struct task *first)
+static void leave_old_program(struct task *task)
 {
-    struct object program = {0}, interpreter = {0};
-    long result = load_object(loader, loader->rank->program, &program);
-    if (!result && *program.interpreter)
-        result = load_object(loader, program.interpreter, &interpreter);
-    if (result || (result = build_stack(loader, &program, interpreter.base)) < 0)
-        return result;
-    const struct object *start = *program.interpreter ? &interpreter : &program;
-    first->cpu.regs.rsp = result;
-    first->cpu.regs.rip = start->base + start->header.e_entry;
-    return 0;
+    struct rank *rank = task->rank;
+    robust_list_abandon(task);
+    task->tid = rank->pid;
+    task->cpu.fs = task->robust_list = task->tid_to_clear = 0;
+    task->signal_stack = (stack_t){.ss_flags = SS_DISABLE};
+    xstate_reset(task->cpu.xstate);
+    rank->asked_for_tiles = rank->undumpable = false;
+    timers_forget_created(rank);
+    for (size_t i = 0; i < SIGNAL_COUNT; i++)
+        rank->actions[i] = (struct signal_action){rank->actions[i].handler == (uint64_t)SIG_IGN ? (uint64_t)SIG_IGN : 0};
+    pthread_mutex_lock(&process_lock);
+    rank->has_executed = true;
+    rank->exit_signal = SIGCHLD;
+    pthread_mutex_unlock(&process_lock);
+    space_destroy(task);
+    for (unsigned fd = 0; fd < rank->descriptor_count; fd++)
+        if (rank->descriptors[fd].file && rank->descriptors[fd].close_on_exec)
+            syscall_serve(task, SYS_close, (uint64_t[]){fd});
+}
+
+static long execute(struct task *task, struct program *program, uint64_t argv, uint64_t envp)
+{
+    struct rank *rank = task->rank;
+    bool is_new_rank = rank->was_forked && rank->leader == rank && !rank->has_executed;
+    long error = copy_lists(task, program, argv, envp) ?: program_open(task, program, program->name);
+    if (!error && end_other_threads(task)) {
+        leave_old_program(task);
+        vfork_end(rank);
+        if (run(task, program, task)) /* as on Linux, when it is too late to return an error */
+            rank_end(rank, SIGSEGV);
+        if (is_new_rank)
+            usage_list_child(rank);
+    }
+    program_close(task, program);
+    return error;
+}
+
+long syscall_execve(struct task *task, const uint64_t *arg)
+{
+    struct program program = {0};
+    return copy_string(task, program.name, arg[0], PATH_MAX) ?: execute(task, &program, arg[1], arg[2]);
+}
+
+long syscall_execveat(struct task *task, const uint64_t *arg)
+{
+    struct program program = {0};
+    char path[PATH_MAX - 32];
+    struct stat status;
+    int folder = arg[0], flags = arg[4];
+    long error = flags & ~(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW) ? -EINVAL : copy_string(task, path, arg[1], sizeof path);
+    if (error || (!*path && !(flags & AT_EMPTY_PATH)))
+        return error ?: -ENOENT;
+    if (*path == '/' || folder == AT_FDCWD)
+        strcpy(program.name, path);
+    else if (file_peek(task->rank, folder))
+        snprintf(program.name, sizeof program.name, "/dev/fd/%d%s%s", folder, *path ? "/" : "", path);
+    else
+        return -EBADF;
+    char on_host[PATH_MAX];
+    if (*path && flags & AT_SYMLINK_NOFOLLOW && !path_for_host(task, strcpy(on_host, program.name)) &&
+        !HOST(task, SYS_lstat, TEXT(on_host), OUTPUT(&status, sizeof status)) && S_ISLNK(status.st_mode))
+        return -ELOOP;
+    return execute(task, &program, arg[2], arg[3]);
 }

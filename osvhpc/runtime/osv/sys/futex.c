@@ -8,7 +8,7 @@
 #define NODE_SHM_NANOSECONDS 1000000
 
 struct key {
-    const void *space; /* a rank, or a shared file */
+    const void *space; /* a process, a shared file, or NULL for other shared memory */
     uint64_t offset;
 };
 
@@ -25,23 +25,26 @@ static struct bucket {
     struct waiter *waiters;
 } buckets[BUCKETS];
 
-static struct bucket *locate(struct task *task, uint64_t address, struct key *key)
+/* WORD is good until the task sleeps. */
+static struct bucket *locate(struct task *task, uint64_t address, struct key *key, atomic_uint **word)
 {
-    if (address % 4 || !rank_owns(task->rank, address, 4, PROT_READ))
+    struct rank *rank = task->rank;
+    WITH_OWNER_OF_MEMORY(rank);
+    if (address % 4 || !(*word = memory_span(rank, address, &(size_t){4}, PROT_READ)))
         return NULL;
-    struct region *region = region_at(task->rank, address);
-    if (region->attachment)
-        *key = (struct key){(void *)region->attachment->sysv ?: region->attachment->cache,
-                            region->offset + address - region->start};
+    struct region *region = region_at(rank, address);
+    if (region_cache(region))
+        *key = (struct key){region_cache(region), region->offset + address - region->start};
     else
-        *key = (struct key){task->rank, address};
+        *key = region->shared ? (struct key){NULL, (uint64_t)*word} : (struct key){rank, address};
     return &buckets[(key->offset * 0x9e3779b97f4a7c15) >> 58];
 }
 
 long futex_wake(struct task *task, uint64_t address, int count, uint32_t bits)
 {
     struct key key;
-    struct bucket *bucket = locate(task, address, &key);
+    atomic_uint *word;
+    struct bucket *bucket = locate(task, address, &key, &word);
     long woken = 0;
     if (!bucket)
         return -EFAULT;
@@ -60,11 +63,12 @@ long futex_wake(struct task *task, uint64_t address, int count, uint32_t bits)
 static long wait(struct task *task, uint64_t address, uint32_t value, uint32_t bits, int64_t deadline)
 {
     struct waiter waiter = {.task = task, .bits = bits}, **slot;
-    struct bucket *bucket = locate(task, address, &waiter.key);
+    atomic_uint *word;
+    struct bucket *bucket = locate(task, address, &waiter.key, &word);
     if (!bucket)
         return -EFAULT;
     pthread_mutex_lock(&bucket->lock);
-    if (atomic_load((atomic_uint *)address) != value) {
+    if (*word != value) {
         pthread_mutex_unlock(&bucket->lock);
         return -EAGAIN;
     }
@@ -93,7 +97,7 @@ static long wait(struct task *task, uint64_t address, uint32_t value, uint32_t b
 static long wait_or_poll(struct task *task, uint64_t address, uint32_t value, uint32_t bits, int64_t deadline)
 {
     struct region *region = region_at(task->rank, address);
-    bool between_guests = region && region->attachment && region->attachment->segment;
+    bool between_guests = region && region->object && region->object->segment;
     int64_t soon = between_guests ? clock_now() + NODE_SHM_NANOSECONDS : NEVER;
     long result = wait(task, address, value, bits, LESSER(deadline, soon));
     return soon < deadline && result != -EAGAIN && result != -EFAULT ? 0 : result;

@@ -3,6 +3,7 @@
  * would limit the proxy and not the rank. */
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "sys/process.h"
 #include "sys/timer.h"
 
 #define BIT(resource) (1U << (resource))
@@ -35,6 +36,11 @@ rlim_t limit_of(struct task *task, int resource)
     return inherit(task, resource) ? RLIM_INFINITY : task->rank->limits[resource].rlim_cur;
 }
 
+rlim_t limit_if_known(struct rank *rank, int resource)
+{
+    return rank->limits_known & BIT(resource) ? rank->limits[resource].rlim_cur : RLIM_INFINITY;
+}
+
 static long change(struct task *task, int resource, struct rlimit wanted)
 {
     struct rank *rank = task->rank;
@@ -44,8 +50,6 @@ static long change(struct task *task, int resource, struct rlimit wanted)
         return -EINVAL;
     if (wanted.rlim_max > limit->rlim_max && rank->uid)
         return -EPERM;
-    if (lowered && (resource == RLIMIT_AS || resource == RLIMIT_DATA) && wanted.rlim_cur < memory_total())
-        return rank_refuse(rank, "setrlimit for less memory than the guest has");
     if (lowered && resource == RLIMIT_FSIZE)
         return rank_refuse(rank, "setrlimit for the size of an image's files");
     *limit = wanted;
@@ -68,7 +72,7 @@ long syscall_prlimit64(struct task *task, const uint64_t *arg)
     if (resource >= COUNT(rank->limits))
         return -EINVAL;
     if (pid || (!(BIT(resource) & KEPT_IN_GUEST) && connection_has_proxy(rank->connection))) {
-        error = on_proxy(task, pid, resource, arg[2] ? &wanted : NULL, &old);
+        error = on_proxy(task, pid ? pid_on_host(pid) : 0, resource, arg[2] ? &wanted : NULL, &old);
     } else {
         error = inherit(task, resource);
         old = rank->limits[resource];

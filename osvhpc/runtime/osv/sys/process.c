@@ -7,6 +7,7 @@
 
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "sys/process.h"
 
 #define MASK_SIZE sizeof(uint64_t) /* OSv has at most 64 CPUs */
 #define DEFAULT_TIMER_SLACK 50000
@@ -82,11 +83,18 @@ long syscall_prctl(struct task *task, const uint64_t *arg)
         return 0;
     case PR_GET_DUMPABLE:
         return !rank->undumpable;
-    case PR_SET_PDEATHSIG: /* the proxy gets the signal, and passes it on */
+    case PR_SET_PDEATHSIG: /* if the parent is on the host, the proxy gets the signal and passes it on */
         if (arg[1] > SIGNAL_COUNT)
             return -EINVAL;
         rank->parent_death_signal = arg[1];
-        return HOST(task, SYS_prctl, VALUE(arg[0]), VALUE(arg[1]));
+        return rank->was_forked ? 0 : HOST(task, SYS_prctl, VALUE(arg[0]), VALUE(arg[1]));
+    case PR_SET_CHILD_SUBREAPER:
+        pthread_mutex_lock(&process_lock);
+        rank->reaps_orphans = arg[1];
+        pthread_mutex_unlock(&process_lock);
+        return 0;
+    case PR_GET_CHILD_SUBREAPER:
+        return copy_out(task, arg[1], &(int){rank->reaps_orphans}, sizeof(int));
     case PR_GET_PDEATHSIG:
         return copy_out(task, arg[1], &rank->parent_death_signal, sizeof(int));
     case PR_SET_TIMERSLACK: /* it allows a later wake-up, and OSv never makes use of that */
@@ -196,12 +204,6 @@ long syscall_sysinfo(struct task *task, const uint64_t *arg)
     struct sysinfo info = {.uptime = clock_now() / BILLION, .totalram = memory_total(),
                            .freeram = memory_free(), .procs = 1, .mem_unit = 1};
     return copy_out(task, arg[0], &info, sizeof info);
-}
-
-long syscall_waitid(struct task *task, const uint64_t *arg)
-{
-    (void)arg;
-    return task->rank->has_spawned ? rank_refuse(task->rank, "waitid") : -ECHILD;
 }
 
 SAME_SYSCALL(geteuid, getuid);

@@ -1,4 +1,4 @@
-/* On OSv, one program's exit powers the guest off. Here each rank ends by itself:
+/* On OSv, one program's exit powers the guest off. Here each process ends by itself:
  * a supervisor thread loads it, waits for its end, reports the status and frees what it held. */
 #include "sys/rank.h"
 
@@ -10,19 +10,9 @@
 #include "ipc/ipc.h"
 #include "mm/mm.h"
 #include "routes.h"
+#include "sys/process.h"
+#include "sys/program.h"
 #include "sys/timer.h"
-
-static _Atomic(struct rank *) ranks; /* newest first */
-
-static atomic_flag parts_taken[RANK_PARTS];
-
-struct rank *rank_find(int pid)
-{
-    struct rank *rank = ranks;
-    while (rank && rank->pid != pid)
-        rank = rank->next;
-    return rank;
-}
 
 void rank_end(struct rank *rank, int status)
 {
@@ -47,38 +37,55 @@ long rank_refuse(struct rank *rank, const char *format, ...)
     return -ENOSYS;
 }
 
-long rank_load(struct task *loader, struct task *first)
-{
-    struct rank *rank = loader->rank;
-    const char *slash = strrchr(rank->program, '/');
-    snprintf(first->name, sizeof first->name, "%s", slash ? slash + 1 : rank->program);
-    long error = load_program(loader, first);
-    return error ? rank_refuse(rank, "execve (%s)", strerror(-error)) : 0;
-}
-
 static void launch(struct task *supervisor)
 {
     struct rank *rank = supervisor->rank;
-    struct task *first = rank->first_task ?: task_create(rank, rank->pid);
-    first->blocked = supervisor->blocked;
-    first->affinity = rank->affinity;
-    if (!connection_await_host(rank->connection)) {
+    struct task *first = rank->first_task;
+    if (rank->was_forked) {
+        if (limit_if_known(rank, RLIMIT_CPU) != RLIM_INFINITY)
+            timers_limit_cpu(rank, rank->limits[RLIMIT_CPU]);
+        if (!rank->lender)
+            epolls_watch(supervisor);
+    } else if (!connection_await_host(rank->connection)) {
         rank_end(rank, SIGKILL);
-    } else if (!rank->first_task && !rank_load(supervisor, first)) {
+    } else {
         clock_adjust(supervisor);
+        process_ask_for_group(supervisor);
+        program_start(supervisor, first);
     }
     task_start(first, rank->home_cpu);
 }
 
-static void report_end(struct rank *rank)
+/* A call that cannot be served ends the whole rank, and its leader's proxy says so: a child's
+ * status and messages may be ignored. False if the leader has ended already. */
+static bool refuse_as_leader(struct rank *rank)
 {
+    struct rank *leader = rank->leader;
+    const char *slash = strrchr(rank->program, '/');
+    pthread_mutex_lock(&leader->lock);
+    bool is_running = !leader->ending;
+    rank_refuse(leader, "%s, in its child %s,", rank->unserved, slash ? slash + 1 : rank->program);
+    pthread_mutex_unlock(&leader->lock);
+    return is_running;
+}
+
+static void report_end(struct task *supervisor)
+{
+    struct rank *rank = supervisor->rank;
     struct rank_usage usage = usage_of(rank);
     struct host_call call = {.number = CALL_EXIT,
                              .arg = {VALUE(rank->status), INPUT(&usage, sizeof usage)}};
-    if (*rank->unserved)
+    if (*rank->unserved && (rank->leader == rank || !refuse_as_leader(rank)))
         call = (struct host_call){.number = CALL_UNSERVED, .arg = {TEXT(rank->unserved)}};
-    rank->record->status = rank->status;
-    host_tell(rank->connection, &call);
+    if (rank->leader == rank)
+        rank->record->status = rank->status;
+    else
+        rank->leader->descendants_cpu_time += rank->ended_cpu_time;
+    /* A parent must find its child's files closed and its locks free. */
+    if (rank->was_forked && call.number == CALL_EXIT && connection_has_proxy(rank->connection))
+        connection_call(supervisor, &call);
+    else
+        host_tell(rank->connection, &call);
 }
 
 /* What the rank was started with. A persistent guest may serve thousands of ranks in turn. */
@@ -108,22 +115,14 @@ static void clean_up(struct task *supervisor)
     /* Mapped files reach the host before the status does; the rest can go afterwards. */
     filemap_unmap_all(supervisor);
     ipc_leave(rank);
-    report_end(rank);
-    spawn_give_back(rank);
-
-    pthread_mutex_unlock(&rank->lock);
-    pthread_rwlock_wrlock(&foreign_memory_lock);
-    pthread_mutex_lock(&rank->lock);
+    report_end(supervisor);
+    vfork_end(rank);
     rank->finished = true;
-    pthread_rwlock_unlock(&foreign_memory_lock);
-
-    region_remove(supervisor, 0, UINT64_MAX, true);
-    task_release(supervisor);
+    space_destroy(supervisor);
     descriptors_forget(supervisor);
     signal_forget(&rank->signals);
-    atomic_flag_clear(&parts_taken[rank->part]);
-    if (connection_has_proxy(rank->connection))
-        free_launch(rank);
+    process_end(rank);
+    free_launch(rank);
     connection_close(rank->connection);
     rank->connection = NULL;
     free(rank->descriptors);
@@ -155,23 +154,53 @@ static void *supervise(void *argument)
     timers_forget(rank);
     clean_up(supervisor);
     pthread_mutex_unlock(&rank->lock);
+    rank_put(rank);
     return NULL;
+}
+
+void rank_prepare(struct rank *rank)
+{
+    static _Atomic uint64_t started;
+    rank->serial = ++started;
+    rank->references = 1; /* the supervisor's */
+    pthread_mutex_init(&rank->lock, NULL);
+    rank->supervisor = task_create(rank, 0);
+}
+
+void rank_abandon(struct rank *rank)
+{
+    rank->finished = true;
+    descriptors_forget(rank->supervisor);
+    free(rank->descriptors);
+    task_free(rank->supervisor);
+    rank_put(rank);
+}
+
+void rank_run(struct rank *rank, struct task *first)
+{
+    rank->first_task = first;
+    rank->last_cpu = rank->home_cpu;
+    start_thread(supervise, rank->supervisor, rank->home_cpu);
 }
 
 bool rank_start(struct rank *rank, unsigned port, uint64_t blocked)
 {
-    static _Atomic uint64_t started;
-    rank->serial = ++started;
-    pthread_mutex_init(&rank->lock, NULL);
-    rank->supervisor = task_create(rank, 0);
-    rank->supervisor->blocked = blocked;
-    rank->last_cpu = rank->home_cpu;
+    rank_prepare(rank);
     if (!(rank->connection = connection_open(rank, port)))
         return false;
-    while (atomic_flag_test_and_set(&parts_taken[rank->part]) && rank->part < RANK_PARTS - 1)
-        rank->part++;
-    while (!atomic_compare_exchange_weak(&ranks, &rank->next, rank))
-        continue;
-    start_thread(supervise, rank->supervisor, rank->home_cpu);
+    struct task *first = task_create(rank, rank->pid);
+    first->blocked = rank->supervisor->blocked = blocked;
+    first->affinity = rank->affinity;
+    rank->leader = rank;
+    rank->host_pid = port ? rank->pid : 0;
+    if (!port) { /* an image's boot script keeps its own words */
+        rank->argv = list_duplicate(rank->argv);
+        rank->envp = list_duplicate(rank->envp);
+        rank->redirects = list_duplicate(rank->redirects);
+        rank->view->image_folders = list_duplicate(rank->view->image_folders);
+        rank->view->host_folders = list_duplicate(rank->view->host_folders);
+    }
+    process_add(rank, NULL);
+    rank_run(rank, first);
     return true;
 }

@@ -1,4 +1,5 @@
-/* A rank is what Linux calls a process, and a task is one of its threads.
+/* A struct rank is a process, and a task is one of its threads. A launcher starts the first process
+ * of each MPI rank, which is the leader of those that descend from it.
  *
  * A task holds its rank's lock whenever it is in the runtime, except while it sleeps. Functions
  * that take a task expect that lock, and return a negative errno on failure as Linux does.
@@ -7,14 +8,14 @@
  *
  *   1. request_lock in init/rest_server.c
  *   2. the lock of init/command.c
- *   3. foreign_memory_lock, and then the lock of one mapped file (mm/page_cache.h). A task gives up
- *      its rank's lock to wait for either
+ *   3. the lock of one mapped file (mm/page_cache.h). A task gives up its rank's lock to wait for it
  *   4. rank->lock. Of two ranks' locks, the newer rank's comes first, and so a child's before its
  *      parent's
  *   5. the lock of the serial ports (host/virtio_serial.c), or of the table of the guest's own
  *      files (fs/local/table.c), or ipc_lock
- *   6. connection->lock, or the lock of a futex bucket
- *   7. task->sleep_lock
+ *   6. process_lock (sys/process.h)
+ *   7. connection->lock, or the lock of a futex bucket
+ *   8. task->sleep_lock
  *
  * local_path_lock comes after rank->lock and before the locks of OSv's VFS. The thread that
  * handles the serial ports' interrupt starts at 5, and never takes a rank's lock. */
@@ -57,12 +58,13 @@ struct task {
     char name[16];
     clockid_t cpu_clock;
     uint64_t affinity, applied_affinity;
-    uint64_t tid_to_clear, robust_list;
+    uint64_t tid_to_set, tid_to_clear, robust_list;
     int policy;           /* as sched_getscheduler gives it */
     uint64_t timer_slack; /* 0 for the default */
     atomic_bool in_rank_code;
     bool exiting;
     bool in_vfork; /* it waits while a child runs in its memory */
+    bool waits_for_child;
 
     pthread_mutex_t sleep_lock;
     pthread_cond_t wake_up;
@@ -86,10 +88,12 @@ struct task {
 
 struct rank {
     pthread_mutex_t lock;
-    struct rank *next;
+    atomic_int references;
     uint64_t serial; /* grows with each rank that starts */
-    struct rank_record *record;
+    struct rank *leader;        /* it is never freed */
+    struct rank_record *record; /* the leader's */
     int pid, uid, gid;
+    int host_pid; /* its proxy's; see sys/pids.c */
     char *program, **argv, **envp;
     char **redirects; /* pairs: a path in the guest, and the host path that stands for it */
     char *node_shm;   /* the size of the memory that a node's guests share, and its files' prefix */
@@ -102,14 +106,29 @@ struct rank {
 
     struct task *tasks;
     struct task *supervisor; /* starts the rank, takes signals from the host, and cleans up */
+    struct task *executing;  /* in execve: it waits for the others to end */
     struct task *vfork_parent; /* in a child before its execve: the task that called vfork */
-    struct task *first_task;   /* in a child: its copy of that task */
-    bool may_spawn, has_spawned;
+    struct task *first_task;
+    bool is_daemon; /* Open MPI's, whose children are ranks */
+    bool was_forked, is_forking;
+    bool stopped, stopped_on_host;
     bool asked_for_tiles;
-    int64_t ended_cpu_time;
+    int64_t ended_cpu_time, children_cpu_time;
+    _Atomic int64_t descendants_cpu_time; /* in a leader: of those that have ended */
+    uint64_t most_resident, children_most_resident;
     bool ending, finished;
     int status; /* as wait gives it */
-    char unserved[96];
+    char unserved[128];
+
+    /* Under process_lock. */
+    struct rank *next, *parent;
+    int group, session;
+    int first_group; /* in a leader: the one that it was started in */
+    int exit_signal;
+    int news; /* a status that its parent has yet to wait for */
+    bool has_news, has_executed, reaps_orphans;
+    bool zombie;
+    atomic_bool has_pidfd;
 
     struct signal_action *actions; /* one for each of the 64 signals */
     struct queued_signal *signals;
@@ -119,8 +138,9 @@ struct rank {
     struct rlimit limits[RLIM_NLIMITS];
     unsigned limits_known; /* a bit for each that has been fetched from the proxy */
     /* The first thread's stack may be used from bottom up. Its limit counts from base, above which
-     * are the arguments, and it can grow as far as lowest. */
-    struct { uint64_t lowest, bottom, base; } stack;
+     * are the arguments. */
+    struct stack { uint64_t bottom, base; } stack;
+    uint64_t auxiliary[36]; /* the vector that its program was started with */
     bool undumpable;
     int parent_death_signal, nice; /* nice is kept here only if there is no proxy */
 
@@ -128,13 +148,17 @@ struct rank {
     unsigned descriptor_count;
     struct file *epolls;
 
+    struct rank *lender; /* whose memory a child of vfork uses; it then has none of the rest */
+    struct page_table *page_table;
     struct region *regions; /* sorted */
     size_t region_count;
     size_t regions_skipped; /* unused places before the first */
     atomic_int memory_pins; /* copies by process_vm_readv and process_vm_writev that are under way */
     bool locks_new_memory;
-    unsigned part; /* of the address space, in which it starts to map */
-    uint64_t heap_start, heap_end;
+    uint64_t lock_limit; /* RLIMIT_MEMLOCK, when it was last asked for */
+    struct search { uint64_t below, largest_passed; } search; /* for free addresses */
+    uint64_t heap_end;
+    struct attachment *to_adopt; /* see filemap_adopt */
 };
 
 /* syscall_NAME serves the system call NAME, where abi/syscall.tbl gives that to the guest. */
@@ -143,15 +167,26 @@ typedef long syscall_handler(struct task *task, const uint64_t *arg);
 
 /* sys/rank.c */
 bool rank_start(struct rank *rank, unsigned port, uint64_t blocked);
-long rank_load(struct task *loader, struct task *first);
+/* The steps by which a child starts. */
+void rank_prepare(struct rank *rank);
+void rank_run(struct rank *rank, struct task *first);
+void rank_abandon(struct rank *rank); /* in place of running it */
 void rank_end(struct rank *rank, int status);
 /* Ends the rank, and so the job, over a call that cannot be served. */
 long rank_refuse(struct rank *rank, const char *format, ...) __attribute__((format(printf, 2, 3)));
-/* An ended rank keeps its struct, with its lock and totals, but nothing that it points to. */
-struct rank *rank_find(int pid);
+
+/* sys/pids.c. An ended process keeps its struct, with its lock and totals, while anybody holds it, but
+ * nothing that it points to. */
+struct rank *rank_find(int pid); /* it is held, or NULL */
+struct rank *rank_hold(struct rank *rank);
+void rank_put(struct rank *rank);
+void rank_visit(struct rank *own, struct rank *other); /* gives up the first's lock, and takes the other's */
+void processes_wake_pollers(void); /* for a descriptor that several processes have */
 
 /* sys/task.c */
 struct task *task_create(struct rank *rank, int tid);
+/* A task that goes on as TASK does, for the arguments of clone. */
+struct task *task_copy(struct task *task, struct rank *rank, int tid, const uint64_t *arg);
 void task_free(struct task *task);
 void task_start(struct task *task, int cpu);
 struct task *task_find(struct rank *rank, int tid);
@@ -170,7 +205,7 @@ const char *syscall_name(uint64_t number); /* NULL if there is no such call */
 long syscall_serve(struct task *task, uint64_t number, const uint64_t *arg);
 
 /* sys/time.c */
-extern _Atomic int64_t clock_date_offset;
+extern _Atomic int64_t clock_date_offset __attribute__((visibility("hidden")));
 /* Open MPI's MPI_Wtime gives 0 throughout the monotonic clock's first second, in which ranks may
  * already run. So our clock is this far ahead of OSv's. */
 #define CLOCK_HEAD_START BILLION
@@ -187,7 +222,7 @@ struct rank_usage usage_of(struct rank *rank); /* with its lock held */
 void usage_list_child(struct rank *child);
 
 /* arch/vdso.c */
-uint64_t vdso_address(void);
+long vdso_map(struct task *task); /* gives the address of its ELF header */
 int64_t vdso_read_clock(void); /* as clock_now, and ranks go on from this reading */
 void vdso_forget_rate(void);   /* the guest may be on another host */
 
@@ -199,21 +234,18 @@ void robust_list_abandon(struct task *task);
 
 /* sys/limits.c */
 rlim_t limit_of(struct task *task, int resource); /* the soft one; it may sleep */
+rlim_t limit_if_known(struct rank *rank, int resource); /* the same, if it has been set or asked for */
 
 /* sys/stack.c */
-long stack_create(struct task *task, uint64_t arguments_size, bool executable); /* gives its top */
+void stack_create(struct task *task, uint64_t arguments_size, bool executable);
 void stack_set_limit(struct task *task, uint64_t limit);
 
-/* sys/exec.c */
-long load_program(struct task *loader, struct task *first);
-
-/* sys/vfork.c */
-long spawn_vfork(struct task *task, uint64_t stack);
-long spawn_serve(struct task *task, uint64_t number, const uint64_t *arg);
-void spawn_give_back(struct rank *child);
-
-/* sys/signal.c, arch/sigframe.c */
+/* sys/signal.c, sys/kill.c, arch/sigframe.c */
 void signal_send(struct rank *rank, struct task *task, const siginfo_t *info); /* no task: any */
+/* For a signal from a program: to the thread TID or, with 0, to any, unless MOST are queued. */
+long signal_queue(struct rank *rank, int tid, const siginfo_t *info, rlim_t most);
+bool signal_is_counted(const siginfo_t *info);
+bool signal_stops(int number); /* by default */
 void signal_from_proxy(struct rank *rank, const siginfo_t *info);
 void signal_raise(struct task *task, int number);
 void signal_force(struct task *task, int number, int code, uint64_t address);
@@ -227,6 +259,3 @@ struct signal_action *signal_default_actions(void);
 void signal_forget(struct queued_signal **queue);
 size_t signal_frame_size(void); /* the largest */
 bool signal_enter_handler(struct task *task, const struct signal_action *, const siginfo_t *);
-
-/* mm/process_vm.c: held to write while a rank's memory is taken away */
-extern pthread_rwlock_t foreign_memory_lock;

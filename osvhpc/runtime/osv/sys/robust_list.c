@@ -26,17 +26,17 @@ long syscall_get_robust_list(struct task *task, const uint64_t *arg)
 
 static void abandon(struct task *task, uint64_t address, bool pending)
 {
-    uint32_t value;
-    if (address % 4 || copy_in(task, &value, address, sizeof value) ||
-        !rank_owns(task->rank, address, sizeof value, PROT_WRITE))
+    atomic_uint *word = address % 4 ? NULL : memory_span(task->rank, address, &(size_t){sizeof *word}, PROT_WRITE);
+    if (!word)
         return;
+    uint32_t value = *word;
     /* The thread ended between unlocking the mutex and waking a waiter. */
     if (pending && !(value & FUTEX_TID_MASK))
         futex_wake(task, address, 1, ~0U);
     do {
         if ((value & FUTEX_TID_MASK) != (uint32_t)task->tid)
             return;
-    } while (!atomic_compare_exchange_weak((atomic_uint *)address, &value, (value & FUTEX_WAITERS) | FUTEX_OWNER_DIED));
+    } while (!atomic_compare_exchange_weak(word, &value, (value & FUTEX_WAITERS) | FUTEX_OWNER_DIED));
     if (value & FUTEX_WAITERS)
         futex_wake(task, address, 1, ~0U);
 }

@@ -1,13 +1,18 @@
-/* OSv keeps no account of a process, so a rank's use is added up from its tasks and regions. */
+/* OSv keeps no account of a process, so a rank's use is added up from its processes. */
 #include "mm/mm.h"
 #include "routes.h"
+#include "sys/process.h"
 
 struct rank_usage usage_of(struct rank *rank)
 {
     struct rank_record *record = rank->record;
-    return (struct rank_usage){clock_of_rank(rank),    region_total(rank),
-                               record->read_bytes,     record->written_bytes,
-                               record->received_bytes, record->sent_bytes};
+    return (struct rank_usage){clock_of_rank(rank) + rank->descendants_cpu_time, space_resident(rank),
+                               record->read_bytes, record->written_bytes, record->received_bytes, record->sent_bytes};
+}
+
+static bool descends(const struct rank *rank, const void *leader)
+{
+    return rank->leader == leader && rank != leader;
 }
 
 struct rank_usage rank_usage(struct rank_record *record)
@@ -16,6 +21,14 @@ struct rank_usage rank_usage(struct rank_record *record)
     pthread_mutex_lock(&rank->lock);
     struct rank_usage usage = usage_of(rank);
     pthread_mutex_unlock(&rank->lock);
+    struct rank **others = processes_where(descends, rank);
+    for (struct rank **each = others; *each; each++) {
+        pthread_mutex_lock(&(*each)->lock);
+        usage.cpu_nanoseconds += (*each)->finished ? 0 : clock_of_rank(*each);
+        usage.memory_bytes += space_resident(*each);
+        pthread_mutex_unlock(&(*each)->lock);
+    }
+    processes_put(others);
     return usage;
 }
 

@@ -1,8 +1,11 @@
 /* OSv has one set of signal handlers for the guest. Here each rank has its own, and each task
  * its own mask and queue. */
+#include <sys/wait.h>
+
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "sys/process.h"
 #include "sys/timer.h"
 
 #define FIRST_REALTIME 32
@@ -15,6 +18,7 @@
     (SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) | SIGNAL_BIT(SIGTRAP) | \
      SIGNAL_BIT(SIGFPE) | SIGNAL_BIT(SIGSYS))
 #define SYSCALL_SIZE 2
+#define CONTINUED 0xffff /* as a status */
 
 struct queued_signal {
     struct queued_signal *next;
@@ -124,6 +128,27 @@ static bool is_fatal(struct rank *rank, int number)
     return !rank->actions[number - 1].handler && !(SIGNAL_BIT(number) & (IGNORED_BY_DEFAULT | STOPPING));
 }
 
+static void set_stopped(struct rank *rank, bool stopped, int status)
+{
+    rank->stopped = stopped;
+    for (struct task *task = rank->tasks; task; task = task->next)
+        task_interrupt(task);
+    process_report(rank, status);
+}
+
+/* A launcher's child stops with its proxy, so that the launcher can tell. */
+static void stop(struct task *task, int number)
+{
+    struct rank *rank = task->rank;
+    if (rank->was_forked) {
+        set_stopped(rank, true, W_STOPCODE(number));
+        return;
+    }
+    rank->stopped_on_host = true;
+    HOST(task, SYS_kill, VALUE(rank->host_pid), VALUE(SIGSTOP)); /* answers once continued */
+    rank->stopped_on_host = false;
+}
+
 bool signal_send_for_timer(struct rank *rank, struct task *target, struct task *favourite,
                            const siginfo_t *info, struct timer *timer)
 {
@@ -135,11 +160,13 @@ bool signal_send_for_timer(struct rank *rank, struct task *target, struct task *
     uint64_t bit = SIGNAL_BIT(number);
     if (number == SIGCONT || bit & STOPPING)
         discard_everywhere(rank, number == SIGCONT ? STOPPING : SIGNAL_BIT(SIGCONT));
+    if (number == SIGCONT && rank->stopped)
+        set_stopped(rank, false, CONTINUED);
     if (ignored(rank, number) && !(first->blocked & bit))
         return false;
     struct task *taker = target ? target : favourite && accepts(favourite, bit) ? favourite : find_taker(rank, bit);
     /* The rank ends now, since the taker may be in a call that no signal interrupts. */
-    if (number == SIGKILL || (taker && !(taker->blocked & bit) && is_fatal(rank, number))) {
+    if (number == SIGKILL || (!rank->stopped && taker && !(taker->blocked & bit) && is_fatal(rank, number))) {
         rank_end(rank, number);
         return false;
     }
@@ -161,17 +188,14 @@ void signal_send(struct rank *rank, struct task *task, const siginfo_t *info)
     signal_send_for_timer(rank, task, NULL, info, NULL);
 }
 
-/* When a rank signals its own process group, these reach it through its proxy. For the others it
- * does not wait for that, since they must be delivered before kill returns. */
-static bool left_to_proxy(int number)
+bool signal_stops(int number)
 {
-    return number == SIGXFSZ || number == SIGKILL || (number > 0 && number <= SIGNAL_COUNT && SIGNAL_BIT(number) & STOPPING);
+    return number > 0 && number <= SIGNAL_COUNT && SIGNAL_BIT(number) & STOPPING;
 }
 
-void signal_from_proxy(struct rank *rank, const siginfo_t *info)
+bool signal_is_counted(const siginfo_t *info)
 {
-    if (info->si_code != SI_USER || info->si_pid != rank->pid || left_to_proxy(info->si_signo))
-        signal_send(rank, NULL, info);
+    return info->si_signo >= FIRST_REALTIME && info->si_signo <= SIGNAL_COUNT && info->si_code != SI_USER;
 }
 
 static uint64_t length_of(const struct queued_signal *queue)
@@ -182,35 +206,18 @@ static uint64_t length_of(const struct queued_signal *queue)
     return length;
 }
 
-/* Sends INFO within the sender's rank: to the thread TID or, with 0, to any. */
-static long send_within(struct task *sender, int tid, const siginfo_t *info)
+long signal_queue(struct rank *rank, int tid, const siginfo_t *info, rlim_t most)
 {
-    struct rank *rank = sender->rank;
-    int number = info->si_signo;
-    bool counts = number >= FIRST_REALTIME && number <= SIGNAL_COUNT && info->si_code != SI_USER;
-    rlim_t most = counts ? limit_of(sender, RLIMIT_SIGPENDING) : RLIM_INFINITY;
     struct task *target = tid ? task_find(rank, tid) : NULL;
-    if (tid && !target)
+    if (tid && !target && tid != rank->pid) /* the first thread may not have started yet */
         return -ESRCH;
-    if (number < 0 || number > SIGNAL_COUNT)
+    if (info->si_signo < 0 || info->si_signo > SIGNAL_COUNT)
         return -EINVAL;
-    if (counts && length_of(rank->signals) + (target ? length_of(target->signals) : 0) >= most)
+    if (signal_is_counted(info) && length_of(rank->signals) + (target ? length_of(target->signals) : 0) >= most)
         return -EAGAIN;
-    signal_send(rank, target, info);
+    if (!rank->ending)
+        signal_send(rank, target, info);
     return 0;
-}
-
-static long send_from(struct task *sender, int tid, int number, int code)
-{
-    siginfo_t info = {.si_signo = number, .si_code = code};
-    info.si_pid = sender->rank->pid;
-    info.si_uid = sender->rank->uid;
-    return send_within(sender, tid, &info);
-}
-
-void signal_raise(struct task *task, int number)
-{
-    send_from(task, task->tid, number, SI_USER);
 }
 
 /* A fault cannot be put off: if it is blocked or ignored, it ends the rank. */
@@ -279,8 +286,12 @@ void signal_deliver(struct task *task, long call)
     siginfo_t info;
     if ((long)task->cpu.regs.rax > 0) /* a wait that found something ready lets no signal in */
         restore_mask(task);
-    while (!rank->ending) {
+    while (!rank->ending && !task->exiting) {
         task->cpu.attention = 0;
+        if (rank->stopped) {
+            task_sleep(task, NEVER);
+            continue;
+        }
         if (!signal_take(task, ~task->blocked, &info))
             break;
         int number = info.si_signo;
@@ -288,7 +299,7 @@ void signal_deliver(struct task *task, long call)
         if (ignored(rank, number))
             continue;
         if (!action->handler && SIGNAL_BIT(number) & STOPPING) {
-            HOST(task, SYS_kill, VALUE(rank->pid), VALUE(SIGSTOP)); /* answers once continued */
+            stop(task, number);
         } else if (!action->handler) {
             rank_end(rank, number);
         } else {
@@ -380,51 +391,4 @@ long syscall_rt_sigtimedwait(struct task *task, const uint64_t *arg)
     if (!result && arg[1])
         result = copy_out(task, arg[1], &info, sizeof info);
     return result ?: info.si_signo;
-}
-
-/* Another rank's pid is its proxy's, which passes the signal on. */
-long syscall_kill(struct task *task, const uint64_t *arg)
-{
-    int pid = arg[0], number = arg[1];
-    if (pid == task->rank->pid)
-        return send_from(task, 0, number, SI_USER);
-    bool own_group = !pid || (pid < -1 && -(long)pid == HOST(task, SYS_getpgrp, VALUE(0)));
-    if (own_group && !connection_has_proxy(task->rank->connection))
-        return send_from(task, 0, number, SI_USER);
-    long error = HOST(task, SYS_kill, VALUE(pid), VALUE(number));
-    return !error && own_group && !left_to_proxy(number) ? send_from(task, 0, number, SI_USER) : error;
-}
-
-long syscall_tkill(struct task *task, const uint64_t *arg)
-{
-    return (int)arg[0] > 0 ? send_from(task, arg[0], arg[1], SI_TKILL) : -EINVAL;
-}
-
-long syscall_tgkill(struct task *task, const uint64_t *arg)
-{
-    if ((int)arg[0] <= 0 || (int)arg[1] <= 0)
-        return -EINVAL;
-    return (int)arg[0] == task->rank->pid ? syscall_tkill(task, arg + 1) : -ESRCH;
-}
-
-long syscall_rt_sigqueueinfo(struct task *task, const uint64_t *arg)
-{
-    siginfo_t info;
-    if (copy_in(task, &info, arg[2], sizeof info))
-        return -EFAULT;
-    if ((int)arg[0] != task->rank->pid)
-        return HOST(task, SYS_rt_sigqueueinfo, VALUE(arg[0]), VALUE(arg[1]), INPUT(&info, sizeof info));
-    info.si_signo = arg[1];
-    return send_within(task, 0, &info);
-}
-
-long syscall_rt_tgsigqueueinfo(struct task *task, const uint64_t *arg)
-{
-    siginfo_t info;
-    if (copy_in(task, &info, arg[3], sizeof info))
-        return -EFAULT;
-    if ((int)arg[0] <= 0 || (int)arg[1] <= 0)
-        return -EINVAL;
-    info.si_signo = arg[2];
-    return (int)arg[0] == task->rank->pid ? send_within(task, arg[1], &info) : -ESRCH;
 }

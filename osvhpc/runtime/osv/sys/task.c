@@ -4,12 +4,11 @@
 
 #include "fs/file.h"
 #include "compat/kernel.h"
-#include "mm/mm.h"
+#include "mm/page_table.h"
+#include "sys/process.h"
 #include "sys/timer.h"
 
 #define THREAD_FLAGS (CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD)
-
-static atomic_int last_tid = 1 << 22; /* above every pid that Linux gives out */
 
 struct task *task_create(struct rank *rank, int tid)
 {
@@ -94,12 +93,12 @@ void task_release(struct task *task)
 }
 
 /* OSv keeps a thread on one CPU or on all. A rank's first thread stays on its own vCPU while
- * it may; the others only start apart, and then move if they are allowed everywhere. */
+ * it may; other threads and processes only start apart, and then move if they are allowed everywhere. */
 static void place(struct task *task)
 {
     uint64_t mask = task->applied_affinity = task->affinity;
     int here = sched_getcpu();
-    if (task->tid != task->rank->pid && __builtin_popcountl(mask) == cpu_count)
+    if (task->tid != task->rank->leader->pid && __builtin_popcountl(mask) == cpu_count)
         cpu_pin(-1);
     else
         cpu_pin(mask >> here & 1 ? here : __builtin_ctzl(mask));
@@ -111,23 +110,26 @@ static void run_once(struct task *task)
     int reason;
     if (task->affinity != task->applied_affinity)
         place(task);
+    struct page_table *table = task->cpu.page_table = (task->rank->lender ?: task->rank)->page_table;
+    table->running++;
     task->in_rank_code = true;
     pthread_mutex_unlock(&task->rank->lock);
     /* Waiting ranks yield in a tight loop, so that call takes no lock. */
     while ((reason = cpu_run(&task->cpu)) == LEFT_FOR_CALL && regs->rax == SYS_sched_yield)
         regs->rax = sched_yield();
     task->in_rank_code = false;
+    table->running--;
     pthread_mutex_lock(&task->rank->lock);
 
     long call = reason == LEFT_FOR_CALL ? (long)regs->rax : -1;
-    if (task->rank->ending)
+    if (task->rank->ending || task->exiting)
         return;
     if (reason == LEFT_FOR_FAULT)
         signal_from_fault(task);
     if (reason == LEFT_FOR_CALL) {
         const uint64_t arg[6] = {regs->rdi, regs->rsi, regs->rdx, regs->r10, regs->r8, regs->r9};
         struct file *opened = task->just_opened;
-        regs->rax = (task->rank->vfork_parent ? spawn_serve : syscall_serve)(task, call, arg);
+        regs->rax = (task->rank->lender ? vfork_serve : syscall_serve)(task, call, arg);
         task->restarted = false;
         if (task->just_opened == opened)
             task->just_opened = NULL;
@@ -150,8 +152,8 @@ static void finish(struct task *task)
     while (*slot != task)
         slot = &(*slot)->next;
     *slot = task->next;
-    if (!rank->tasks)
-        task_wake(rank->supervisor);
+    if (!rank->tasks || rank->executing)
+        task_wake(rank->executing ?: rank->supervisor);
     task_free(task);
 }
 
@@ -161,6 +163,8 @@ static void *run(void *argument)
     struct rank *rank = task->rank;
     pthread_mutex_lock(&rank->lock);
     pthread_getcpuclockid(pthread_self(), &task->cpu_clock);
+    if (task->tid_to_set)
+        copy_out(task, task->tid_to_set, &task->tid, sizeof task->tid);
     while (!task->exiting && !rank->ending)
         run_once(task);
     finish(task);
@@ -174,6 +178,7 @@ void task_start(struct task *task, int cpu)
     while (*slot)
         slot = &(*slot)->next;
     *slot = task;
+    task->cpu.attention = task->rank->signals || task->rank->stopped;
     if (task->rank->timers) /* its CPU clock may now run faster */
         task_wake(task->rank->supervisor);
     start_thread(run, task, cpu);
@@ -190,21 +195,10 @@ int task_next_cpu(struct rank *rank, uint64_t affinity)
     return rank->last_cpu;
 }
 
-long syscall_clone(struct task *task, const uint64_t *arg)
+struct task *task_copy(struct task *task, struct rank *rank, int tid, const uint64_t *arg)
 {
     uint64_t flags = arg[0];
-    if (flags == (CLONE_VM | CLONE_VFORK | SIGCHLD) && arg[1] && task->rank->may_spawn)
-        return spawn_vfork(task, arg[1]);
-    if (flags & CLONE_VFORK)
-        return rank_refuse(task->rank, "posix_spawn, system or popen");
-    if ((flags & THREAD_FLAGS) != THREAD_FLAGS)
-        return rank_refuse(task->rank, flags & CLONE_VM ? "clone" : "fork");
-    int tid = ++last_tid;
-    if ((flags & CLONE_PARENT_SETTID && copy_out(task, arg[2], &tid, sizeof tid)) ||
-        (flags & CLONE_CHILD_SETTID && copy_out(task, arg[3], &tid, sizeof tid)))
-        return -EFAULT;
-
-    struct task *child = task_create(task->rank, tid);
+    struct task *child = task_create(rank, tid);
     child->cpu.regs = task->cpu.regs;
     child->cpu.regs.rax = 0;
     if (arg[1])
@@ -217,6 +211,22 @@ long syscall_clone(struct task *task, const uint64_t *arg)
     child->affinity = task->affinity;
     child->policy = task->policy & ~SCHED_RESET_ON_FORK;
     child->timer_slack = task->timer_slack;
+    return child;
+}
+
+long syscall_clone(struct task *task, const uint64_t *arg)
+{
+    uint64_t flags = arg[0];
+    if (flags & CLONE_SETTLS && arg[4] >> 47)
+        return -EPERM;
+    if ((flags & THREAD_FLAGS) != THREAD_FLAGS)
+        return process_fork(task, arg);
+    int tid = pid_unused();
+    if ((flags & CLONE_PARENT_SETTID && copy_out(task, arg[2], &tid, sizeof tid)) ||
+        (flags & CLONE_CHILD_SETTID && copy_out(task, arg[3], &tid, sizeof tid)))
+        return -EFAULT;
+    struct task *child = task_copy(task, task->rank, tid, arg);
+    child->exiting = task->exiting; /* another thread may have called execve meanwhile */
     task_start(child, task_next_cpu(task->rank, child->affinity));
     return tid;
 }

@@ -220,7 +220,7 @@ long syscall_nanosleep(struct task *task, const uint64_t *arg)
 
 long syscall_times(struct task *task, const uint64_t *arg)
 {
-    struct tms used = {.tms_utime = clock_of_rank(task->rank) / TICK};
+    struct tms used = {.tms_utime = clock_of_rank(task->rank) / TICK, .tms_cutime = task->rank->children_cpu_time / TICK};
     return arg[0] && copy_out(task, arg[0], &used, sizeof used) ? -EFAULT : clock_now() / TICK;
 }
 
@@ -233,7 +233,10 @@ long syscall_getrusage(struct task *task, const uint64_t *arg)
     if (who != RUSAGE_CHILDREN) {
         used.ru_utime =
             to_timeval(who == RUSAGE_THREAD ? clock_of_thread(task) : clock_of_rank(task->rank));
-        used.ru_maxrss = region_total(task->rank) / 1024;
+        used.ru_maxrss = space_most_resident(task->rank) / 1024;
+    } else {
+        used.ru_utime = to_timeval(task->rank->children_cpu_time);
+        used.ru_maxrss = task->rank->children_most_resident / 1024;
     }
     return copy_out(task, arg[1], &used, sizeof used);
 }

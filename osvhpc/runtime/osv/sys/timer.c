@@ -61,6 +61,15 @@ static void remove_timer(struct timer **slot)
     free(timer);
 }
 
+void timers_forget_created(struct rank *rank)
+{
+    for (struct timer **slot = &rank->timers; *slot;)
+        if ((*slot)->id >= 0)
+            remove_timer(slot);
+        else
+            slot = &(*slot)->next;
+}
+
 void timers_forget(struct rank *rank)
 {
     while (rank->timers)

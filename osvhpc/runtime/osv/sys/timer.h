@@ -33,6 +33,7 @@ static inline struct timeval to_timeval(int64_t time)
 /* Sends the signals that are due, and says when to call it again. */
 int64_t timers_expire(struct rank *rank);
 void timers_forget(struct rank *rank);
+void timers_forget_created(struct rank *rank); /* those of timer_create */
 void timers_limit_cpu(struct rank *rank, struct rlimit seconds);
 /* The timer's signal has left its queue. This fills in INFO's overrun count. */
 void timer_signal_taken(struct timer *timer, siginfo_t *info);

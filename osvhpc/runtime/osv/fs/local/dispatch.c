@@ -43,16 +43,17 @@ static long dispatch(struct local_args *args)
 static long perform(struct local_args *args, const struct host_call *call)
 {
     void *copies[6] = {0};
+    long result = 0;
     for (int i = 0; i < 6; i++) {
         const struct host_argument *arg = &call->arg[i];
         size_t size = GREATER(arg->input_size, arg->output_size);
         args->arg[i] = size ? (uint64_t)(arg->output_size ? arg->output : arg->input) : arg->value;
         if (size && arg->in_rank) {
             args->arg[i] = (uint64_t)(copies[i] = resize(NULL, size));
-            memcpy(copies[i], arg->input, arg->input_size);
+            result = result ?: copy_in(args->task, copies[i], (uint64_t)arg->input, arg->input_size);
         }
     }
-    long result = dispatch(args);
+    result = result ?: dispatch(args);
     for (int i = 0; i < 6; i++) {
         size_t size = call->arg[i].output_size;
         if (call->trimmed == i + 1)

@@ -30,7 +30,8 @@ struct local_file {
     int fd, flags;
     enum local_kind kind;
     mode_t type;
-    struct rank *owner;
+    struct rank *owner; /* NULL if several processes have had it since it was last waited for */
+    int sharers;        /* the processes that have it, less one */
     char *path;
     struct image_file image;
     void *socket; /* the kernel's object */
@@ -64,6 +65,7 @@ long local_perform(struct task *task, const struct host_call *call);
 /* fs/local/table.c. Adding gives the value for struct file's host field, or an error. */
 long local_add(struct rank *rank, int fd, enum local_kind kind, mode_t type, int flags);
 struct local_file *local_find(int host);
+void local_share(struct local_file *file);
 long local_close(int host);
 short local_events(struct task *task, struct local_file *file, short events);
 long local_await(struct task *task, struct local_file *file, short events, int64_t deadline);

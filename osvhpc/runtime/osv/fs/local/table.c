@@ -39,12 +39,32 @@ struct local_file *local_find(int host)
     return is_local(host) && host - LOCAL_BASE < MOST_LOCAL ? table[host - LOCAL_BASE] : NULL;
 }
 
+void local_share(struct local_file *file)
+{
+    pthread_mutex_lock(&lock);
+    file->sharers++;
+    file->owner = NULL;
+    pthread_mutex_unlock(&lock);
+}
+
+static void wake(struct local_file *file)
+{
+    if (file->owner)
+        connection_wake_pollers(file->owner->connection);
+    else
+        processes_wake_pollers();
+}
+
 long local_close(int host)
 {
     struct local_file *file = local_find(host);
     pthread_mutex_lock(&lock);
-    table[file->fd] = NULL;
+    bool is_last = !file->sharers--;
+    if (is_last)
+        table[file->fd] = NULL;
     pthread_mutex_unlock(&lock);
+    if (!is_last)
+        return 0;
     if (file->registered)
         epoll_ctl(watcher, EPOLL_CTL_DEL, file->fd, NULL);
     if (file->socket)
@@ -65,7 +85,7 @@ static void *watch(void *unused)
             struct local_file *file = table[events[i].data.fd];
             if (file) {
                 file->armed = 0;
-                connection_wake_pollers(file->owner->connection);
+                wake(file);
             }
         }
         pthread_mutex_unlock(&lock);
@@ -92,6 +112,8 @@ static void arm(struct local_file *file, short events)
 
 short local_events(struct task *task, struct local_file *file, short events)
 {
+    if (!file->owner && !file->sharers)
+        file->owner = task->rank;
     if (file->kind == LOCAL_FILE)
         return ALWAYS_READY;
     if (file->kind == LOCAL_NETLINK)

@@ -1,0 +1,144 @@
+/* OSv has no processes. This is the table of a guest's, and the one place that relates their pids to
+ * the host's. A pid is at first that of the process's proxy, so it is unique on the node and other
+ * guests can signal it. From then on it is only a name: after a restore the proxy has another. */
+#include "sys/process.h"
+
+#include "host/connection.h"
+
+#define SHORTCUTS 256
+
+pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
+struct rank *processes;
+
+/* Ranks that are never freed can be found with no lock. MPI looks one up for each large message. */
+static struct rank *_Atomic lasting[SHORTCUTS];
+static atomic_int last_id = 1 << 22; /* above every pid that Linux gives out */
+
+int pid_unused(void)
+{
+    return ++last_id;
+}
+
+struct rank *rank_hold(struct rank *rank)
+{
+    if (rank)
+        rank->references++;
+    return rank;
+}
+
+void rank_put(struct rank *rank)
+{
+    if (rank && !--rank->references) {
+        pthread_mutex_destroy(&rank->lock);
+        free(rank);
+    }
+}
+
+struct rank *process_with_pid(int pid)
+{
+    struct rank *rank = processes;
+    while (rank && rank->pid != pid)
+        rank = rank->next;
+    return rank;
+}
+
+struct rank *rank_find(int pid)
+{
+    struct rank *rank = lasting[(unsigned)pid % SHORTCUTS];
+    if (rank && rank->pid == pid && !rank->ending)
+        return rank_hold(rank);
+    pthread_mutex_lock(&process_lock);
+    rank = rank_hold(process_with_pid(pid));
+    pthread_mutex_unlock(&process_lock);
+    return rank;
+}
+
+static bool is_in_use(int id)
+{
+    struct rank *rank = processes;
+    while (rank && rank->pid != id && rank->group != id && rank->session != id)
+        rank = rank->next;
+    return rank;
+}
+
+void process_add(struct rank *rank, struct rank *parent)
+{
+    pthread_mutex_lock(&process_lock);
+    if (parent) {
+        rank->pid = rank->host_pid && !is_in_use(rank->host_pid) ? rank->host_pid : pid_unused();
+        rank->group = parent->group;
+        rank->session = parent->session;
+    }
+    rank->parent = parent;
+    rank->next = processes;
+    processes = rank_hold(rank);
+    pthread_mutex_unlock(&process_lock);
+    if (rank->leader == rank)
+        lasting[(unsigned)rank->pid % SHORTCUTS] = rank_hold(rank);
+}
+
+void process_remove(struct rank *rank)
+{
+    struct rank **slot = &processes;
+    while (*slot != rank)
+        slot = &(*slot)->next;
+    *slot = rank->next;
+    rank->parent = NULL;
+    rank_put(rank);
+}
+
+struct rank **processes_where(bool (*matches)(const struct rank *, const void *), const void *argument)
+{
+    struct buffer found = {0};
+    pthread_mutex_lock(&process_lock);
+    for (struct rank *rank = processes; rank; rank = rank->next)
+        if (matches(rank, argument))
+            buffer_add(&found, &(struct rank *){rank_hold(rank)}, sizeof rank);
+    pthread_mutex_unlock(&process_lock);
+    buffer_add(&found, &(struct rank *){NULL}, sizeof(struct rank *));
+    return (struct rank **)found.data;
+}
+
+void processes_put(struct rank **list)
+{
+    for (struct rank **each = list; *each; each++)
+        rank_put(*each);
+    free(list);
+}
+
+void processes_wake_pollers(void)
+{
+    pthread_mutex_lock(&process_lock);
+    for (struct rank *rank = processes; rank; rank = rank->next)
+        if (!rank->zombie)
+            connection_wake_pollers(rank->connection);
+    pthread_mutex_unlock(&process_lock);
+}
+
+int pid_on_host(int pid)
+{
+    pthread_mutex_lock(&process_lock);
+    struct rank *rank = process_with_pid(pid);
+    pid = rank ? rank->host_pid : pid;
+    pthread_mutex_unlock(&process_lock);
+    return pid;
+}
+
+int pid_from_host(int host_pid)
+{
+    pthread_mutex_lock(&process_lock);
+    struct rank *rank = processes;
+    while (rank && rank->host_pid != host_pid)
+        rank = rank->next;
+    int pid = rank ? rank->pid : 0;
+    pthread_mutex_unlock(&process_lock);
+    return pid;
+}
+
+void rank_visit(struct rank *own, struct rank *other)
+{
+    if (own == other)
+        return;
+    pthread_mutex_unlock(&own->lock);
+    pthread_mutex_lock(&other->lock);
+}
