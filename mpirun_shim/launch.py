@@ -36,7 +36,7 @@ def find_real(name: str, setting: str | None) -> str:
 def environment(kind: str, guest: str | None, vm: list[str]) -> dict[str, str]:
     job = os.environ.get(rendezvous.JOB, "")
     ours = intel_gtool.variables(job) if kind == kinds.INTEL else rendezvous.fork_agent()
-    if os.environ.get("OMPI_MCA_odls") == "pspawn" and job:
+    if os.environ.get("OMPI_MCA_odls") == rendezvous.IN_GUEST_STARTER and job:
         ours = {}  # the job's daemons are in the guests, and start the ranks there
     # Settings from the environment must reach the agents on other nodes too.
     for name, value in os.environ.items():

@@ -74,7 +74,7 @@ def environment(
     )
     path, has_root = given.get("PATH", os.defpath), abilities.uses_root(chosen)
     mapping = (
-        {"OMPI_MCA_odls": "pspawn", "OMPI_MCA_routed": "direct"}
+        {"OMPI_MCA_odls": rendezvous.IN_GUEST_STARTER, "OMPI_MCA_routed": "direct"}
         if inside
         else rendezvous.fork_agent()
     )

@@ -28,6 +28,8 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 JOB = "OSVHPC_JOB"
 """The id of the `osvhpc job run` that a process is part of."""
 # How `osvhpc mpirun` reaches rank proxies. Open MPI passes OMPI_* variables to every node.
+# How a daemon in a guest starts ranks: by fork, since pspawn gives dup2 its arguments backwards.
+IN_GUEST_STARTER = "^pspawn"
 AGENTS = ("OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent")  # Open MPI 4 and 5
 PRIVATE_PREFIX = "OMPI_OSVHPC_"
 GUEST_FLAG = f"{PRIVATE_PREFIX}GUEST"

@@ -64,6 +64,7 @@ CALL_STAT_NAMES = 1012  # folder, names each ended by a NUL, buffer: an lstat fo
 CALL_CHANNEL = 1013  # the channel that the following calls on this port belong to; no reply
 CALL_RINGS = 1014  # their place in the bounce buffer, their token or 0 to let go; MESSAGE_RINGS
 CALL_WRITE_CHANGES = 1020  # descriptor, data, a 1 or 0 for each byte, offset: writes those with 1
+CALL_KEEP = 1040  # an array of descriptors: closes all the others; no reply
 
 # Writes back a mapped file. Each run skips some bytes of the file, then takes some from the data.
 CALL_STORE = 1030  # descriptor, runs, data, the offset of a page, the number of runs

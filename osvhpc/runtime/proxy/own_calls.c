@@ -50,6 +50,19 @@ static long close_descriptor(struct call *call)
     return SYSCALL(SYS_close, call->arg[0]);
 }
 
+static long keep_only(struct call *call)
+{
+    const int *kept = (const int *)call->buffer[0], *end = kept + call->size[0] / sizeof *kept;
+    for (int fd = -1; (fd = descriptor_next(fd)) >= 0;) {
+        const int *each = kept;
+        while (each < end && *each != fd)
+            each++;
+        if (each == end && descriptor_take(fd))
+            SYSCALL(SYS_close, fd);
+    }
+    return 0;
+}
+
 static long flush(struct call *call)
 {
     long copy = SYSCALL(SYS_dup, call->arg[0]);
@@ -121,6 +134,7 @@ static const struct own_call calls[] = {
     ROW(CALL_WAKE, do_nothing, 0, N),
     ROW(CALL_RINGS, connection_use_rings, 0, N),
     ROW(CALL_CLOSE, close_descriptor, 0, FD),
+    ROW(CALL_KEEP, keep_only, 0, ANY),
     ROW(CALL_WATCH, watch_add, 0, FD),
     ROW(CALL_FORK, proxy_fork, 0, N),
     ROW(CALL_FLUSH, flush, 0, FD),

@@ -38,7 +38,7 @@ static bool may_wait(const struct call *call)
     switch (call->wire.number) {
     case SYS_openat:
         return opens_named_pipe(call);
-    case CALL_EXIT: case CALL_UNSERVED: case CALL_CLOSE: case CALL_WATCH: case CALL_FORK: case CALL_RINGS:
+    case CALL_EXIT: case CALL_UNSERVED: case CALL_CLOSE: case CALL_KEEP: case CALL_WATCH: case CALL_FORK: case CALL_RINGS:
         return false; /* whatever the guest says, these are the main thread's */
     default:
         return call->wire.flags & CALL_BLOCKS;

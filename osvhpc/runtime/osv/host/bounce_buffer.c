@@ -150,7 +150,7 @@ bool bounce_exchange(struct task *task, struct file *file, char *data, size_t *s
     if (slot < 0)
         return false;
     char *staging = buffer + slot * BOUNCE_SLOT_SIZE;
-    bool in_rank = region_at(rank, (uint64_t)data);
+    bool in_rank = is_rank_address(data);
     *size = LESSER(*size, BOUNCE_SLOT_SIZE);
     *result = out && in_rank ? copy_in(task, staging, (uint64_t)data, *size) : 0;
     if (out && !in_rank)

@@ -125,32 +125,8 @@ static struct connection *create(struct rank *rank)
     return connection;
 }
 
-/* For sys/vfork.c, which asks for a port with CALL_FORK and then opens it. */
-static struct connection *unopened[64];
-static struct rank nobody;
-#define UNOPENED_PORT 0x10000
-
-static long fork_for_port(struct task *task, uint32_t *port)
-{
-    struct connection *child = create(&nobody);
-    line_join(task->rank->connection, child);
-    long pid = HOST(task, CALL_FORK, VALUE(child->channel));
-    for (*port = 0; pid > 0; *port = (*port + 1) % COUNT(unopened))
-        if (__sync_bool_compare_and_swap(&unopened[*port], NULL, child))
-            break;
-    *port += UNOPENED_PORT;
-    if (pid < 0)
-        connection_close(child);
-    return pid;
-}
-
 struct connection *connection_open(struct rank *rank, unsigned port)
 {
-    if (port >= UNOPENED_PORT) {
-        struct connection *forked = __sync_lock_test_and_set(&unopened[port - UNOPENED_PORT], NULL);
-        forked->rank = rank;
-        return forked;
-    }
     struct connection *connection = create(rank);
     if (!port || line_open(connection, port))
         return connection;
@@ -357,8 +333,6 @@ long connection_call(struct task *task, const struct host_call *call)
     struct connection *connection = task->rank->connection;
     struct pending pending = {.task = task, .result = -EIO};
     bool cancelled = false, outlives_rank = !task->tid; /* the supervisor, or a helper task */
-    if (call->number == CALL_FORK && call->arg[0].output)
-        return fork_for_port(task, call->arg[0].output);
     while (!(pending.tag = ++connection->last_tag))
         continue;
     bounce_attach(connection);

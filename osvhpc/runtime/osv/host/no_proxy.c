@@ -72,19 +72,9 @@ static long do_limit(struct local_args *call)
     return 0;
 }
 
-/* The rank is the only member of its process group and of its session. */
 static bool is_self(struct local_args *call, int pid)
 {
     return !pid || pid == RANK->pid;
-}
-
-static long do_group(struct local_args *call)
-{
-    if (call->number != SYS_getpgrp && !is_self(call, call->arg[0]))
-        return -ESRCH;
-    if (call->number == SYS_setpgid)
-        return is_self(call, call->arg[1]) ? 0 : -EPERM;
-    return RANK->pid;
 }
 
 static long do_priority(struct local_args *call)
@@ -123,17 +113,15 @@ static long do_random(struct local_args *call)
 }
 
 static long do_date(struct local_args *call) { return checked(clock_gettime(call->arg[0], (void *)call->arg[1])); }
-static long own_pid(struct local_args *call) { return RANK->pid; }
 static long zero(struct local_args *call) { return (void)call, 0; }
 static long nobody(struct local_args *call) { return (void)call, -ESRCH; }
 
 const struct local_call local_process_calls[] = {
     {SYS_uname, do_uname}, {SYS_getrandom, do_random}, {SYS_clock_gettime, do_date}, {SYS_umask, do_umask},
     {SYS_getresuid, do_identity}, {SYS_getresgid, do_identity},
-    {SYS_getgroups, zero}, {SYS_getppid, zero},
+    {SYS_getgroups, zero},
     {SYS_prctl, zero}, /* it has no capabilities, and no parent that could end */
-    {SYS_getpgrp, do_group}, {SYS_getpgid, do_group}, {SYS_getsid, do_group}, {SYS_setpgid, do_group},
-    {SYS_setsid, own_pid}, {SYS_getpriority, do_priority}, {SYS_setpriority, do_priority},
+    {SYS_getpriority, do_priority}, {SYS_setpriority, do_priority},
     {SYS_sched_get_priority_max, do_priority_range}, {SYS_sched_get_priority_min, do_priority_range},
     {SYS_prlimit64, do_limit},
     {SYS_kill, nobody}, {SYS_rt_sigqueueinfo, nobody},

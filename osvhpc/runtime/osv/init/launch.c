@@ -64,7 +64,8 @@ void rank_launch(struct rank_record *record, const struct request *request,
         .redirects = http_list(request, "redirect"),
         .affinity = cpus, .home_cpu = cpu, .stack_size = stack, .actions = signal_default_actions(),
     };
-    rank->bounce = http_number(request, "window_at", &address) ? bounce_generation(address) : 0;
+    if (http_number(request, "window_at", &address))
+        bounce_generation(address);
     if (http_number(request, "shared_at", &address))
         node_shm_found_at(address);
     rank->stat_cache = stat_cache_latest();

@@ -78,10 +78,10 @@ static inline struct page_cache *region_cache(const struct region *region)
     return region && region->attachment ? region->attachment->cache : NULL;
 }
 
-/* A child of vfork has no memory of its own. This makes the variable RANK name the process whose
+/* A child of vfork has no memory of its own. This makes VARIABLE name the process whose
  * memory it uses, and holds that one's lock too, until the end of the block. */
-#define WITH_OWNER_OF_MEMORY(rank) \
-    __attribute__((cleanup(lender_unlock))) struct rank *lender = lender_lock(&rank)
+#define WITH_OWNER_OF_MEMORY(variable) \
+    __attribute__((cleanup(lender_unlock))) struct rank *lender = lender_lock(&variable)
 
 static inline struct rank *lender_lock(struct rank **rank)
 {

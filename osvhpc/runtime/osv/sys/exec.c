@@ -92,7 +92,7 @@ static void leave_old_program(struct task *task)
     rank->asked_for_tiles = rank->undumpable = false;
     timers_forget_created(rank);
     for (size_t i = 0; i < SIGNAL_COUNT; i++)
-        rank->actions[i] = (struct signal_action){rank->actions[i].handler == (uint64_t)SIG_IGN ? (uint64_t)SIG_IGN : 0};
+        rank->actions[i] = (struct signal_action){.handler = rank->actions[i].handler == (uint64_t)SIG_IGN ? (uint64_t)SIG_IGN : 0};
     pthread_mutex_lock(&process_lock);
     rank->has_executed = true;
     rank->exit_signal = SIGCHLD;

@@ -88,7 +88,7 @@ static long make_child(struct task *task, uint64_t flags, struct rank **result)
 {
     struct rank *parent = task->rank, *child = *result = allocate(sizeof *child);
     rank_prepare(child);
-    struct inheritance files = {child};
+    struct inheritance files = {.child = child};
     descriptors_inherit(&files, parent);
     long host_pid = connection_fork(task, child);
     if (host_pid < 0) {

@@ -102,7 +102,6 @@ struct rank {
     struct connection *connection;
     struct view *view;
     const struct stat_cache *stat_cache;
-    unsigned bounce; /* the generation of the bounce buffer that its proxy has mapped, or 0 */
 
     struct task *tasks;
     struct task *supervisor; /* starts the rank, takes signals from the host, and cleans up */
