@@ -26,7 +26,6 @@ _FACTS_KEPT = 64 << 20
 _NATIVE_CLASS = b"\x02"
 _DF_1_NODEFLIB = 0x800
 _SYMBOL = struct.Struct("<IBxHQQ")
-RELOCATION = struct.Struct("<QIIq")
 
 
 class BadElfError(NotExecutableError):

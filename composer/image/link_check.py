@@ -125,8 +125,6 @@ def lacks(
     if not facts.native:
         yield Lack(path, "is not built for x86-64", True)
         return
-    if program.loader and not facts.position_independent:
-        yield Lack(path, "has a fixed address; link it with -pie", True)
     program.load()
     sources = [program.source(member) for member in program.members]
     symbols = _unresolved(sources, [] if program.loader else [str(kernel)])

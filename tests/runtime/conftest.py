@@ -14,7 +14,7 @@ def runtime(tmp_path_factory):
 @pytest.fixture(scope="session")
 def on_runtime(runtime):
     sources = ("script.c", "on_runtime.c", "fake_osv.c", "fake_proxy.c")
-    return runtime("osv").link(*sources, wrap=("mmap", "munmap"))
+    return runtime("osv").link(*sources)
 
 
 @pytest.fixture(scope="session")

@@ -101,7 +101,7 @@ TARGETS = {
     "http": Target("osv", ("fuzz_http.c",), (), requests),
     "yaml": Target("osv", ("fuzz_yaml.c", "untidy.c"), _UNTIDY, documents),
     "iso": Target("osv", ("fuzz_iso.c", "untidy.c"), (*_UNTIDY, "open", "pread", "close"), disks),
-    "wire-osv": Target("osv", ("fuzz_wire_osv.c", "fake_osv.c"), ("mmap", "munmap"), conversations),
+    "wire-osv": Target("osv", ("fuzz_wire_osv.c", "fake_osv.c"), (), conversations),
     "wire-linux": Target("linux", ("fuzz_wire_linux.c",), ("pthread_cond_wait",), conversations),
 }
 _EDGES = [b"\0", b"\1", b"\x7f", b"\xff", b"\xff" * 4, b"\xff" * 8, b"\r\n", b"\n", b" ", b"%"]

@@ -80,7 +80,7 @@ def random_steps(rng):
                 for index, page in enumerate(old, start):
                     if page and page.protection == WRITABLE:
                         yield store(at(index), rng.randrange(1, 1000))
-            case "drop" if all(page and page.fd != PRIVATE_FILE for page in old):
+            case "drop" if all(old):
                 yield call("madvise", at(start), size, MADV_DONTNEED)
             case "remap" if old[0] and old[0].fd == -1 and len(set(old)) == 1:
                 yield from random_remap(rng, arena, span, old[0]._replace(mapping=next(numbers)))
@@ -210,10 +210,9 @@ def test_a_bad_call_fails_and_changes_nothing(as_on_linux, name):
     ("step", "name"),
     [
         (call("mremap", ARENA, PAGE, 2 * PAGE, MAY_MOVE), "mremap of a private file mapping"),
-        (call("mmap", 1 << 31, PAGE, 0, ANONYMOUS | FIXED, -1, 0), "mmap at the fixed address"),
-        (call("madvise", ARENA, PAGE, MADV_DONTNEED), "MADV_DONTNEED on a writable private file"),
+        (call("mmap", 1 << 46, PAGE, 0, ANONYMOUS | FIXED, -1, 0), "mmap at the fixed address"),
     ],
-    ids=["mremap", "mmap", "madvise"],
+    ids=["mremap", "mmap"],
 )
 def test_what_cannot_be_served_ends_the_rank_by_name(on_runtime, step, name):
     script = [*two_files(1), call("mmap", ARENA, PAGE, WRITABLE, MAP_PRIVATE | FIXED, 3, 0), step]

@@ -17,15 +17,8 @@ from osvhpc.core.programs import find_program
 from tests.unit import native
 
 HERE = "-Wl,-rpath,$ORIGIN"
-TOOLS = """
-#include <stdlib.h>
-#include <unistd.h>
-int compute(void) { return getpid() + 1; }
-int detach(void) { return fork() + 1; }
-int both(void) { return fork() + system("true"); }
-"""
-MPI = "#include <mpi.h>\nint main(int c, char **v) { MPI_Init(&c, &v); %s MPI_Finalize(); }"
-SPAWN = 'MPI_Comm_spawn("x", 0, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, 0, 0);'
+TOOLS = "long ptrace(); int compute(void) { return 1; } int spy(void) { return ptrace(0) + 1; }"
+MPI = "#include <mpi.h>\nint main(int c, char **v) { MPI_Init(&c, &v); MPI_Finalize(); }"
 
 
 @pytest.fixture(scope="module")
@@ -59,89 +52,27 @@ def test_debians_programs_pass(name):
     assert problems(find_program(name)) == []
 
 
-def test_an_mpi_program_passes_though_open_mpi_imports_fork(tmp_path):
-    report = check(native.program(tmp_path / "app", MPI % "", compiler="mpicc"), {}, "/")
-    assert report.problems == ()
-    assert any("libopen-pal" in note.file and "fork" in note.message for note in report.notes)
+def test_an_mpi_program_passes(tmp_path):
+    assert problems(native.program(tmp_path / "app", MPI, compiler="mpicc")) == []
 
 
-@pytest.mark.parametrize(
-    ("body", "level", "expected"),
-    [("", "-O0", []), ("", "-O2", []), (SPAWN, "-O0", ["app calls MPI_Comm_spawn"])],
-)
-def test_mpis_cpp_header_is_not_a_call_to_spawn(tmp_path, body, level, expected):
-    app = native.program(tmp_path / "app", MPI % body, level, compiler="mpicxx", language="c++")
-    assert problems(app) == expected
+@pytest.mark.parametrize("name", ["fork", "system", "popen", "posix_spawn", "execvp"])
+def test_a_program_may_start_processes(tmp_path, name):
+    assert problems(calling(tmp_path / "app", name)) == []
 
 
-def test_spawning_ranks_fails(tmp_path):
-    app = native.program(tmp_path / "app", MPI % SPAWN, compiler="mpicc")
-    assert problems(app) == ["app calls MPI_Comm_spawn"]
-
-
-@pytest.mark.parametrize("name", ["fork", "system", "popen", "posix_spawn", "execvp", "shmget"])
-def test_an_unserved_call_fails_by_name(tmp_path, name):
-    assert problems(calling(tmp_path / "app", name)) == [f"app calls {name}"]
-
-
-@pytest.mark.parametrize(
-    ("statement", "expected"),
-    [
-        ("print *, 1", []),
-        ("call execute_command_line('true')", ["app calls _gfortran_execute_command_line_i4"]),
-        ("call system('true')", ["app calls _gfortran_system_sub"]),
-    ],
-)
-def test_fortran(tmp_path, statement, expected):
-    app = native.program(tmp_path / "app", f"{statement}\nend\n", "-ffree-form", language="f95")
-    assert problems(app) == expected
-
-
-def test_a_program_with_no_sections_is_still_read(tmp_path):
-    path = Path(calling(tmp_path / "app", "fork"))
+def test_an_unserved_call_fails_by_name_even_with_no_sections(tmp_path):
+    path = Path(calling(tmp_path / "app", "ptrace"))
+    assert problems(str(path)) == ["app calls ptrace"]
     path.write_bytes(native.without_sections(path.read_bytes()))
-    assert problems(str(path)) == ["app calls fork"]
-
-
-@pytest.mark.parametrize("flags", ["-O0", "-O2", "-O2 -fno-plt", "-O2 -s"])
-def test_a_librarys_import_counts_only_if_it_is_reached(tmp_path, flags):
-    tools = native.library(tmp_path / "libtools.so", TOOLS, *flags.split())
-    report = check(calling(tmp_path / "a", "compute", tools), {}, "/")
-    assert report.problems == ()
-    assert [str(note) for note in report.notes] == ["libtools.so imports fork, system"]
-    app = calling(tmp_path / "b", "detach", tools)
-    assert problems(app) == ["libtools.so calls fork in detach"]
+    assert problems(str(path)) == ["app calls ptrace"]
 
 
 @pytest.mark.parametrize("name", ["libmpitools.so", "libevents.so", "libfabrication.so"])
-def test_a_name_like_a_well_known_one_is_still_traced(tmp_path, name):
-    app = calling(tmp_path / "app", "detach", native.library(tmp_path / name, TOOLS))
-    assert problems(app) == [f"{name} calls fork in detach"]
-
-
-def test_every_call_is_followed_through_a_chain_of_libraries(tmp_path):
-    tools = native.library(tmp_path / "libtools.so", TOOLS)
-    source = "int both(), compute(); int risky() { both(); } int safe() { compute(); }"
-    outer = native.library(tmp_path / "libouter.so", source, tools, HERE)
-    assert problems(calling(tmp_path / "a", "safe", outer)) == []
-    assert problems(calling(tmp_path / "b", "risky", outer)) == [
-        "libtools.so calls fork in risky",
-        "libtools.so calls system in risky",
-    ]
-
-
-def test_a_constructor_counts_even_when_preloaded(tmp_path):
-    source = 'extern "C" int fork(); struct Early { Early() { fork(); } } early;'
-    early = native.library(tmp_path / "libearly.so", source, "-O2", language="c++")
-    expected = ["libearly.so calls fork as it loads"]
-    assert problems(calling(tmp_path / "a", "getpid", early)) == expected
-    assert problems(calling(tmp_path / "b", "getpid"), LD_PRELOAD=early) == expected
-
-
-def test_code_that_cannot_be_traced_is_refused(tmp_path):
-    tools = native.library(tmp_path / "libtools.so", TOOLS, "-fno-asynchronous-unwind-tables")
-    found = problems(calling(tmp_path / "app", "compute", tools))
-    assert "libtools.so calls fork in code that cannot be traced" in found
+def test_the_imports_of_a_users_library_count(tmp_path, name):
+    tools = native.library(tmp_path / name, TOOLS)
+    assert problems(calling(tmp_path / "a", "spy", tools)) == [f"{name} calls ptrace"]
+    assert problems(calling(tmp_path / "b", "getpid"), LD_PRELOAD=tools) == [f"{name} calls ptrace"]
 
 
 def test_a_librarys_own_function_may_share_a_calls_name(tmp_path):
@@ -150,11 +81,9 @@ def test_a_librarys_own_function_may_share_a_calls_name(tmp_path):
     assert problems(calling(tmp_path / "b", "unshare")) == ["b calls unshare"]
 
 
-@pytest.mark.parametrize(
-    ("flag", "kind"), [("-no-pie", "not-pie"), ("-static", "static"), ("-static-pie", "static")]
-)
-def test_how_it_is_linked(tmp_path, flag, kind):
-    assert kinds(native.build(tmp_path / "app", "int main() {}", flag)) == [kind]
+@pytest.mark.parametrize("flag", ["-no-pie", "-static", "-static-pie"])
+def test_it_may_be_linked_in_any_way(tmp_path, flag):
+    assert kinds(native.build(tmp_path / "app", "int main() {}", flag)) == []
 
 
 def test_another_architecture(tmp_path):
@@ -163,24 +92,30 @@ def test_another_architecture(tmp_path):
     assert kinds(str(path)) == ["architecture"]
 
 
-@pytest.mark.parametrize("text", ["#!/bin/sh\ntrue\n", "true\n", ""])
-def test_scripts(tmp_path, text):
-    (tmp_path / "job").write_text(text)
-    assert kinds(str(tmp_path / "job")) == ["script"]
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("#!/bin/sh\ntrue\n", []),
+        ("#! \t/usr/bin/env\tperl -w", []),
+        ("#!{folder}/spy\n", ["call"]),
+        ("#!{folder}/job\n", ["script"]),
+        ("#!/bin/sh\r\ntrue\r\n", ["script"]),
+        ("#!{folder}\n", ["unreadable"]),
+        ("#!\n", ["script"]),
+        ("true\n", ["script"]),
+        ("", ["script"]),
+    ],
+)
+def test_a_script_is_judged_by_its_interpreter(tmp_path, text, expected):
+    if "spy" in text:
+        calling(tmp_path / "spy", "ptrace")
+    (tmp_path / "job").write_text(text.format(folder=tmp_path))
+    assert kinds(str(tmp_path / "job")) == expected
 
 
 @pytest.mark.parametrize("name", [sys.executable, "perl", "bash"], ids=os.path.basename)
-def test_interpreters(name):
-    assert "interpreter" in kinds(find_program(name))
-
-
-def test_an_interpreter_counts_only_if_the_program_itself_calls_it(tmp_path):
-    python = native.library(tmp_path / "libpython3.so", "int Py_Main(void) { return 0; }")
-    source = "int Py_Main(void); int on_request(void) { return Py_Main(); }"
-    embedder = native.library(tmp_path / "libsolver.so", source, HERE, python)
-    assert kinds(calling(tmp_path / "direct", "Py_Main", python)) == ["interpreter"]
-    report = check(calling(tmp_path / "app", "on_request", embedder), {}, "/")
-    assert (report.problems, report.closure.uses("libpython*")) == ((), True)
+def test_interpreters_pass(name):
+    assert kinds(find_program(name)) == []
 
 
 def test_interpreters_are_known_by_their_whole_name():
@@ -197,7 +132,7 @@ def test_sanitizers(tmp_path):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
-    calling(folder / "app", "detach", native.library(folder / "libtools.so", TOOLS, "-O2", "-s"))
+    calling(folder / "app", "spy", native.library(folder / "libtools.so", TOOLS, "-O2", "-s"))
     return {name: (folder / name).read_bytes() for name in ("app", "libtools.so")}
 
 
@@ -241,10 +176,10 @@ def test_the_verb_on_a_program_that_runs(cli, tmp_path, monkeypatch):
 
 
 def test_the_verb_on_a_program_that_needs_linux(cli, tmp_path):
-    app = calling(tmp_path / "app", "fork")
+    app = calling(tmp_path / "app", "ptrace")
     text, data = cli("check", app), cli("check", "--json", app)
     assert (text.exit_code, data.exit_code) == (1, 1)
-    assert "app calls fork" in text.stdout
+    assert "app calls ptrace" in text.stdout
     assert "--guest linux" in text.stdout
     report = json.loads(data.stdout)
     assert report["ok"] is False
@@ -272,7 +207,9 @@ def test_the_verbs_failures(tmp_path, pair, words, status):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("name", ["libopen-pal.so.80", "libmpi_gnu_91.so.12", "libOpenFOAM.so"])
+@pytest.mark.parametrize("name", ["libopen-pal.so.80", "libmpi_gnu_91.so.12", "libpython3.so"])
 def test_a_well_known_library_passes_wherever_it_is_installed(tmp_path, name):
-    app = calling(tmp_path / "app", "detach", native.library(tmp_path / name, TOOLS))
-    assert problems(app) == []
+    app = calling(tmp_path / "app", "spy", native.library(tmp_path / name, TOOLS))
+    report = check(app, {}, "/")
+    assert report.problems == ()
+    assert f"{name} imports ptrace" in map(str, report.notes)

@@ -5,19 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.guests import PROGRAMS
 from tests.vm.harness import OSVHPC, empty, lines, run
 
-WRAPPER = """\
-#!/bin/sh
-echo "rank $OMPI_COMM_WORLD_RANK of $(basename "$0")" >"log-$OMPI_COMM_WORLD_RANK"
-"$@" | tr a-z A-Z
-"""
-PYTHON = """\
-from mpi4py import MPI
-world = MPI.COMM_WORLD
-print(f"{world.rank} {world.allreduce(world.rank + 1)} {world.bcast({'from': world.rank})}")
-"""
 SCRATCH = """\
 program scratch
   integer :: number
@@ -50,41 +39,34 @@ def script(path, text):
     return path
 
 
-def test_a_program_that_forks(osv, programs, tmp_path):
-    assert "fork" in notice_of(tmp_path, "-np", 2, programs / "forks", env=osv.environment())
+@pytest.fixture
+def tracer(tmp_path):
+    """A program that imports ptrace, and runs its arguments."""
+    source = "long ptrace(), execvp(); main(int n, char **v) { n ? execvp(v[1], v+1) : ptrace(); }"
+    command = ["cc", "-std=gnu11", "-w", "-xc", "-", "-o", tmp_path / "tracer"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return tmp_path / "tracer"
 
 
-def test_a_shell_wrapper_around_a_solver(programs, tmp_path):
-    wrapper = script(tmp_path / "wrapper", WRAPPER)
-    assert notice_of(tmp_path / "work", "-np", 2, wrapper, programs / "integral")
+def test_a_program_with_a_call_that_is_not_served(osv, programs, tracer, tmp_path):
+    words = ("-np", 2, tracer, programs / "forks")
+    assert "ptrace" in notice_of(tmp_path / "work", *words, env=osv.environment())
 
 
-def test_mpi4py(tmp_path):
-    program = script(tmp_path / "sum.py", PYTHON)
-    assert notice_of(tmp_path / "work", "-np", 2, "/usr/bin/python3", program)
-
-
-def test_a_program_that_is_not_position_independent(tmp_path):
-    program = tmp_path / "fixed"
-    subprocess.run(["mpicc", "-no-pie", PROGRAMS / "ranks.c", "-o", program], check=True)
-    assert notice_of(tmp_path / "work", "-np", 2, program, "sum")
-
-
-def test_mixed_programs_all_get_linux(osv, tmp_path):
+def test_mixed_programs_all_get_linux(osv, tracer, tmp_path):
     """Alone, the first would run on OSv. Both must see one kernel, and not the host's."""
     assert run([*OSVHPC, "check", "head"], tmp_path).status == 0
-    wrapper = script(tmp_path / "wrapper", '#!/bin/sh\nexec "$@"\n')
-    words = ("-np", 1, "head", "-n1", "/proc/sys/kernel/random/boot_id", ":", "-np", 1, wrapper)
+    words = ("-np", 1, "head", "-n1", "/proc/sys/kernel/random/boot_id", ":", "-np", 1, tracer)
     guest = run([*OSVHPC, "mpirun", *words, *words[2:5]], tmp_path, osv.environment())
     first, second = guest.stdout.splitlines()
     assert first == second != run(words[2:5], tmp_path).stdout.strip()
-    assert re.fullmatch(rb"osvhpc: using a Linux guest: .*wrapper.*\n", guest.stderr)
+    assert re.fullmatch(rb"osvhpc: using a Linux guest: .*tracer.*\n", guest.stderr)
 
 
-def test_osv_refuses_when_it_is_asked_for(osv, programs, tmp_path):
-    guest = run(osv.command("mpirun", "-np", 2, programs / "forks"), tmp_path, osv.environment())
+def test_osv_refuses_when_it_is_asked_for(osv, tracer, tmp_path):
+    guest = run(osv.command("mpirun", "-np", 2, tracer, "true"), tmp_path, osv.environment())
     assert (guest.status, guest.stdout) == (125, b"")
-    assert len(re.findall(rb"cannot run on OSv: .*fork.*\n.*--guest linux", guest.stderr)) == 1
+    assert len(re.findall(rb"cannot run on OSv: .*ptrace.*\n.*--guest linux", guest.stderr)) == 1
 
 
 @pytest.fixture

@@ -174,7 +174,7 @@ RULES = (
     Rule("share_by", "it is for Linux guests", _USE_LINUX, kinds=_ON_LINUX),
     Rule(
         "vm_prologue vm_epilogue",
-        "it is a script, and OSv has no processes to run it in",
+        "it runs as root in a Linux guest",
         _USE_LINUX,
         kinds=_ON_LINUX,
     ),

@@ -1,53 +1,16 @@
 /* What the runtime needs of OSv where Linux's libc does not already act alike, and a bare rank. */
-#include <sys/shm.h>
-
 #include "runtime.h"
 
-void *__real_mmap(void *address, size_t size, int protection, int flags, int fd, off_t offset);
-int __real_munmap(void *address, size_t size);
-
-/* OSv takes the first room at or above a hint, where Linux would take any. Above the hint, it
- * aligns a large mapping to a huge page. */
-void *__wrap_mmap(void *hint, size_t size, int protection, int flags, int fd, off_t offset)
-{
-    for (size_t step = size < HUGE_PAGE ? PAGE : HUGE_PAGE;; step *= 2) {
-        void *got = __real_mmap(hint, size, protection, flags, fd, offset);
-        if (!hint || got == hint || got == MAP_FAILED)
-            return got;
-        __real_munmap(got, size);
-        hint = (void *)ROUND_UP((uint64_t)hint + 1, step);
-    }
-}
-
-/* OSv refuses a range that has a hole. */
-int __wrap_munmap(void *address, size_t size)
-{
-    return msync(address, size, MS_ASYNC) ?: __real_munmap(address, size);
-}
-
-/* OSv's id of a segment is a descriptor that can be mapped. */
-int shmget(key_t key, size_t size, int flags)
-{
-    int fd = memfd_create("segment", 0);
-    (void)key, (void)flags;
-    CHECK(!ftruncate(fd, size));
-    return fd;
-}
-
-/* Page tables, for mapped files. Pages come from one memfd, so that each can be mapped again. */
-#define POOL_PAGES 1024
-static int pool_fd;
-static char *pool;
-static bool taken[POOL_PAGES];
-static struct entry { uint64_t address; int protection; } entries[POOL_PAGES];
+/* Physical memory is one array. The test's own memory, which it lends to the rank, lies above it. */
+#define POOL_PAGES 8192
+#define LENT (1UL << 50)
+static char pool[POOL_PAGES * PAGE] __attribute__((aligned(4096)));
+static bool taken[POOL_PAGES], taken_at_boot[POOL_PAGES];
+static uint64_t kernel_root;
 
 void *pages_allocate(void)
 {
-    if (!pool) {
-        pool_fd = shmget(IPC_PRIVATE, POOL_PAGES * PAGE, 0);
-        pool = __real_mmap(NULL, POOL_PAGES * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, pool_fd, 0);
-    }
-    bool *unused = memchr(taken, false, sizeof taken);
+    bool *unused = memchr(taken + 1, false, sizeof taken - 1);
     CHECK(unused);
     *unused = true;
     return memset(pool + (unused - taken) * PAGE, 0xa5, PAGE);
@@ -55,56 +18,46 @@ void *pages_allocate(void)
 
 void pages_free(void *page)
 {
-    CHECK(taken[((char *)page - pool) / PAGE]);
-    taken[((char *)page - pool) / PAGE] = false;
+    CHECK(taken[pages_physical(page) / PAGE]);
+    taken[pages_physical(page) / PAGE] = false;
     memset(page, 0x5a, PAGE);
 }
 
-static struct entry *entry_for(uint64_t address)
+void *pages_allocate_huge(void)
 {
-    for (struct entry *each = entries; each < entries + POOL_PAGES; each++)
-        if (each->address == address)
-            return each;
+    for (size_t first = POOL_PAGES / 2; first < POOL_PAGES; first += ENTRIES) {
+        if (!memchr(taken + first, true, ENTRIES)) {
+            memset(taken + first, true, ENTRIES);
+            return pool + first * PAGE;
+        }
+    }
     return NULL;
 }
 
-void pages_map(uint64_t address, void *page, int protection)
+void pages_free_huge(void *page)
 {
-    *(entry_for(address) ?: entry_for(0)) = (struct entry){address, protection};
-    __real_mmap((void *)address, PAGE, protection, MAP_SHARED | MAP_FIXED, pool_fd, (char *)page - pool);
+    for (size_t at = 0; at < HUGE_PAGE; at += PAGE)
+        pages_free((char *)page + at);
 }
 
-bool pages_allow(uint64_t address, int access)
+uint64_t pages_physical(const void *page)
 {
-    return entry_for(address) && (entry_for(address)->protection & access) == access;
+    return (const char *)page - pool;
 }
 
-void pages_write_protect(uint64_t start, uint64_t end)
+void *pages_virtual(uint64_t physical)
 {
-    for (struct entry *each = entries; each < entries + POOL_PAGES; each++)
-        if (each->address >= start && each->address < end)
-            mprotect((void *)each->address, PAGE, each->protection &= ~PROT_WRITE);
+    return physical & LENT ? (void *)(physical - LENT) : pool + physical;
 }
 
-void pages_forget(uint64_t start, uint64_t end)
+uint64_t pages_resolve(const void *mapped)
 {
-    for (struct entry *each = entries; each < entries + POOL_PAGES; each++) {
-        if (each->address >= start && each->address < end) {
-            __real_mmap((void *)each->address, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-            each->address = 0;
-        }
-    }
+    return (uint64_t)mapped | LENT;
 }
 
-bool pages_forget_shared(struct rank *rank, uint64_t start, uint64_t end)
+uint64_t pages_kernel_root(void)
 {
-    (void)rank;
-    pages_forget(start, end);
-    return true;
-}
-
-void pages_flush(void)
-{
+    return kernel_root;
 }
 
 /* There is no thread for it: on_runtime.c calls writeback_run between calls. */
@@ -123,6 +76,11 @@ int64_t vdso_read_clock(void)
 
 __attribute__((constructor)) static void boot(void)
 {
+    uint64_t *root = memset(pages_allocate(), 0, PAGE);
+    root[0] = pages_physical(memset(pages_allocate(), 0, PAGE));
+    kernel_root = pages_physical(root);
+    page_table_release(page_table_create()); /* the runtime never frees one */
+    memcpy(taken_at_boot, taken, sizeof taken);
     xstate_measure();
 }
 
@@ -134,6 +92,9 @@ struct task *fake_rank_start(void)
     rank->actions = signal_default_actions();
     rank->limits[RLIMIT_SIGPENDING].rlim_cur = RLIM_INFINITY;
     rank->limits_known = 1 << RLIMIT_SIGPENDING;
+    rank->leader = rank;
+    rank->references = 1;
+    space_create(rank);
     rank->supervisor = task_create(rank, 0);
     rank->tasks = task_create(rank, rank->pid);
     rank->connection = connection_open(rank, 2);
@@ -144,9 +105,8 @@ struct task *fake_rank_start(void)
 void fake_rank_end(struct task *task)
 {
     struct rank *rank = task->rank;
-    region_remove(task, 0, UINT64_MAX, true);
-    task_release(task);
-    CHECK(!memchr(taken, true, sizeof taken));
+    space_destroy(task);
+    CHECK(!memcmp(taken, taken_at_boot, sizeof taken));
     descriptors_forget(task);
     signal_forget(&rank->signals);
     connection_close(rank->connection);

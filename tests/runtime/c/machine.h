@@ -14,12 +14,11 @@ void machine_store(uint64_t address, uint64_t value);
 void machine_signal(int number);
 /* Goes on in another thread, which is made on first use. Only the runtime can do this. */
 void machine_switch(int thread);
-/* Takes the page faults that a load and a store at an address would need. */
-void machine_touch(uint64_t address);
-/* Tells what the page tables really allow at an address. */
-void machine_check_access(uint64_t address, bool readable, bool writable);
+/* Gives the protection that a load and a store find at an address, and the VALUE that is there. */
+int machine_probe(uint64_t address, uint64_t *value);
 void machine_end(void);
 
-/* script.c: the one signal handler, and the code that it returns to. */
+/* script.c: a file in memory, the one signal handler, and the code that it returns to. */
+extern int scratch;
 void on_signal(int number, siginfo_t *info, void *context);
 void return_from_signal(void);

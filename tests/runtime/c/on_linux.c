@@ -1,6 +1,8 @@
 /* Runs a script on Linux, which is the oracle. */
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "machine.h"
@@ -35,14 +37,13 @@ void machine_switch(int thread)
     abort();
 }
 
-void machine_touch(uint64_t address)
+/* The kernel makes these copies, so that a page's protection gives an error and no signal. */
+int machine_probe(uint64_t address, uint64_t *value)
 {
-    (void)address;
-}
-
-void machine_check_access(uint64_t address, bool readable, bool writable)
-{
-    (void)address, (void)readable, (void)writable;
+    if (syscall(SYS_pwrite64, scratch, address, 8, 0) != 8)
+        return PROT_NONE;
+    *value = *(uint64_t *)address;
+    return PROT_READ | (syscall(SYS_pread64, scratch, address, 8, 0) == 8 ? PROT_WRITE : 0);
 }
 
 void machine_end(void)

@@ -15,8 +15,11 @@ static size_t allocated_at_start;
 
 static void lend(void *start, void *end)
 {
-    region_add(task, (struct region){.start = ROUND_DOWN((uint64_t)start, PAGE), .end = ROUND_UP((uint64_t)end, PAGE),
-                                     .protection = PROT_READ | PROT_WRITE, .borrowed = true});
+    struct region region = {.start = ROUND_DOWN((uint64_t)start, PAGE), .end = ROUND_UP((uint64_t)end, PAGE),
+                            .protection = PROT_READ | PROT_WRITE, .shared = true};
+    region.object = object_from_kernel((void *)region.start, region.end - region.start);
+    region_add(task, region);
+    object_put(region.object);
 }
 
 static uint64_t new_stack(void)
@@ -44,7 +47,6 @@ static void check_regions(const struct rank *rank)
         const struct region *region = &rank->regions[i];
         CHECK(region->start < region->end && (region->start | region->end) % PAGE == 0);
         CHECK(!i || region[-1].end <= region->start);
-        CHECK(region->borrowed || !msync((void *)region->start, region->end - region->start, MS_ASYNC));
     }
 }
 
@@ -77,8 +79,13 @@ static void run_handlers(void)
     struct registers *regs = &task->cpu.regs;
     while (regs->rip == (uint64_t)on_signal) {
         CHECK(regs->rsp % 16 == 8);
-        on_signal(regs->rdi, (siginfo_t *)regs->rsi, (void *)regs->rdx);
-        CHECK(*(uint64_t *)regs->rsp == (uint64_t)return_from_signal);
+        siginfo_t info;
+        ucontext_t context;
+        uint64_t way_back;
+        CHECK(!copy_in(task, &info, regs->rsi, sizeof info));
+        CHECK(!copy_in(task, &context, regs->rdx, offsetof(ucontext_t, uc_sigmask) + sizeof(uint64_t)));
+        on_signal(regs->rdi, &info, &context);
+        CHECK(!copy_in(task, &way_back, regs->rsp, sizeof way_back) && way_back == (uint64_t)return_from_signal);
         regs->rsp += 8;
         serve(SYS_rt_sigreturn, (uint64_t[6]){0});
     }
@@ -110,7 +117,8 @@ long machine_call(long number, const uint64_t arg[6])
 
 void machine_store(uint64_t address, uint64_t value)
 {
-    while (!rank_owns(task->rank, address, sizeof value, PROT_WRITE)) {
+    uint64_t *place;
+    while (!(place = memory_present(task->rank, address, &(size_t){sizeof value}, PROT_WRITE))) {
         task->cpu.regs.rip = INSTRUCTION;
         task->cpu.trap = PAGE_FAULT;
         task->cpu.error = FAULT_WRITE;
@@ -119,7 +127,7 @@ void machine_store(uint64_t address, uint64_t value)
         deliver(-1);
         run_handlers();
     }
-    *(uint64_t *)address = value;
+    *place = value;
 }
 
 /* A thread that runs the rank's code comes for its signals only if its attention was asked for. */
@@ -152,16 +160,22 @@ void machine_signal(int number)
     allocated_at_start = 0; /* libc keeps some memory for each thread that there has been */
 }
 
-void machine_touch(uint64_t address)
+/* Goes through the page tables as the CPU would, with a fault if need be. */
+static uint64_t *reach(uint64_t address, int access)
 {
-    memory_fault(task->rank, address, PROT_READ);
-    memory_fault(task->rank, address, PROT_WRITE);
+    uint64_t *place = memory_present(task->rank, address, &(size_t){8}, access);
+    if (place)
+        CHECK(region_allows(task->rank, address, 8, access));
+    return place || memory_fault(task->rank, address, access) ? place : reach(address, access);
 }
 
-void machine_check_access(uint64_t address, bool readable, bool writable)
+int machine_probe(uint64_t address, uint64_t *value)
 {
-    CHECK(rank_owns(task->rank, address, 8, PROT_READ) == readable);
-    CHECK(rank_owns(task->rank, address, 8, PROT_WRITE) == writable);
+    uint64_t *place = reach(address, PROT_READ);
+    if (!place)
+        return PROT_NONE;
+    *value = *place;
+    return PROT_READ | (reach(address, PROT_WRITE) ? PROT_WRITE : 0);
 }
 
 void machine_end(void)

@@ -12,6 +12,7 @@
 #include "compat/osv_symbols.h"
 #include "host/connection.h"
 #include "mm/page_cache.h"
+#include "mm/page_table.h"
 #include "host/virtio_serial.h"
 #include "routes.h"
 #include "init/yaml.h"

@@ -17,7 +17,8 @@ struct argument {
 
 static uint64_t mark;
 static char for_handler[4096];
-static int scratch, own_status, interruption;
+int scratch;
+static int own_status, interruption;
 static atomic_bool calling;
 
 __asm__(".pushsection .text\n.globl return_from_signal\nreturn_from_signal: mov $15, %eax; syscall\n.popsection");
@@ -46,17 +47,11 @@ static uint64_t read_argument(char *text, struct argument *argument)
     return (uint64_t)argument->words;
 }
 
-/* The kernel makes these copies, so that a page's protection gives an error and no signal. */
 static void show_page(uint64_t address)
 {
-    uint64_t value = 0;
-    machine_touch(address);
-    bool readable = syscall(SYS_pwrite64, scratch, address, 8, 0) == 8;
-    bool writable = readable && syscall(SYS_pread64, scratch, address, 8, 0) == 8;
-    machine_check_access(address, readable, writable);
-    if (readable)
-        value = *(uint64_t *)address;
-    readable ? printf(" %c%lu", writable ? 'w' : 'r', value) : printf(" -");
+    uint64_t value;
+    int protection = machine_probe(address, &value);
+    protection ? printf(" %c%lu", protection & PROT_WRITE ? 'w' : 'r', value) : printf(" -");
 }
 
 static void *interrupt_once_asleep(void *unused)
