@@ -35,7 +35,9 @@ def _as_text(report: Report) -> str:
     else:
         lines = [f"{report.program} runs on OSv."]
         if report.notes:
-            lines.append("It is not expected to need these imports. A call to one would end the job:")
+            lines.append(
+                "It is not expected to need these imports. A call to one would end the job:"
+            )
             lines += [f"  {each}" for each in report.notes]
     return "\n".join(lines)
 

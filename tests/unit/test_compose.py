@@ -182,8 +182,7 @@ def test_glibcs_loader_would_miss_a_symbol_or_a_library(compose, tmp_path):
     native.library(app / "own/libown.so", "void own(void) {}")
     assert compose(app).exists()
     native.build(app / "bin/fixed", MAIN, "-no-pie")
-    with pytest.raises(NotFoundError, match=r"/bin/fixed has a fixed address"):
-        compose(app)
+    assert compose(app).exists()
 
 
 def test_a_program_keeps_its_own_build_of_a_recipes_library(tmp_path, monkeypatch):

@@ -84,7 +84,9 @@ def test_a_stray_store_changes_no_other_rank(osv, programs, tmp_path):
 
 @pytest.mark.long
 def test_mpi4py(osv, tmp_path):
-    source = "from mpi4py.MPI import COMM_WORLD as w; print(f'{w.allreduce(w.rank + 1)}\\n', end='')"
+    source = (
+        "from mpi4py.MPI import COMM_WORLD as w; print(f'{w.allreduce(w.rank + 1)}\\n', end='')"
+    )
     assert_same(*both(osv, tmp_path, "-np", 2, "/usr/bin/python3", "-c", source))
 
 
