@@ -85,7 +85,7 @@ def _form(closure: Closure) -> Iterator[Finding]:
 
 
 def _needs_its_imports(closure: Closure, member: Member) -> bool:
-    """Whether MEMBER is taken to call all that it imports: the program, and the user's libraries."""
+    """The program, and the user's own libraries, are taken to call all that they import."""
     is_general = rules.WELL_KNOWN.match(member.name) or member.real_path.startswith(
         rules.SYSTEM_FOLDERS
     )
