@@ -1,4 +1,4 @@
-"""How fast a job works once it runs: messages, files and a real solver."""
+"""How fast a job works once it runs: messages, files, children and a real solver."""
 
 from __future__ import annotations
 
@@ -52,6 +52,13 @@ def files(bed: Bed) -> Iterator[Figure]:
     }
     for subject in bed.subjects:
         command = subject.mpirun(1, [bed.program("files"), str(bed.runs)], _RAM)
+        yield from printed(bed, command, subject.name, names)
+
+
+def children(bed: Bed) -> Iterator[Figure]:
+    names = {"child": ("fork, exec and wait", "ms")}
+    for subject in bed.subjects:
+        command = subject.mpirun(1, [bed.program("children"), str(bed.runs)], _RAM)
         yield from printed(bed, command, subject.name, names)
 
 

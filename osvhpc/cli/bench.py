@@ -27,6 +27,7 @@ _MEASURES: dict[str, tuple[str, Measure]] = {
     "messages": ("Measure latency and bandwidth, in and between guests.", working.messages),
     "files": ("Measure large and small files in the working folder.", working.files),
     "calls": ("Time small calls on a file, and lines of output.", proxying.calls),
+    "children": ("Time fork, exec and wait.", working.children),
     "pause": ("Time suspending, resuming and moving.", pausing.pause),
 }
 

@@ -47,13 +47,11 @@ def test_a_file_pointer_is_shared_by_guests_that_are_one_node(osv, tmp_path):
     assert_same(*results(osv, replace(case, vm="vms_per_node=2,unclot=true"), tmp_path))
 
 
-def test_the_suite_reports_a_fallback_and_a_difference(tmp_path):
-    script = tmp_path / "memory"
-    script.write_text("#!/bin/sh\nexec head -n1 /proc/meminfo\n")
-    script.chmod(0o755)
-    row = suite.run(Case("memory", lambda _: Command((str(script),)), own.read), PATIENCE)
+def test_the_suite_reports_a_fallback_and_a_difference(programs, tmp_path):
+    words = (str(programs / "tracer"), "head", "-n1", "/proc/meminfo")
+    row = suite.run(Case("memory", lambda _: Command(words), own.read), PATIENCE)
     assert (row.verdict, row.guest) == (suite.DIFFERS, "Linux")
-    assert "is a script" in row.fallback or "no OSv kernel" in row.fallback
+    assert "ptrace" in row.fallback or "no OSv kernel" in row.fallback
     assert "MemTotal" in row.detail
 
 

@@ -184,9 +184,9 @@ def test_programs_are_found_and_named_as_by_mpirun(osv, tmp_path, options):
 
 
 @pytest.mark.parametrize("verb", ["mpirun", "job run"])
-def test_notices_stay_out_of_the_ranks_output(osv, tmp_path, verb):
+def test_notices_stay_out_of_the_ranks_output(osv, programs, tmp_path, verb):
     options = ("--output-filename", "out", "--merge-stderr-to-stdout", "--tag-output")
-    words = ("-np", 1, *options, "sh", "-c", "echo forked | cat")
+    words = ("-np", 1, *options, programs / "tracer", "echo", "on Linux")
 
     def files(outcome):
         return {name: data for name, (_, data) in outcome.files.items()}

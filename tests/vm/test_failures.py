@@ -112,12 +112,12 @@ def test_two_jobs_do_not_touch_each_other(osv, programs, tmp_path):
 
 def test_a_call_that_cannot_be_served_ends_the_job(osv, programs, tmp_path):
     result = run(
-        osv.command("mpirun", "-np", 2, programs / "ranks", "hidden-fork"),
+        osv.command("mpirun", "-np", 2, programs / "ranks", "hidden-ptrace"),
         tmp_path,
         osv.environment(),
     )
     assert result.status == 125
-    assert re.search(rb"called fork .*\n.*--guest linux", result.stderr)
+    assert re.search(rb"called ptrace .*\n.*--guest linux", result.stderr)
 
 
 @pytest.mark.parametrize(("program", "status"), [("./absent", 127), ("/etc/passwd", 126)])

@@ -39,23 +39,15 @@ def script(path, text):
     return path
 
 
-@pytest.fixture
-def tracer(tmp_path):
-    """A program that imports ptrace, and runs its arguments."""
-    source = "long ptrace(), execvp(); main(int n, char **v) { n ? execvp(v[1], v+1) : ptrace(); }"
-    command = ["cc", "-std=gnu11", "-w", "-xc", "-", "-o", tmp_path / "tracer"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return tmp_path / "tracer"
-
-
-def test_a_program_with_a_call_that_is_not_served(osv, programs, tracer, tmp_path):
-    words = ("-np", 2, tracer, programs / "forks")
+def test_a_program_with_a_call_that_is_not_served(osv, programs, tmp_path):
+    words = ("-np", 2, programs / "tracer", programs / "forks")
     assert "ptrace" in notice_of(tmp_path / "work", *words, env=osv.environment())
 
 
-def test_mixed_programs_all_get_linux(osv, tracer, tmp_path):
+def test_mixed_programs_all_get_linux(osv, programs, tmp_path):
     """Alone, the first would run on OSv. Both must see one kernel, and not the host's."""
     assert run([*OSVHPC, "check", "head"], tmp_path).status == 0
+    tracer = programs / "tracer"
     words = ("-np", 1, "head", "-n1", "/proc/sys/kernel/random/boot_id", ":", "-np", 1, tracer)
     guest = run([*OSVHPC, "mpirun", *words, *words[2:5]], tmp_path, osv.environment())
     first, second = guest.stdout.splitlines()
@@ -63,8 +55,8 @@ def test_mixed_programs_all_get_linux(osv, tracer, tmp_path):
     assert re.fullmatch(rb"osvhpc: using a Linux guest: .*tracer.*\n", guest.stderr)
 
 
-def test_osv_refuses_when_it_is_asked_for(osv, tracer, tmp_path):
-    guest = run(osv.command("mpirun", "-np", 2, tracer, "true"), tmp_path, osv.environment())
+def test_osv_refuses_when_it_is_asked_for(osv, programs, tmp_path):
+    guest = run(osv.command("mpirun", "-np", 2, programs / "tracer"), tmp_path, osv.environment())
     assert (guest.status, guest.stdout) == (125, b"")
     assert len(re.findall(rb"cannot run on OSv: .*ptrace.*\n.*--guest linux", guest.stderr)) == 1
 

@@ -46,8 +46,8 @@ def test_one_boot_serves_every_mpirun(quick_guest, programs, tmp_path):
 
 
 def test_a_later_program_that_needs_linux_gets_it(osv, programs, tmp_path):
-    script = 'mpirun -np 1 echo first; mpirun -np 1 sh -c "echo second | cat"'
-    words = [*OSVHPC, "job", "run", "sh", "-ec", script]
+    script = 'mpirun -np 1 echo first; mpirun -np 1 "$0" echo second'
+    words = [*OSVHPC, "job", "run", "sh", "-ec", script, programs / "tracer"]
     result = run(words, tmp_path, osv.environment())
     assert (result.status, result.stdout.split()) == (0, [b"first", b"second"])
     assert result.stderr.count(b"using a Linux guest") == 1

@@ -76,7 +76,7 @@ def test_another_mpi_shares_memory_between_guests(large, prefix, tmp_path, verb)
 def test_a_job_changes_between_osv_guests_and_one_linux_guest(large, programs, tmp_path):
     script = """
         mpirun -np 2 "$1/neighbours"
-        mpirun -np 2 sh -c 'grep -c ^processor /proc/cpuinfo | cat' > cpus
+        mpirun -np 2 "$1/tracer" grep -c ^processor /proc/cpuinfo > cpus
         mpirun -np 2 true
     """
     words = ["sh", "-ec", script, "sh", programs]

@@ -82,6 +82,10 @@ def test_a_stray_store_changes_no_other_rank(osv, programs, tmp_path):
     assert b"kept its value" in guest.stdout
 
 
+def test_mpi_comm_spawn(osv, programs, tmp_path):
+    assert_same(*both(osv, tmp_path, "-np", 1, programs / "spawns"))
+
+
 @pytest.mark.long
 def test_mpi4py(osv, tmp_path):
     source = (
@@ -90,9 +94,8 @@ def test_mpi4py(osv, tmp_path):
     assert_same(*both(osv, tmp_path, "-np", 2, "/usr/bin/python3", "-c", source))
 
 
-def test_a_childs_unserved_call_ends_its_rank_by_name(osv, tmp_path):
-    source = "long ptrace(); int main(void) { return ptrace(0); }"
-    child = build(tmp_path / "tracer", "cc", source, "-std=gnu11", "-xc")
+def test_a_childs_unserved_call_ends_its_rank_by_name(osv, programs, tmp_path):
+    child = programs / "tracer"
     command = osv.command("exec", "sh", "-c", '"$0" 2>/dev/null; echo went on', child)
     guest = run(command, tmp_path, osv.environment())
     assert (guest.status, guest.stdout) == (125, b"")

@@ -45,7 +45,7 @@ int main(int argc, char **argv)
         CASE("exit") exit(7);
         CASE("abort") MPI_Abort(MPI_COMM_WORLD, 9);
         CASE("segv") *(volatile int *)8 = 1;
-        CASE("hidden-fork") if (!syscall(SYS_fork)) _exit(0);
+        CASE("hidden-ptrace") syscall(SYS_ptrace, 0, 0, 0, 0);
     }
     MPI_Barrier(MPI_COMM_WORLD);
     MPI_Finalize();

@@ -6,7 +6,8 @@
 struct rank_usage usage_of(struct rank *rank)
 {
     struct rank_record *record = rank->record;
-    return (struct rank_usage){clock_of_rank(rank) + rank->descendants_cpu_time, space_resident(rank),
+    return (struct rank_usage){clock_of_rank(rank) + rank->descendants_cpu_time,
+                               rank->ending ? space_most_resident(rank) : space_resident(rank),
                                record->read_bytes, record->written_bytes, record->received_bytes, record->sent_bytes};
 }
 
