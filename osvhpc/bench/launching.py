@@ -41,14 +41,19 @@ def _memory(bed: Bed, subject: Subject) -> float:
     return held / MIB
 
 
-def launch(bed: Bed) -> Iterator[Figure]:
-    """Subjects take turns, so that a change in the host's load falls on all."""
-    quick = [subject for subject in bed.subjects if not subject.is_image]
+def in_turns(bed: Bed, subjects: list[Subject]) -> dict[Subject, list[float]]:
+    """Warm launches. Subjects take turns, so that a change in the host's load falls on all."""
+    quick = [subject for subject in subjects if not subject.is_image]
     for subject in quick * _WARM_UPS:
         _launch(bed, subject)
-    times: dict[Subject, list[float]] = {subject: [] for subject in bed.subjects}
-    for subject in bed.subjects + quick * (bed.runs - 1):
+    times: dict[Subject, list[float]] = {subject: [] for subject in subjects}
+    for subject in subjects + quick * (bed.runs - 1):
         times[subject].append(_launch(bed, subject))
+    return times
+
+
+def launch(bed: Bed) -> Iterator[Figure]:
+    times = in_turns(bed, bed.subjects)
     for subject in bed.subjects:
         yield Figure("two-rank job, whole process", "s", subject.name, times[subject])
     for subject in bed.subjects:

@@ -12,7 +12,17 @@ from typing import Any
 import click
 
 from osvhpc import __version__
-from osvhpc.bench import bed, chart, figures, launching, pausing, proxying, telemetry, working
+from osvhpc.bench import (
+    bed,
+    chart,
+    figures,
+    launching,
+    pausing,
+    proxying,
+    rooted,
+    telemetry,
+    working,
+)
 from osvhpc.bench.bed import Bed
 from osvhpc.bench.figures import Figure
 from osvhpc.core.files import write_text
@@ -22,6 +32,7 @@ _FORMAT = 1
 _OWN_OUTPUT = ("codes", "compose", "telemetry")
 _MEASURES: dict[str, tuple[str, Measure]] = {
     "launch": ("Time a two-rank job, and measure its memory.", launching.launch),
+    "root": ("Time a warm launch with root=, beside one without.", rooted.launch),
     "second": ("Time a job's later mpirun, with its guests up.", launching.second),
     "solver": ("Time simpleFoam's start-up and steps.", working.solver),
     "messages": ("Measure latency and bandwidth, in and between guests.", working.messages),

@@ -81,8 +81,6 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
 
 def _with_view(request: GuestRequest) -> GuestRequest:
     seen = view.of_ranks(request.settings, request.ranks, request.folder, request.notify)
-    if seen.root:
-        raise UsageError("the proxy cannot serve a root yet", "leave out root=")
     if seen.root and not request.idle:
         from osvhpc.guests import root_ranks
 
@@ -106,6 +104,8 @@ def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
     def on_linux(reason: str) -> GuestPlan:
         from osvhpc.guests.linux import builtin
 
+        if request.view.root:
+            raise UsageError("a Linux guest cannot have a root yet", "leave out root=")
         if wanted == "auto":
             request.notify(f"using a Linux guest: {reason}")
         return builtin.prepare(_for(request, scope.BUILTIN))

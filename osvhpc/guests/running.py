@@ -8,6 +8,8 @@ import socket
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests import failure
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest, ReplanError
@@ -117,6 +119,7 @@ class RunningGuest:
         await self.during(
             "start", plan.lifecycle.admit(self.client, self.machine, plan), self.limit
         )
+        self.plan = replace(self.plan, proxy_options=plan.proxy_options)
 
     async def open_connection(self) -> tuple[int, socket.socket]:
         """A port for a rank, and the connection that its rank proxy needs before it starts."""

@@ -79,11 +79,11 @@ class Guest:
 
 
 @contextlib.contextmanager
-def playing(program, folder, **options):
+def playing(program, folder, *settings, **options):
     ours, theirs = socket.socketpair()
     ours.settimeout(60)
     with theirs:
-        words = [program, f"connection={theirs.fileno()}"]
+        words = [program, f"connection={theirs.fileno()}", *settings]
         process = subprocess.Popen(
             words, cwd=folder, env=ENVIRONMENT, pass_fds=[theirs.fileno()], **options
         )

@@ -1,8 +1,9 @@
 /* The one way from a guest's call to the host's kernel. The arguments have been checked, and
  * signature_of says which are paths and descriptors. */
+#include "root/root.h"
 #include "saving.h"
 
-long host_syscall(long number, const uint64_t arg[6])
+long kernel_syscall(long number, const uint64_t arg[6])
 {
     long result = changes_announce(number, arg);
     if (result)
@@ -10,4 +11,9 @@ long host_syscall(long number, const uint64_t arg[6])
     result = aliased_syscall(number, arg);
     transcript_note(number, arg, result);
     return result;
+}
+
+long host_syscall(long number, const uint64_t arg[6])
+{
+    return root_is_in_use() ? root_syscall(number, arg) : kernel_syscall(number, arg);
 }
