@@ -63,11 +63,6 @@ def test_segments_and_other_ranks_descriptors(osv, programs, tmp_path):
     assert (guest.status, lines(guest.stdout)) == (0, lines(bare.stdout))
 
 
-def test_a_segment_with_a_key_ends_the_job_by_name(osv, programs, tmp_path):
-    guest = run(osv.command("exec", programs / "segments", "key"), tmp_path, osv.environment())
-    assert (guest.status, b"called shmget with a key" in guest.stderr) == (125, True)
-
-
 @pytest.fixture(params=PREFIXES or [pytest.param(None, marks=NO_OTHER)], ids=str)
 def prefix(request):
     return request.param

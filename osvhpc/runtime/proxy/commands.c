@@ -75,6 +75,9 @@ long command_check(struct call *call)
         return check_fcntl(call);
     case SYS_prctl:
         return check_prctl(call);
+    case SYS_sysfs:
+        call->signature.arg[1] = (struct argument){(int)value[0] == 1 ? STRING : NUMBER, 0};
+        return 0;
     case SYS_setsockopt:
     case SYS_getsockopt:
         return is_plain_option(value[1], value[2], call->wire.number == SYS_setsockopt) ? 0 : -ENOPROTOOPT;

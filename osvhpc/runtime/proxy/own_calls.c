@@ -6,7 +6,10 @@
 #include <sys/socket.h>
 #include <sys/statfs.h>
 
+#include "flat_message.h"
 #include "proxy.h"
+
+long ancillary_exchange(struct call *call);
 
 /* The first proxy keeps standard error, for the agent's notices. */
 static long end_rank(struct call *call)
@@ -115,6 +118,9 @@ static const struct own_call calls[] = {
     ROW(SYS_prctl, NULL, 0, N),
     ROW(SYS_sendto, NULL, 0, FD, {READS_SIZED, 2}, N, N, {READS_SIZED, 5}),
     ROW(SYS_recvfrom, NULL, 0, FD, {FILLS, 2}, N, N, {ADDRESS, 5}, FIXED(socklen_t)),
+    ROW(SYS_sendmsg, ancillary_exchange, 0, FD, {READS_SIZED, 2}, N, N, FIXED(struct message_head), ANY),
+    ROW(SYS_recvmsg, ancillary_exchange, 0, FD, {FILLS, 2}, N, N, FIXED(struct message_head), ANY),
+    ROW(SYS_sysfs, NULL, 0, N, N, {WRITES, NAME_MAX + 1}),
     ROW(SYS_fdatasync, NULL, 0, FD),
     ROW(SYS_fallocate, NULL, 0, FD),
     ROW(SYS_statfs, NULL, 0, {PATH, 0}, FIXED(struct statfs)),

@@ -1,4 +1,4 @@
-/* System V semaphores and messages, and POSIX message queues. */
+/* System V semaphores, messages and segments, and POSIX message queues. */
 #include "case.h"
 
 #include <mqueue.h>
@@ -7,7 +7,9 @@
 #include <sys/epoll.h>
 #include <sys/msg.h>
 #include <sys/sem.h>
+#include <sys/shm.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #define OPERATE(set, ...) semop(set, (struct sembuf[]){__VA_ARGS__}, sizeof (struct sembuf[]){__VA_ARGS__} / sizeof(struct sembuf))
 
@@ -112,6 +114,23 @@ CASE(a_full_queue_holds_its_sender)
     pthread_create(&sender, NULL, send_late, (void *)queue);
     show_next(queue, 0, 9, 0), SHOW(msgrcv(queue, &(struct note){0}, 9, 2, 0)), puts(outcome(sender));
     msgctl(queue, IPC_RMID, NULL);
+}
+
+CASE(processes_meet_by_a_key_and_an_end_undoes_a_take)
+{
+    struct shmid_ds status;
+    key_t key = own_key();
+    int segment = shmget(key, 5000, IPC_CREAT | 0600), set = semget(key, 1, IPC_CREAT | 0600);
+    char *text = shmat(segment, NULL, SHM_RDONLY);
+    TRY(shmget(key, 5001, 0)), TRY(shmget(key + 1, 1, 0)), TRY(shmget(IPC_PRIVATE, 0, 0)), semctl(set, 0, SETVAL, 1);
+    if (!fork()) {
+        strcpy(shmat(shmget(key, 0, 0), NULL, 0), "from the child");
+        _exit(OPERATE(semget(key, 0, 0), {0, -1, SEM_UNDO}));
+    }
+    wait(NULL), puts(text), SHOW(semctl(set, 0, GETVAL));
+    TRY(shmctl(segment, IPC_RMID, NULL)), TRY(shmget(key, 0, 0)), TRY(shmctl(segment, IPC_STAT, &status));
+    SHOW(status.shm_nattch), SHOW(status.shm_segsz), SHOW(status.shm_perm.mode);
+    TRY(shmdt(text)), TRY(shmctl(segment, IPC_STAT, &status)), semctl(set, 0, IPC_RMID);
 }
 
 static mqd_t new_queue(int flags)

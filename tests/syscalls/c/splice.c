@@ -1,6 +1,7 @@
-/* Data that goes from one descriptor to another. */
+/* Data that goes from one descriptor to another, or is read and written in other unusual ways. */
 #include "case.h"
 
+#include <linux/aio_abi.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
@@ -78,4 +79,24 @@ CASE(vectors_with_flags)
     SHOW(preadv2(file, &(struct iovec){text, 3}, 1, 1, 0)), puts(text), SHOW(lseek(file, 0, SEEK_CUR));
     TRY(preadv2(file, &(struct iovec){text, 3}, 1, -2, 0)), TRY(preadv2(file, &(struct iovec){text, 3}, 1, 0, 1 << 30));
     close(file);
+}
+
+CASE(asynchronous_requests_give_their_results)
+{
+    int file = file_with("0123456789");
+    char text[4] = "";
+    aio_context_t context = 0;
+    struct io_event event;
+    struct iocb requests[] = {
+        {.aio_data = 1, .aio_lio_opcode = IOCB_CMD_PWRITE, .aio_fildes = file, .aio_buf = (long)"ab", .aio_nbytes = 2, .aio_offset = 9},
+        {.aio_data = 2, .aio_lio_opcode = IOCB_CMD_PREAD, .aio_fildes = file, .aio_buf = (long)text, .aio_nbytes = 3, .aio_offset = 8},
+        {.aio_fildes = 999}};
+    TRY(syscall(SYS_io_setup, 4, &context));
+    for (int i = 0; i < 2; i++) {
+        SHOW(syscall(SYS_io_submit, context, 1L, (struct iocb *[]){requests + i}));
+        SHOW(syscall(SYS_io_getevents, context, 1L, 1L, &event, NULL)), SHOW(event.data), SHOW(event.res);
+    }
+    puts(text), TRY(syscall(SYS_io_submit, context, 1L, (struct iocb *[]){requests + 2}));
+    SHOW(syscall(SYS_io_getevents, context, 1L, 1L, &event, &(struct timespec){0, MILLISECOND}));
+    TRY(syscall(SYS_io_destroy, context)), TRY(syscall(SYS_io_destroy, context)), close(file);
 }

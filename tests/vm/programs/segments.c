@@ -1,7 +1,6 @@
 /* What UCX asks of Linux: System V segments, routes, and another rank's files through /proc. */
 #define _GNU_SOURCE
 #include <dirent.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/rtnetlink.h>
@@ -45,22 +44,17 @@ static int has_routes(void)
 
 int main(int argc, char **argv)
 {
-    /* Found by name, as a check before the boot cannot tell whether there will be a key. */
-    int (*get)(key_t, size_t, int) = dlsym(RTLD_DEFAULT, "shmget");
-    char *(*attach)(int, void *, int) = dlsym(RTLD_DEFAULT, "shmat");
-    if (argc > 1)
-        return get(1234, SIZE, 0) < 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    int id = rank ? 0 : get(IPC_PRIVATE, SIZE, IPC_CREAT | 0600);
+    int id = rank ? 0 : shmget(IPC_PRIVATE, SIZE, IPC_CREAT | 0600);
     MPI_Bcast(&id, 1, MPI_INT, 0, MPI_COMM_WORLD);
     describe("made", id);
-    char *memory = attach(id, NULL, 0), text[64] = "";
+    char *memory = shmat(id, NULL, 0), text[64] = "";
     memory[rank ? SIZE - 1 : 0] = 'a' + rank;
     describe("attached", id);
     printf("%d sees %c %d %c\n", rank, memory[0], memory[1], memory[SIZE - 1]);
-    printf("%d over itself: %d\n", rank, attach(id, memory, 0) == memory);
-    printf("%d remapped: %d\n", rank, attach(id, memory, SHM_REMAP) == memory);
+    printf("%d over itself: %d\n", rank, shmat(id, memory, 0) == memory);
+    printf("%d remapped: %d\n", rank, shmat(id, memory, SHM_REMAP) == memory);
     if (rank)
         shmctl(id, IPC_RMID, NULL);
     describe("removed", id);

@@ -28,7 +28,7 @@ static unsigned changes_of(struct task *task, struct file *file)
     unsigned on_host = 0;
     if (file->kind == FILE_HOST)
         connection_events(task->rank->connection, file->host, &on_host);
-    if (file->kind == FILE_OBJECT) /* another process may have changed it */
+    if (file->kind == FILE_OBJECT && file->operations->events) /* another process may have changed it */
         file->operations->events(task, file);
     return file->changes + on_host + (file->counter ? file->counter->changes : 0);
 }
@@ -195,21 +195,37 @@ static long scan_interests(struct task *task, void *state)
     return count;
 }
 
-long syscall_epoll_wait(struct task *task, const uint64_t *arg)
+static long await_events(struct task *task, const uint64_t *arg, int64_t deadline)
 {
     struct ready_list ready_list;
     if (!(ready_list.epoll = file_get(task, arg[0])))
         return -EBADF;
     if (ready_list.epoll->kind != FILE_EPOLL || (ready_list.limit = LESSER((int)arg[2], MOST_EVENTS)) <= 0)
         return -EINVAL;
-    long count = poll_until(task, scan_interests, &ready_list, poll_deadline(arg[3]));
+    long count = poll_until(task, scan_interests, &ready_list, deadline);
     return count <= 0 ? count : copy_out(task, arg[1], ready_list.events, count * sizeof *ready_list.events) ?: count;
 }
 
-long syscall_epoll_pwait(struct task *task, const uint64_t *arg)
+static long await_with_mask(struct task *task, const uint64_t *arg, int64_t deadline)
 {
     if (arg[4] && arg[5] != sizeof(uint64_t))
         return -EINVAL;
     /* With no time to wait, Linux lets no signal in. */
-    return signal_mask_for_call(task, (int)arg[3] ? arg[4] : 0) ?: syscall_epoll_wait(task, arg);
+    return signal_mask_for_call(task, deadline ? arg[4] : 0) ?: await_events(task, arg, deadline);
+}
+
+long syscall_epoll_wait(struct task *task, const uint64_t *arg)
+{
+    return await_events(task, arg, poll_deadline(arg[3]));
+}
+
+long syscall_epoll_pwait(struct task *task, const uint64_t *arg)
+{
+    return await_with_mask(task, arg, poll_deadline(arg[3]));
+}
+
+long syscall_epoll_pwait2(struct task *task, const uint64_t *arg)
+{
+    int64_t deadline;
+    return clock_deadline(task, arg[3], CLOCK_MONOTONIC, false, &deadline) ?: await_with_mask(task, arg, deadline);
 }

@@ -66,3 +66,8 @@ long syscall_eventfd2(struct task *task, const uint64_t *arg)
     file->semaphore = arg[1] & EFD_SEMAPHORE;
     return descriptor_add(task, file, 0, arg[1] & EFD_CLOEXEC);
 }
+
+long syscall_eventfd(struct task *task, const uint64_t *arg)
+{
+    return syscall_eventfd2(task, (uint64_t[]){arg[0], 0});
+}

@@ -5,6 +5,7 @@
 #include "mm/mm.h"
 
 #define MAX_DESCRIPTORS (1 << 20)
+#define FEW_DESCRIPTORS 128
 #define CHANGEABLE_FLAGS (O_APPEND | O_NONBLOCK)
 #define CLOSE_RANGE_ALONE 2 /* CLOSE_RANGE_UNSHARE */
 #define CLOSE_RANGE_ON_EXEC 4
@@ -58,7 +59,7 @@ long file_drop(struct task *task, struct file *file)
     epoll_forget(task->rank, file);
     if (file->counter && !--file->counter->references)
         free(file->counter);
-    if (file->kind == FILE_OBJECT)
+    if (file->kind == FILE_OBJECT && file->operations->release)
         file->operations->release(task->rank, file);
     struct host_call call = {.number = CALL_CLOSE, .arg = {VALUE(file->host)}};
     bool on_host = file->kind == FILE_HOST && file->host != NOT_OPENED && !task->rank->finished;
@@ -84,11 +85,21 @@ void descriptor_set(struct rank *rank, unsigned fd, struct file *file, bool clos
     rank->descriptors[fd] = (struct descriptor){file, close_on_exec};
 }
 
+/* It may sleep. The host is asked for the limit only by a process that has many descriptors. */
+static bool is_within_limit(struct task *task, unsigned fd)
+{
+    rlim_t limit = fd < FEW_DESCRIPTORS ? limit_if_known(task->rank, RLIMIT_NOFILE) : limit_of(task, RLIMIT_NOFILE);
+    return fd < MAX_DESCRIPTORS && fd < limit;
+}
+
 long descriptor_add(struct task *task, struct file *file, unsigned lowest, bool close_on_exec)
 {
-    while (file_peek(task->rank, lowest))
-        lowest++;
-    if (lowest >= MAX_DESCRIPTORS) {
+    bool fits;
+    do {
+        while (file_peek(task->rank, lowest))
+            lowest++;
+    } while ((fits = is_within_limit(task, lowest)) && file_peek(task->rank, lowest));
+    if (!fits) {
         file_drop(task, file);
         return -EMFILE;
     }
@@ -150,10 +161,11 @@ long syscall_dup(struct task *task, const uint64_t *arg)
 
 long syscall_dup3(struct task *task, const uint64_t *arg)
 {
+    bool fits = is_within_limit(task, arg[1]);
     struct file *file = file_peek(task->rank, arg[0]);
     if ((int)arg[0] == (int)arg[1] || (int)arg[2] & ~O_CLOEXEC)
         return -EINVAL;
-    if (!file || (unsigned)arg[1] >= MAX_DESCRIPTORS)
+    if (!file || !fits)
         return -EBADF;
     file->references++;
     replace(task, arg[1], file, arg[2] & O_CLOEXEC);
@@ -180,12 +192,13 @@ long syscall_fcntl(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     int fd = arg[0], command = arg[1];
+    struct f_owner_ex owner;
     if (!file || file_reach_host(task, file))
         return -EBADF;
     switch (command) {
     case F_DUPFD:
     case F_DUPFD_CLOEXEC:
-        if ((unsigned)arg[2] >= MAX_DESCRIPTORS)
+        if (!is_within_limit(task, arg[2]))
             return -EINVAL;
         return duplicate_from(task, fd, arg[2], command == F_DUPFD_CLOEXEC);
     case F_GETFD:
@@ -198,12 +211,21 @@ long syscall_fcntl(struct task *task, const uint64_t *arg)
     case F_GETLK: case F_SETLK: case F_SETLKW:
     case F_OFD_GETLK: case F_OFD_SETLK: case F_OFD_SETLKW:
         return file_lock(task, file, command, arg[2]);
+    case F_GETOWN_EX:
+        return HOST(task, SYS_fcntl, VALUE(file->host), VALUE(command), OUTPUT(&owner, sizeof owner))
+                   ?: copy_out(task, arg[2], &owner, sizeof owner);
+    case F_SETOWN_EX:
+        if (copy_in(task, &owner, arg[2], sizeof owner))
+            return -EFAULT;
+        if (owner.type == F_OWNER_TID && owner.pid != task->rank->pid && task_find(task->rank, owner.pid))
+            return rank_refuse(task->rank, "F_SETOWN_EX for a thread");
+        return HOST(task, SYS_fcntl, VALUE(file->host), VALUE(command), INPUT(&owner, sizeof owner));
     case F_GETFL:
         if (file->kind != FILE_HOST)
             return file->flags;
         /* fall through */
     case F_GETOWN: case F_SETOWN: case F_GETSIG: case F_SETSIG: case F_GETLEASE: case F_SETLEASE:
-    case F_GETPIPE_SZ: case F_SETPIPE_SZ: case F_ADD_SEALS: case F_GET_SEALS:
+    case F_GETPIPE_SZ: case F_SETPIPE_SZ: case F_ADD_SEALS: case F_GET_SEALS: case F_NOTIFY:
         return HOST(task, SYS_fcntl, VALUE(file->host), VALUE(command), VALUE(arg[2]));
     default:
         return -EINVAL;

@@ -9,12 +9,13 @@
 
 enum file_kind { FILE_HOST, FILE_EVENTFD, FILE_EPOLL, FILE_OBJECT };
 
-/* What a FILE_OBJECT does. It cannot be written. */
+/* What a FILE_OBJECT does. Only read is required. */
 struct file_operations {
     long (*read)(struct task *task, struct file *file, struct buffer *to, size_t most); /* gives 0 or an error */
     short (*events)(struct task *task, struct file *file);
     void (*hold)(struct file *file); /* for a copy of the struct file, which has the same object */
     void (*release)(struct rank *rank, struct file *file);
+    long (*write)(struct task *task, struct file *file, const char *data, size_t size); /* gives 0 or an error */
 };
 
 struct file {
@@ -29,7 +30,8 @@ struct file {
     short watched;      /* poll events that the proxy reports */
     const struct image_file *image; /* a copy of the content on the guest's disk */
     off_t image_offset;
-    bool lists_descriptors; /* it is /proc/self/fd, and the offset is the next to list */
+    int lists_pid;      /* it is this process's /proc/PID/fd, and the offset is the next to list */
+    bool lists_threads; /* /proc/PID/task instead */
 
     int socket_type;       /* of an AF_INET socket that may yet move between host and guest */
     struct buffer options; /* what setsockopt has told it */
@@ -110,9 +112,13 @@ long vector_size(struct task *task, uint64_t vector, uint64_t count);
 /* fs/namei.c, fs/proc.c */
 const char *path_under_proc(struct rank *rank, const char *path);
 long path_for_host(struct task *task, char path[PATH_MAX]);
-bool proc_is_descriptors(struct rank *rank, const char *path);
-long proc_list_descriptors(struct task *task, struct file *folder, uint64_t to, size_t size);
-bool proc_content(struct rank *rank, const char *path, struct buffer *content);
+bool proc_content(struct task *task, const char *path, struct buffer *content);
+long proc_open_to_write(struct task *task, const char *path, int flags, struct file **file); /* one with content */
+void proc_note_folder(struct task *task, const char *path, struct file *folder);
+long proc_list(struct task *task, struct file *folder, uint64_t to, size_t size);
+
+/* fs/aio.c */
+void aio_forget(struct rank *rank);
 
 /* fs/library_cache.c */
 void image_start(void);
@@ -143,6 +149,7 @@ long eventfd_transfer(struct task *task, struct file *file, void *data, size_t s
 /* fs/object.c, fs/signalfd.c */
 struct file *file_for_object(const struct file_operations *operations, void *object, int flags);
 long object_read(struct task *task, struct file *file, char *to, size_t size, bool in_rank);
+long object_write(struct task *task, struct file *file, const char *from, size_t size);
 void signalfd_wake(struct rank *rank); /* a signal has been queued */
 
 /* fs/select.c, fs/epoll.c */

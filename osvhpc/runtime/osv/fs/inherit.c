@@ -19,7 +19,7 @@ struct file *file_inherit(struct inheritance *files, struct file *file)
     copy->options = (struct buffer){0};
     if (file->options.size)
         buffer_add(&copy->options, file->options.data, file->options.size);
-    if (file->kind == FILE_OBJECT)
+    if (file->kind == FILE_OBJECT && file->operations->hold)
         file->operations->hold(copy);
     else if (file->kind == FILE_EVENTFD)
         copy->counter->references++;

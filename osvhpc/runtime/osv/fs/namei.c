@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "fs/local/local.h"
+#include "fs/proc.h"
 
 const char *path_under_proc(struct rank *rank, const char *path)
 {
@@ -25,30 +26,27 @@ static const char *named_descriptor(const char *path, const char *own, uint64_t 
     return parse_number(own ? after(own, "fd/") : after(path, "/dev/fd/"), fd);
 }
 
-/* Another rank's descriptor has another number in that rank's proxy. */
-static long name_peers_descriptor(struct task *task, const char *path, struct buffer *changed)
+/* The proxy's folder stands for its process's and for each thread's. A descriptor has another number there. */
+static long name_proxys_file(struct task *task, const char *path, struct buffer *changed)
 {
-    uint64_t pid, fd;
-    const char *rest = parse_number(after(path, "/proc/"), &pid);
-    rest = rest ? parse_number(after(rest, "/fd/"), &fd) : NULL;
-    struct rank *peer = rest && pid <= INT_MAX ? rank_find(pid) : NULL;
-    if (!peer)
+    struct proc_place place;
+    uint64_t fd;
+    if (!proc_enter(task, path, &place))
         return 0;
-    pthread_mutex_unlock(&task->rank->lock);
-    pthread_mutex_lock(&peer->lock);
-    struct file *file = !peer->ending && fd <= INT_MAX ? file_peek(peer, fd) : NULL;
-    bool is_open = file;
-    int host = file && file->kind == FILE_HOST ? file->host : -1;
-    pthread_mutex_unlock(&peer->lock);
-    pthread_mutex_lock(&task->rank->lock);
-    int host_pid = peer->host_pid;
-    rank_put(peer);
-    if (!is_open)
-        return -ENOENT;
-    if (host < 0 || is_local(host))
-        return rank_refuse(task->rank, "open on another rank's descriptor that is not the host's");
-    buffer_print(changed, "/proc/%d/fd/%d%s", host_pid, host, rest);
-    return 0;
+    const char *rest = parse_number(after(place.rest, "/fd/"), &fd);
+    struct file *file = rest && !place.rank->ending && fd <= INT_MAX ? file_peek(place.rank, fd) : NULL;
+    long error = (rest && !file) || (place.tid && !task_find(place.rank, place.tid)) ? -ENOENT : 0;
+    bool is_hosts = !file || (file->kind == FILE_HOST && file->host >= 0 && !is_local(file->host));
+    if (!strcmp(place.rest, "/exe") && place.rank->program)
+        buffer_print(changed, "%s", place.rank->program);
+    else if (place.rank == task->rank && (place.tid || *place.rest))
+        buffer_print(changed, "/proc/self%s", rest ? "" : place.rest);
+    else if (place.rank != task->rank)
+        buffer_print(changed, "/proc/%d%s", place.rank->host_pid, rest ? "" : place.rest);
+    if (file)
+        buffer_print(changed, "/fd/%d%s", file->host, rest);
+    proc_leave(task, &place);
+    return error ?: is_hosts ? 0 : rank_refuse(task->rank, "open on another process's descriptor that is not the host's");
 }
 
 long path_for_host(struct task *task, char path[PATH_MAX])
@@ -57,6 +55,7 @@ long path_for_host(struct task *task, char path[PATH_MAX])
     const char *own = path_under_proc(rank, path), *rest;
     struct buffer changed = {0};
     uint64_t fd;
+    long error = 0;
     if ((rest = named_descriptor(path, own, &fd))) {
         struct file *file = fd <= INT_MAX ? file_peek(rank, fd) : NULL;
         if (!file || file->kind != FILE_HOST || file_reach_host(task, file))
@@ -66,17 +65,13 @@ long path_for_host(struct task *task, char path[PATH_MAX])
             buffer_print(&changed, "%s%s", local->path, rest);
         else
             buffer_print(&changed, "/proc/self/fd/%d%s", file->host, rest);
-    } else if (own && !strcmp(own, "exe")) {
-        buffer_print(&changed, "%s", rank->program);
-    } else if (!own) {
-        long error = name_peers_descriptor(task, path, &changed);
-        if (error)
-            return error;
+    } else {
+        error = name_proxys_file(task, path, &changed);
     }
     for (char **pair = rank->redirects; !changed.size && pair[0] && pair[1]; pair += 2)
         if ((rest = after(path, pair[0])) && (!*rest || *rest == '/'))
             buffer_print(&changed, "%s%s", pair[1], rest);
-    long error = changed.size < PATH_MAX ? 0 : -ENAMETOOLONG;
+    error = error ?: changed.size < PATH_MAX ? 0 : -ENAMETOOLONG;
     if (changed.size && !error)
         strcpy(path, changed.data);
     buffer_free(&changed);

@@ -1,5 +1,5 @@
 /* Descriptors that OSv has no kind for, and that the host's kernel could not serve either, since
- * their state is the guest's: signalfd and POSIX message queues. */
+ * their state is the guest's: signalfd, POSIX message queues and the like. */
 #include "fs/file.h"
 #include "mm/mm.h"
 
@@ -22,4 +22,17 @@ long object_read(struct task *task, struct file *file, char *to, size_t size, bo
         memcpy(to, data.data, got);
     buffer_free(&data);
     return error ?: got;
+}
+
+long object_write(struct task *task, struct file *file, const char *from, size_t size)
+{
+    char data[PAGE];
+    size_t taken = LESSER(size, sizeof data);
+    if (!file->operations->write)
+        return -EINVAL;
+    if (!is_rank_address(from))
+        memcpy(data, from, taken);
+    else if (copy_in(task, data, (uint64_t)from, taken))
+        return -EFAULT;
+    return file->operations->write(task, file, data, taken) ?: (long)size;
 }

@@ -53,14 +53,18 @@ long syscall_openat(struct task *task, const uint64_t *arg)
     struct file *file, *folder = file_get(task, arg[0]);
     int host_folder = (int)arg[0] == AT_FDCWD ? AT_FDCWD : folder ? folder->host : -1;
     long error = copy_string(task, path, arg[1], sizeof path);
-    if (!error && proc_content(task->rank, path, &content))
-        error = open_content(task, &content, &file);
-    else if (!error)
+    if (error)
+        return error;
+    if (proc_content(task, path, &content)) {
+        error = arg[2] & O_ACCMODE ? proc_open_to_write(task, path, arg[2], &file) : open_content(task, &content, &file);
+    } else {
+        char *asked = after(path, "/proc/") || after(path, "/dev/fd") ? duplicate(path) : NULL;
         error = path_for_host(task, path) ?: file_open(task, host_folder, path, arg[2], arg[3], &file);
-    if (!error && !content.data)
-        task->just_opened = file;
-    if (!error)
-        file->lists_descriptors = proc_is_descriptors(task->rank, path);
+        if (!error && asked)
+            proc_note_folder(task, asked, file);
+        task->just_opened = error ? NULL : file;
+        free(asked);
+    }
     buffer_free(&content);
     return error ?: descriptor_add(task, file, 0, arg[2] & O_CLOEXEC);
 }
@@ -100,7 +104,7 @@ long syscall_lseek(struct task *task, const uint64_t *arg)
     struct file *file = file_get(task, arg[0]);
     if (file && (int)arg[2] >= SEEK_DATA) /* stores may have filled holes */
         filemap_flush(task->rank, &file->status, arg[1], TO_THE_END, false);
-    if (!file || (!file->image && !file->lists_descriptors))
+    if (!file || (!file->image && !file->lists_pid))
         return forward(task, SYS_lseek, arg);
     int whence = arg[2];
     off_t size = file->status.st_size, offset = arg[1];
@@ -113,9 +117,8 @@ long syscall_lseek(struct task *task, const uint64_t *arg)
 
 long syscall_getdents64(struct task *task, const uint64_t *arg)
 {
-    struct file *file = file_peek(task->rank, arg[0]);
-    return file && file->lists_descriptors ? proc_list_descriptors(task, file, arg[1], (unsigned)arg[2])
-                                           : forward(task, SYS_getdents64, arg);
+    struct file *file = file_get(task, arg[0]);
+    return file && file->lists_pid ? proc_list(task, file, arg[1], (unsigned)arg[2]) : forward(task, SYS_getdents64, arg);
 }
 
 long syscall_readlinkat(struct task *task, const uint64_t *arg)

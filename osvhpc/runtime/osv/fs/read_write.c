@@ -88,6 +88,8 @@ long file_transfer(struct task *task, struct file *file, char *data, size_t size
         return eventfd_transfer(task, file, data, size, out);
     if (file->kind == FILE_OBJECT && !out)
         return object_read(task, file, data, size, is_rank_address(data));
+    if (file->kind == FILE_OBJECT)
+        return object_write(task, file, data, size);
     if (file->kind != FILE_HOST)
         return -EINVAL;
     if (file->image && !out) {

@@ -35,7 +35,7 @@ short poll_events(struct task *task, struct file *file, short events)
     else if (file->kind == FILE_EPOLL)
         ready = epoll_ready(task, file) ? POLLIN : 0;
     else if (file->kind == FILE_OBJECT)
-        ready = file->operations->events(task, file);
+        ready = file->operations->events ? file->operations->events(task, file) : ready;
     else if (is_local(file->host))
         ready = local_events(task, local_find(file->host), events);
     else if (file_can_wait(file))

@@ -77,7 +77,7 @@ static void release(struct rank *rank, struct file *file)
         free(file->object);
 }
 
-static const struct file_operations operations = {read_signals, events, hold, release};
+static const struct file_operations operations = {.read = read_signals, .events = events, .hold = hold, .release = release};
 
 void signalfd_wake(struct rank *rank)
 {

@@ -357,7 +357,9 @@ long connection_call(struct task *task, const struct host_call *call)
             host_tell(connection, &(struct host_call){.number = CALL_CANCEL, .arg = {VALUE(pending.tag)}});
             cancelled = true;
         }
+        task->awaits_host = !(call->flags & CALL_BLOCKS);
         task_sleep(task, NEVER);
+        task->awaits_host = false;
         pthread_mutex_lock(&connection->lock);
     }
     struct pending **place = &connection->pending;

@@ -81,7 +81,10 @@ static long adopt_two(struct task *task, uint64_t address, int flags, bool is_pi
         int access = !is_pipe ? O_RDWR : i ? O_WRONLY : O_RDONLY;
         ends[i] = descriptor_add(task, file_from_host(ends[i], flags | access, &status), 0, flags & O_CLOEXEC);
     }
-    return copy_out(task, address, ends, sizeof ends);
+    if (ends[0] >= 0 && ends[1] >= 0)
+        return copy_out(task, address, ends, sizeof ends);
+    syscall_serve(task, SYS_close, (uint64_t[]){GREATER(ends[0], ends[1])});
+    return -EMFILE;
 }
 
 long forward(struct task *task, int number, const uint64_t *arg)

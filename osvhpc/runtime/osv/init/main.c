@@ -75,7 +75,7 @@ static bool write_rest(struct stream *stream, const void *data, size_t size)
 __attribute__((visibility("default"))) int main(int count, char **arguments)
 {
     static const struct route *const routes[] = {rank_routes, own_routes, env_routes, file_routes,
-                                                 os_routes, persistent_routes, image_routes, NULL};
+                                                 os_routes, persistent_routes, image_routes, debug_routes, NULL};
     bool composed = !access(BOOT_SCRIPT, F_OK);
     assumptions_check();
     oom_watchdog_start();

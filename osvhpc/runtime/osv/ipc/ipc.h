@@ -46,8 +46,9 @@ void ipc_wake(const void *subject);
 /* A process has ended. */
 void ipc_leave(struct rank *rank);
 
-/* ipc/semaphores.c, ipc/messages.c, ipc/mqueue.c */
+/* ipc/semaphores.c, ipc/messages.c, ipc/shm.c, ipc/mqueue.c */
 void semaphores_undo(struct rank *rank);
 void semaphores_list(struct buffer *out); /* as /proc/sysvipc does */
 void messages_list(struct buffer *out);
+void segments_list(struct buffer *out);
 void mqueue_leave(struct rank *rank);

@@ -59,7 +59,7 @@ static void release(struct rank *rank, struct file *file)
     pthread_mutex_unlock(&ipc_lock);
 }
 
-static const struct file_operations operations = {read_cookie, events, hold, release};
+static const struct file_operations operations = {.read = read_cookie, .events = events, .hold = hold, .release = release};
 
 static long adopt_socket(struct task *task, int fd, struct notify_socket **socket)
 {

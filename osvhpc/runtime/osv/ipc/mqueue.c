@@ -132,7 +132,7 @@ static void release(struct rank *rank, struct file *file)
     pthread_mutex_unlock(&ipc_lock);
 }
 
-static const struct file_operations operations = {read_summary, events, hold, release};
+static const struct file_operations operations = {.read = read_summary, .events = events, .hold = hold, .release = release};
 
 struct mqueue *mqueue_of(const struct file *file)
 {

@@ -1,10 +1,10 @@
-/* OSv has no System V semaphores or messages. This is what they share: keys, ids, permissions and
- * waiting. */
+/* What System V's semaphores, messages and segments share: keys, ids, permissions and waiting. */
 #include "ipc/ipc.h"
 
 #include "mm/mm.h"
 
 #define INDEX_BITS 15 /* the rest of an id is a sequence number, so that a stale id finds nothing */
+#define SPREAD 4099
 
 struct sleeper {
     struct sleeper *next;
@@ -38,7 +38,10 @@ static struct ipc_object *find_key(struct ipc_table *table, key_t key)
 static void add(struct rank *rank, struct ipc_table *table, struct ipc_object *object, key_t key, int mode)
 {
     int index = table->count++ == table->end ? table->end++ : 0;
-    table->objects = table->objects ?: allocate(table->limit * sizeof *table->objects);
+    if (!table->objects) {
+        table->objects = allocate(table->limit * sizeof *table->objects);
+        table->sequence = rank->pid * SPREAD; /* so that an id from another guest finds nothing either */
+    }
     while (table->objects[index])
         index++;
     table->objects[index] = object;

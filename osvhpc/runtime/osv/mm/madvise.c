@@ -51,6 +51,8 @@ static long mark(struct rank *rank, const struct region *part, int advice)
         region->not_forked = advice == MADV_DONTFORK;
     else if (advice == MADV_WIPEONFORK || advice == MADV_KEEPONFORK)
         region->wiped_by_fork = advice == MADV_WIPEONFORK;
+    else if (advice == MADV_DONTDUMP || advice == MADV_DODUMP)
+        region->not_dumped = advice == MADV_DONTDUMP;
     else
         region->small_pages = advice == MADV_NOHUGEPAGE;
     regions_join(rank, part->start, part->end);
@@ -61,7 +63,7 @@ static long advise(struct task *task, const struct region *part, int advice)
 {
     switch (advice) {
     case MADV_DONTFORK: case MADV_DOFORK: case MADV_WIPEONFORK: case MADV_KEEPONFORK:
-    case MADV_HUGEPAGE: case MADV_NOHUGEPAGE:
+    case MADV_HUGEPAGE: case MADV_NOHUGEPAGE: case MADV_DONTDUMP: case MADV_DODUMP:
         return mark(task->rank, part, advice);
     case MADV_DONTNEED: case MADV_FREE: case MADV_REMOVE:
         break;

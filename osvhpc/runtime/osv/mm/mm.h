@@ -66,7 +66,7 @@ struct region {
     bool anonymous, shared, locked;
     bool read_only; /* mprotect cannot make it writable */
     bool past_end;  /* of a privately mapped file */
-    bool small_pages, not_forked, wiped_by_fork;
+    bool small_pages, not_forked, not_dumped, wiped_by_fork;
     struct memory_object *object; /* with neither this nor an attachment, it is private zeros */
     struct attachment *attachment;
     uint64_t offset;
@@ -202,7 +202,7 @@ bool node_shm_wanted(struct task *task, struct file *file);
 long node_shm_attach(struct task *task, struct file *file, uint64_t end, struct memory_object **object);
 void node_shm_detach(struct segment *segment);
 
-/* mm/shm.c */
+/* ipc/shm.c */
 void sysv_attach(struct rank *rank, struct sysv *segment);
 void sysv_detach(struct task *task, struct sysv *segment);
 

@@ -1,11 +1,13 @@
 /* A rank's sockets are its proxy's, so it reaches the MPI launcher as a process would.
- * Messages come in many shapes, and all travel as sendto or recvfrom. */
+ * Messages come in many shapes. Most travel as sendto or recvfrom; net/ancillary.c has the rest. */
 #include <sys/socket.h>
 #include <sys/uio.h>
 
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "net/ancillary.h"
+#include "sys/timer.h"
 
 static int blocking(struct file *file, int flags)
 {
@@ -25,7 +27,7 @@ static long copy_parts(struct task *task, const struct msghdr *message, const st
 static long message_size(struct task *task, const struct msghdr *message, const struct iovec *plain)
 {
     return plain ? (long)LESSER(plain->iov_len, INT_MAX)
-                 : vector_size(task, (uint64_t)message->msg_iov, message->msg_iovlen);
+                 : message->msg_iovlen > IOV_MAX ? -EMSGSIZE : vector_size(task, (uint64_t)message->msg_iov, message->msg_iovlen);
 }
 
 static long send_message(struct task *task, int fd, const struct msghdr *message,
@@ -37,17 +39,18 @@ static long send_message(struct task *task, int fd, const struct msghdr *message
     long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
     if (size < 0 || copy_in(task, &address, (uint64_t)message->msg_name, address_size))
         return size < 0 ? size : -EFAULT;
-    if (message->msg_controllen)
-        return rank_refuse(task->rank, "sendmsg with ancillary data");
     char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));
     file->changes++;
     do {
         part = LESSER(size - done, WIRE_MAX_DATA);
-        got = copy_parts(task, message, plain, done, data, part, true)
-              ?: host_call(task, &(struct host_call){
-                     .number = SYS_sendto, .flags = blocking(file, flags),
-                     .arg = {VALUE(file->host), INPUT(data, part), VALUE(part), VALUE(flags),
-                             INPUT(&address, address_size), VALUE(address_size)}});
+        got = copy_parts(task, message, plain, done, data, part, true);
+        if (!got && !done && message->msg_controllen)
+            got = ancillary_send(task, file, message, data, part, flags, blocking(file, flags));
+        else if (!got)
+            got = host_call(task, &(struct host_call){
+                .number = SYS_sendto, .flags = blocking(file, flags),
+                .arg = {VALUE(file->host), INPUT(data, part), VALUE(part), VALUE(flags),
+                        INPUT(&address, address_size), VALUE(address_size)}});
         done += GREATER(got, 0);
     } while (got == part && done < size);
     free(data);
@@ -66,8 +69,13 @@ static long receive_message(struct task *task, int fd, struct msghdr *message,
     long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
     if (size < 0)
         return size;
-    char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));
     file->changes++;
+    if (!plain && file->kind == FILE_HOST && !is_local(file->host) && (size <= WIRE_MAX_DATA || !(flags & MSG_WAITALL))) {
+        got = ancillary_receive(task, file, message, LESSER(size, WIRE_MAX_DATA), flags, blocking(file, flags));
+        file_count(task->rank, file, flags & MSG_PEEK ? 0 : got, false);
+        return got;
+    }
+    char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));
     do {
         part = LESSER(size - done, WIRE_MAX_DATA);
         address_size = sizeof address;
@@ -96,6 +104,8 @@ static long receive_message(struct task *task, int fd, struct msghdr *message,
 long syscall_sendto(struct task *task, const uint64_t *arg)
 {
     struct msghdr message = {.msg_name = (void *)arg[4], .msg_namelen = arg[5]};
+    if (arg[4] && message.msg_namelen > sizeof(struct sockaddr_storage))
+        return -EINVAL;
     return send_message(task, arg[0], &message, &(struct iovec){(void *)arg[1], arg[2]}, arg[3]);
 }
 
@@ -105,20 +115,13 @@ long syscall_sendmsg(struct task *task, const uint64_t *arg)
     return copy_in(task, &message, arg[1], sizeof message) ?: send_message(task, arg[0], &message, NULL, arg[2]);
 }
 
-/* A caller must cope with only some being sent, so one is. glibc's resolver uses this. */
-long syscall_sendmmsg(struct task *task, const uint64_t *arg)
-{
-    long size = arg[2] ? syscall_sendmsg(task, (uint64_t[]){arg[0], arg[1], arg[3]}) : 0;
-    if (size < 0 || !arg[2])
-        return size;
-    return copy_out(task, arg[1] + offsetof(struct mmsghdr, msg_len), &(unsigned){size}, 4) ?: 1;
-}
-
 long syscall_recvfrom(struct task *task, const uint64_t *arg)
 {
     struct msghdr message = {.msg_name = (void *)arg[4]};
     if (arg[4] && copy_in(task, &message.msg_namelen, arg[5], sizeof(socklen_t)))
         return -EFAULT;
+    if ((int)message.msg_namelen < 0)
+        return -EINVAL;
     long size = receive_message(task, arg[0], &message, &(struct iovec){(void *)arg[1], arg[2]}, arg[3]);
     return size >= 0 && arg[4] ? copy_out(task, arg[5], &message.msg_namelen, sizeof(socklen_t)) ?: size : size;
 }
@@ -129,4 +132,36 @@ long syscall_recvmsg(struct task *task, const uint64_t *arg)
     long size = copy_in(task, &message, arg[1], sizeof message)
                     ?: receive_message(task, arg[0], &message, NULL, arg[2]);
     return size < 0 ? size : copy_out(task, arg[1], &message, sizeof message) ?: size;
+}
+
+/* An error after the first message only ends the call early. */
+static long transfer_several(struct task *task, syscall_handler *transfer, const uint64_t *arg, int64_t deadline)
+{
+    unsigned done = 0, flags = arg[3];
+    long size = file_peek(task->rank, arg[0]) ? 0 : -EBADF;
+    while (size >= 0 && done < LESSER((unsigned)arg[2], IOV_MAX) && (!done || clock_now() < deadline)) {
+        uint64_t entry = arg[1] + done * sizeof(struct mmsghdr);
+        size = transfer(task, (uint64_t[]){arg[0], entry, flags & ~MSG_WAITFORONE});
+        task_release(task);
+        if (size >= 0 && !(size = copy_out(task, entry + offsetof(struct mmsghdr, msg_len), &size, sizeof(unsigned))))
+            done++;
+        flags |= flags & MSG_WAITFORONE ? MSG_DONTWAIT : 0;
+    }
+    return done ?: size;
+}
+
+long syscall_sendmmsg(struct task *task, const uint64_t *arg)
+{
+    return transfer_several(task, syscall_sendmsg, arg, NEVER);
+}
+
+/* As on Linux, the timeout is looked at only after each message. */
+long syscall_recvmmsg(struct task *task, const uint64_t *arg)
+{
+    int64_t deadline;
+    long count = clock_deadline(task, arg[4], CLOCK_MONOTONIC, false, &deadline)
+                     ?: transfer_several(task, syscall_recvmsg, arg, deadline);
+    int64_t remaining = deadline - clock_now();
+    struct timespec left = to_timespec(GREATER(remaining, 0));
+    return count > 0 && arg[4] ? copy_out(task, arg[4], &left, sizeof left) ?: count : count;
 }

@@ -90,6 +90,8 @@ static void leave_old_program(struct task *task)
     task->signal_stack = (stack_t){.ss_flags = SS_DISABLE};
     xstate_reset(task->cpu.xstate);
     rank->asked_for_tiles = rank->undumpable = false;
+    rank->barriers = 0;
+    aio_forget(rank);
     timers_forget_created(rank);
     for (size_t i = 0; i < SIGNAL_COUNT; i++)
         rank->actions[i] = (struct signal_action){.handler = rank->actions[i].handler == (uint64_t)SIG_IGN ? (uint64_t)SIG_IGN : 0};

@@ -1,6 +1,6 @@
-/* OSv has no resource limits. Those on files and priorities are the rank proxy's, where Linux
- * enforces them. Those on memory, CPU time and signals are kept here, since on the host they
- * would limit the proxy and not the rank. */
+/* OSv has no resource limits. Those on file sizes and priorities are the rank proxy's, where Linux
+ * enforces them. Those on memory, CPU time, signals and descriptors are kept here, since on the
+ * host they would limit the proxy and not the rank. */
 #include "host/connection.h"
 #include "mm/mm.h"
 #include "sys/process.h"
@@ -8,7 +8,8 @@
 
 #define BIT(resource) (1U << (resource))
 #define KEPT_IN_GUEST \
-    (BIT(RLIMIT_STACK) | BIT(RLIMIT_CPU) | BIT(RLIMIT_SIGPENDING) | BIT(RLIMIT_AS) | BIT(RLIMIT_DATA))
+    (BIT(RLIMIT_STACK) | BIT(RLIMIT_CPU) | BIT(RLIMIT_SIGPENDING) | BIT(RLIMIT_AS) | BIT(RLIMIT_DATA) | \
+     BIT(RLIMIT_NOFILE))
 
 static long on_proxy(struct task *task, int pid, int resource, const struct rlimit *wanted, struct rlimit *old)
 {
@@ -26,6 +27,8 @@ static long inherit(struct task *task, int resource)
         return error;
     rank->limits[resource] = limit;
     rank->limits_known |= BIT(resource);
+    if (resource == RLIMIT_NOFILE) /* the proxy needs more than the process has */
+        on_proxy(task, 0, resource, &(struct rlimit){limit.rlim_max, limit.rlim_max}, &limit);
     if (resource == RLIMIT_STACK && limit.rlim_cur > rank->stack_size)
         stack_set_limit(task, limit.rlim_cur);
     return 0;
@@ -52,6 +55,9 @@ static long change(struct task *task, int resource, struct rlimit wanted)
         return -EPERM;
     if (lowered && resource == RLIMIT_FSIZE)
         return rank_refuse(rank, "setrlimit for the size of an image's files");
+    if (wanted.rlim_max > limit->rlim_max && resource == RLIMIT_NOFILE &&
+        on_proxy(task, 0, resource, &(struct rlimit){wanted.rlim_max, wanted.rlim_max}, &(struct rlimit){0}))
+        return -EPERM;
     *limit = wanted;
     if (resource == RLIMIT_STACK)
         stack_set_limit(task, wanted.rlim_cur);

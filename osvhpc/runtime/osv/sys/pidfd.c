@@ -32,7 +32,7 @@ static void release(struct rank *rank, struct file *file)
     rank_put(file->object);
 }
 
-static const struct file_operations operations = {read_nothing, events, hold, release};
+static const struct file_operations operations = {.read = read_nothing, .events = events, .hold = hold, .release = release};
 
 struct rank *pidfd_process(struct task *task, int fd)
 {

@@ -6,13 +6,14 @@
 #include "host/connection.h"
 
 #define SHORTCUTS 256
+#define HIGHEST_PID (1 << 22) /* that Linux gives out */
 
 pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 struct rank *processes;
 
 /* Ranks that are never freed can be found with no lock. MPI looks one up for each large message. */
 static struct rank *_Atomic lasting[SHORTCUTS];
-static atomic_int last_id = 1 << 22; /* above every pid that Linux gives out */
+static atomic_int last_id = HIGHEST_PID;
 
 int pid_unused(void)
 {
@@ -51,6 +52,26 @@ struct rank *rank_find(int pid)
     rank = rank_hold(process_with_pid(pid));
     pthread_mutex_unlock(&process_lock);
     return rank;
+}
+
+static bool is_other(const struct rank *rank, const void *own)
+{
+    return rank != own;
+}
+
+struct rank *rank_of_thread(struct task *asker, int tid)
+{
+    struct rank *own = asker->rank, *found = task_find(own, tid) ? rank_hold(own) : rank_find(tid);
+    if (found || tid <= HIGHEST_PID || tid > last_id)
+        return found;
+    struct rank **others = processes_where(is_other, own);
+    for (struct rank **each = others; *each && !found; each++) {
+        rank_visit(own, *each);
+        found = task_find(*each, tid) ? rank_hold(*each) : NULL;
+        rank_visit(*each, own);
+    }
+    processes_put(others);
+    return found;
 }
 
 static bool is_in_use(int id)

@@ -1,7 +1,6 @@
 /* On OSv all programs are one process with pid 0. A rank has its proxy's pid and ids,
- * and its own name, CPUs and FS register. */
+ * and its own name and FS register. */
 #include <asm/prctl.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/sysinfo.h>
 
@@ -9,9 +8,7 @@
 #include "mm/mm.h"
 #include "sys/process.h"
 
-#define MASK_SIZE sizeof(uint64_t) /* OSv has at most 64 CPUs */
 #define DEFAULT_TIMER_SLACK 50000
-#define HIGHEST_PRIORITY 99
 #define TILE_DATA_COMPONENT 18
 
 enum { GET_OFFERED_XSTATE = 0x1021, GET_PERMITTED_XSTATE, REQUEST_XSTATE }; /* new in Linux 5.16 */
@@ -76,7 +73,7 @@ long syscall_prctl(struct task *task, const uint64_t *arg)
         return copy_out(task, arg[1], task->name, sizeof task->name);
     case PR_SET_PTRACER: /* the ranks of a guest may always read each other's memory */
         return 0;
-    case PR_SET_DUMPABLE: /* no rank dumps core or can be traced, whatever this says */
+    case PR_SET_DUMPABLE:
         if (arg[1] > 1)
             return -EINVAL;
         rank->undumpable = !arg[1];
@@ -107,96 +104,6 @@ long syscall_prctl(struct task *task, const uint64_t *arg)
     default:
         return -EINVAL;
     }
-}
-
-static struct task *chosen_task(struct task *task, int tid)
-{
-    return tid ? task_find(task->rank, tid) : task;
-}
-
-long syscall_sched_getaffinity(struct task *task, const uint64_t *arg)
-{
-    struct task *subject = chosen_task(task, arg[0]);
-    if (!subject)
-        return -ESRCH;
-    if ((unsigned)arg[1] < MASK_SIZE || arg[1] % MASK_SIZE)
-        return -EINVAL;
-    return copy_out(task, arg[2], &subject->affinity, MASK_SIZE) ?: (long)MASK_SIZE;
-}
-
-long syscall_sched_setaffinity(struct task *task, const uint64_t *arg)
-{
-    struct task *subject = chosen_task(task, arg[0]);
-    uint64_t mask = 0;
-    if (!subject)
-        return -ESRCH;
-    if (copy_in(task, &mask, arg[2], LESSER((unsigned)arg[1], MASK_SIZE)))
-        return -EFAULT;
-    if (!(mask &= ~0UL >> (64 - cpu_count)))
-        return -EINVAL;
-    subject->affinity = mask;
-    if (subject->in_rank_code) /* a task moves itself, on its way back to the rank's code */
-        task_interrupt(subject);
-    return 0;
-}
-
-long syscall_getcpu(struct task *task, const uint64_t *arg)
-{
-    unsigned cpu = sched_getcpu(), node = 0;
-    if (arg[0] && copy_out(task, arg[0], &cpu, sizeof cpu))
-        return -EFAULT;
-    return arg[1] ? copy_out(task, arg[1], &node, sizeof node) : 0;
-}
-
-static long find_subject(struct task *task, int tid, struct task **subject)
-{
-    return tid < 0 ? -EINVAL : (*subject = chosen_task(task, tid)) ? 0 : -ESRCH;
-}
-
-long syscall_sched_getparam(struct task *task, const uint64_t *arg)
-{
-    struct task *subject;
-    if (!arg[1])
-        return -EINVAL;
-    return find_subject(task, arg[0], &subject) ?: copy_out(task, arg[1], &(int){0}, sizeof(int));
-}
-
-long syscall_sched_getscheduler(struct task *task, const uint64_t *arg)
-{
-    struct task *subject;
-    return find_subject(task, arg[0], &subject) ?: subject->policy;
-}
-
-/* OSv has one policy, which serves for SCHED_BATCH too. The others fail as they do for a user who
- * may not have them. */
-static long set_policy(struct task *task, struct task *subject, int policy, uint64_t parameters)
-{
-    int priority, plain = policy & ~SCHED_RESET_ON_FORK;
-    bool real_time = plain == SCHED_FIFO || plain == SCHED_RR;
-    if (!parameters)
-        return -EINVAL;
-    if (copy_in(task, &priority, parameters, sizeof priority))
-        return -EFAULT;
-    if (real_time ? priority < 1 || priority > HIGHEST_PRIORITY : priority != 0)
-        return -EINVAL;
-    if (real_time || plain == SCHED_IDLE)
-        return -EPERM;
-    if (plain != SCHED_OTHER && plain != SCHED_BATCH)
-        return -EINVAL;
-    subject->policy = policy;
-    return 0;
-}
-
-long syscall_sched_setscheduler(struct task *task, const uint64_t *arg)
-{
-    struct task *subject;
-    return find_subject(task, arg[0], &subject) ?: set_policy(task, subject, arg[1], arg[2]);
-}
-
-long syscall_sched_setparam(struct task *task, const uint64_t *arg)
-{
-    struct task *subject;
-    return find_subject(task, arg[0], &subject) ?: set_policy(task, subject, subject->policy, arg[1]);
 }
 
 long syscall_sysinfo(struct task *task, const uint64_t *arg)

@@ -10,6 +10,7 @@
 #include "ipc/ipc.h"
 #include "mm/mm.h"
 #include "routes.h"
+#include "sys/debugging.h"
 #include "sys/process.h"
 #include "sys/program.h"
 #include "sys/timer.h"
@@ -112,9 +113,12 @@ static void free_launch(struct rank *rank)
 static void clean_up(struct task *supervisor)
 {
     struct rank *rank = supervisor->rank;
+    if (rank->crash)
+        core_write(supervisor);
     /* Mapped files reach the host before the status does; the rest can go afterwards. */
     filemap_unmap_all(supervisor);
     ipc_leave(rank);
+    aio_forget(rank);
     report_end(supervisor);
     vfork_end(rank);
     rank->finished = true;
@@ -162,6 +166,7 @@ void rank_prepare(struct rank *rank)
 {
     static _Atomic uint64_t started;
     rank->serial = ++started;
+    rank->started = clock_now();
     rank->references = 1; /* the supervisor's */
     pthread_mutex_init(&rank->lock, NULL);
     rank->supervisor = task_create(rank, 0);

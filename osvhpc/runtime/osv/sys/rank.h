@@ -41,12 +41,20 @@
 #define SIGNAL_COUNT 64
 #define SIGNAL_BIT(number) (1UL << ((number) - 1))
 
-/* A signal broke into the call. The first starts again under SA_RESTART; the second does not. */
+/* A signal broke into the call. The first starts again under SA_RESTART; the last does not. */
 #define ERESTART_IF_ASKED 512
+#define ERESTART_ALWAYS 513
 #define ERESTART_IF_UNHANDLED 514
 
 struct signal_action {
     uint64_t handler, flags, restorer, mask;
+};
+
+struct task_debug {
+    bool held; /* a debugger wants it to stop, and to stay so */
+    bool parked, stepping;
+    siginfo_t cause; /* the signal that it has stopped for, if any */
+    int to_deliver;  /* as it goes on */
 };
 
 struct task {
@@ -69,6 +77,7 @@ struct task {
     pthread_mutex_t sleep_lock;
     pthread_cond_t wake_up;
     bool woken;
+    bool asleep, awaits_host; /* for /proc; the second is for a call that ends soon */
     bool polling; /* it will sleep unless a descriptor is ready */
 
     uint64_t blocked, awaited, mask_to_restore;
@@ -77,6 +86,7 @@ struct task {
     int64_t deadline; /* of that call */
     struct queued_signal *signals;
     stack_t signal_stack;
+    struct task_debug debug;
 
     struct file *just_opened; /* by its previous call, so an fstat need not ask the host */
 
@@ -112,7 +122,7 @@ struct rank {
     bool was_forked, is_forking;
     bool stopped, stopped_on_host;
     bool asked_for_tiles;
-    int64_t ended_cpu_time, children_cpu_time;
+    int64_t started, ended_cpu_time, children_cpu_time;
     _Atomic int64_t descendants_cpu_time; /* in a leader: of those that have ended */
     uint64_t most_resident, children_most_resident;
     bool ending, finished;
@@ -140,12 +150,15 @@ struct rank {
      * are the arguments. */
     struct stack { uint64_t bottom, base; } stack;
     uint64_t auxiliary[36]; /* the vector that its program was started with */
-    bool undumpable;
+    bool undumpable, debugged;
+    struct crash *crash; /* for its core file */
+    unsigned barriers;   /* the kinds of membarrier that it has registered for */
     int parent_death_signal, nice; /* nice is kept here only if there is no proxy */
 
     struct descriptor *descriptors;
     unsigned descriptor_count;
     struct file *epolls;
+    struct aio_context *aio_contexts;
 
     struct rank *lender; /* whose memory a child of vfork uses; it then has none of the rest */
     struct page_table *page_table;
@@ -177,6 +190,7 @@ long rank_refuse(struct rank *rank, const char *format, ...) __attribute__((form
 /* sys/pids.c. An ended process keeps its struct, with its lock and totals, while anybody holds it, but
  * nothing that it points to. */
 struct rank *rank_find(int pid); /* it is held, or NULL */
+struct rank *rank_of_thread(struct task *asker, int tid); /* likewise; it may give up the lock */
 struct rank *rank_hold(struct rank *rank);
 void rank_put(struct rank *rank);
 void rank_visit(struct rank *own, struct rank *other); /* gives up the first's lock, and takes the other's */

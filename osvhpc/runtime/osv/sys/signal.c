@@ -5,6 +5,7 @@
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "sys/debugging.h"
 #include "sys/process.h"
 #include "sys/timer.h"
 
@@ -166,8 +167,9 @@ bool signal_send_for_timer(struct rank *rank, struct task *target, struct task *
         return false;
     struct task *taker = target ? target : favourite && accepts(favourite, bit) ? favourite : find_taker(rank, bit);
     /* The rank ends now, since the taker may be in a call that no signal interrupts. */
-    if (number == SIGKILL || (!rank->stopped && taker && !(taker->blocked & bit) && is_fatal(rank, number))) {
-        rank_end(rank, number);
+    if (number == SIGKILL ||
+        (!rank->stopped && taker && !(taker->blocked & bit) && is_fatal(rank, number) && !debug_wants(rank, number))) {
+        core_end_by_signal(taker ?: first, info);
         return false;
     }
     if (number < FIRST_REALTIME && !(timer && info->si_code == SI_TIMER) && queued(*queue) & bit)
@@ -225,8 +227,10 @@ void signal_force(struct task *task, int number, int code, uint64_t address)
 {
     siginfo_t info = {.si_signo = number, .si_code = code};
     info.si_addr = (void *)address;
+    if (debug_intercepts(task, &info))
+        return;
     if (task->blocked & SIGNAL_BIT(number) || ignored(task->rank, number))
-        rank_end(task->rank, number);
+        core_end_by_signal(task, &info);
     else
         signal_send(task->rank, task, &info);
 }
@@ -261,9 +265,9 @@ static void restart_or_fail_call(struct task *task, long call, const struct sign
 {
     struct registers *regs = &task->cpu.regs;
     long error = -regs->rax;
-    if (call < 0 || (error != ERESTART_IF_ASKED && error != ERESTART_IF_UNHANDLED))
+    if (call < 0 || error < ERESTART_IF_ASKED || error > ERESTART_IF_UNHANDLED)
         return;
-    if (action && (error == ERESTART_IF_UNHANDLED || !(action->flags & SA_RESTART))) {
+    if (action && error != ERESTART_ALWAYS && (error == ERESTART_IF_UNHANDLED || !(action->flags & SA_RESTART))) {
         regs->rax = -EINTR;
     } else {
         regs->rax = call;
@@ -288,11 +292,11 @@ void signal_deliver(struct task *task, long call)
         restore_mask(task);
     while (!rank->ending && !task->exiting) {
         task->cpu.attention = 0;
-        if (rank->stopped) {
+        if (rank->stopped && !task->debug.held) {
             task_sleep(task, NEVER);
             continue;
         }
-        if (!signal_take(task, ~task->blocked, &info))
+        if (task->debug.held || !signal_take(task, ~task->blocked, &info) || debug_intercepts(task, &info))
             break;
         int number = info.si_signo;
         struct signal_action *action = &rank->actions[number - 1];
@@ -301,13 +305,13 @@ void signal_deliver(struct task *task, long call)
         if (!action->handler && SIGNAL_BIT(number) & STOPPING) {
             stop(task, number);
         } else if (!action->handler) {
-            rank_end(rank, number);
+            core_end_by_signal(task, &info);
         } else {
             restart_or_fail_call(task, call, action);
             call = -1;
             task->restarted = false; /* the next call is the handler's */
             if (!signal_enter_handler(task, action, &info))
-                rank_end(rank, SIGSEGV);
+                core_end_by_signal(task, &(siginfo_t){.si_signo = SIGSEGV, .si_code = SI_KERNEL});
             task->restore_mask = false;
             signal_set_mask(task, task->blocked | action->mask |
                                       (action->flags & SA_NODEFER ? 0 : SIGNAL_BIT(number)));

@@ -5,6 +5,7 @@
 #include "fs/file.h"
 #include "compat/kernel.h"
 #include "mm/page_table.h"
+#include "sys/debugging.h"
 #include "sys/process.h"
 #include "sys/timer.h"
 
@@ -53,13 +54,14 @@ bool task_sleep(struct task *task, int64_t deadline)
     int64_t by_osv = deadline > CLOCK_HEAD_START ? deadline - CLOCK_HEAD_START : 0;
     struct timespec until = {by_osv / BILLION, by_osv % BILLION};
     int error = 0;
+    task->asleep = true;
     pthread_mutex_unlock(&task->rank->lock);
     pthread_mutex_lock(&task->sleep_lock);
     if (!task->woken && deadline == NEVER)
         pthread_cond_wait(&task->wake_up, &task->sleep_lock);
     else if (!task->woken)
         error = pthread_cond_timedwait(&task->wake_up, &task->sleep_lock, &until);
-    task->woken = false;
+    task->woken = task->asleep = false;
     pthread_mutex_unlock(&task->sleep_lock);
     if (error) /* or the rank's clock might not show the deadline as passed */
         vdso_read_clock();
@@ -115,7 +117,7 @@ static void run_once(struct task *task)
     task->in_rank_code = true;
     pthread_mutex_unlock(&task->rank->lock);
     /* Waiting ranks yield in a tight loop, so that call takes no lock. */
-    while ((reason = cpu_run(&task->cpu)) == LEFT_FOR_CALL && regs->rax == SYS_sched_yield)
+    while ((reason = cpu_run(&task->cpu)) == LEFT_FOR_CALL && regs->rax == SYS_sched_yield && !task->debug.stepping)
         regs->rax = sched_yield();
     task->in_rank_code = false;
     table->running--;
@@ -137,13 +139,17 @@ static void run_once(struct task *task)
     }
     if (!task->exiting)
         signal_deliver(task, call == SYS_rt_sigreturn ? -1 : call);
+    if (task->rank->debugged)
+        debug_pause(task, reason == LEFT_FOR_CALL);
 }
 
 static void finish(struct task *task)
 {
     struct rank *rank = task->rank;
+    if (rank->crash)
+        core_note_thread(task);
     robust_list_abandon(task);
-    if (task->tid_to_clear && !copy_out(task, task->tid_to_clear, &(int){0}, sizeof(int)))
+    if (task->tid_to_clear && !rank->crash && !copy_out(task, task->tid_to_clear, &(int){0}, sizeof(int)))
         futex_wake(task, task->tid_to_clear, 1, ~0U);
     signal_set_mask(task, ~0UL); /* hands the rank's pending signals to another task */
     signal_forget(&task->signals);

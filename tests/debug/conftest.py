@@ -1,0 +1,1 @@
+from tests.guests import *  # noqa: F403
