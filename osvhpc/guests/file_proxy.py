@@ -34,17 +34,18 @@ def start(
     proxy: FileProxy,
     connection: socket.socket,
     options: Sequence[str] = (),
+    bounce_buffer: int = -1,
 ) -> None:
     """It ends when CONNECTION does."""
     fds = [connection.fileno(), *proxy.freezer.fds]
     given = (f"{n}={fd}" for n, fd in zip(("connection", "freeze", "transcript"), fds, strict=True))
     process = subprocess.Popen(
-        ["osvhpc-file-proxy", *given, *options],
+        ["osvhpc-file-proxy", *given, f"bounce_buffer={bounce_buffer}", *options],
         executable=program,
         cwd="/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        pass_fds=fds,
+        pass_fds=[fd for fd in (*fds, bounce_buffer) if fd >= 0],
         start_new_session=True,  # a terminal's signals are for the ranks
         preexec_fn=die_with_parent(),
     )

@@ -32,7 +32,8 @@ def find_compiler() -> str:
 
 def files_of(kind: str) -> list[Path]:
     parts = ["common", kind] if kind in _GUESTS else [kind]
-    return sorted(path for part in parts for path in (SOURCES / part).rglob("*.[chS]"))
+    found = [path for part in parts for path in (SOURCES / part).rglob("*.[chS]")]
+    return sorted([*found, *([SOURCES / "common/util.c"] if kind == "proxy" else [])])
 
 
 def include_flags(folder: Path) -> list[str]:

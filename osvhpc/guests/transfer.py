@@ -13,6 +13,7 @@ from osvhpc.guests.running import RunningGuest
 from osvhpc.vm import spec, state
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
+from osvhpc.vm.proxy_memory import ProxyMemory
 from osvhpc.vm.state import StateError
 
 Description = dict[str, Any]
@@ -66,11 +67,15 @@ async def go_on(guest: RunningGuest) -> None:
 
 
 def waiting_process(
-    described: Description, folder: Path, ends: dict[int, socket.socket], **changes: Any
+    described: Description,
+    folder: Path,
+    ends: dict[int, socket.socket],
+    proxy_memory: ProxyMemory | None = None,
+    **changes: Any,
 ) -> Process:
     """A QEMU with the described guest's hardware, but for the CHANGES that this node needs."""
     machine = spec.from_json(described["machine"])._replace(**changes)
-    return Process(machine, folder, described["secret"], ends)
+    return Process(machine, folder, described["secret"], ends, proxy_memory=proxy_memory)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Guests saved just after their boot, which an emulator loads in a third of the time.
+"""Guests saved just after their boot, which an emulator loads far sooner than it boots one.
 
 Such a guest has had no request, so it holds nothing of any job's."""
 
@@ -10,19 +10,18 @@ from pathlib import Path
 from osvhpc.core import cache
 from osvhpc.core.files import Identity, replacing
 from osvhpc.runtime.abi.wire import REST_PORT
-from osvhpc.vm import qemu
+from osvhpc.vm import qemu, ram_file
 from osvhpc.vm.process import Process
 from osvhpc.vm.spec import MachineSpec
 
-_FORMAT = 1
-_MOST_RAM = 1 << 30  # loading takes longer with each page, used or not
+_FORMAT = 2
 _KEPT = 256 << 20
 _POLL_SECONDS = 0.02
 
 
 def place(spec: MachineSpec) -> Path | None:
     """Where the state is or would be; None if booting is as quick."""
-    if spec.accel != "tcg" or spec.ram > _MOST_RAM or not spec.boot:
+    if spec.accel != "tcg" or not spec.shares_ram or not spec.boot:
         return None
     return cache.entry(
         "booted", (_FORMAT, spec, Identity.of(spec.qemu), Identity.of(spec.boot.kernel))
@@ -46,8 +45,9 @@ async def keep(spec: MachineSpec, folder: Path, path: Path) -> None:
             await asyncio.sleep(_POLL_SECONDS)
         await machine.execute("stop")
         with replacing(path) as partial, partial.open("wb") as file:
-            await state.start_writing(machine, file.fileno())
-            await state.reach(machine, "completed")
+            file.write(await state.devices(machine))
+            ram_file.append(file, machine.process.proxy_memory.ram)
+            file.flush()
             os.fsync(file.fileno())
         cache.seal(path)
     finally:

@@ -43,10 +43,6 @@ class Machine:
         if self.process.booted:
             while (await self.execute("query-status"))["status"] == "inmigrate":
                 await asyncio.sleep(_POLL_SECONDS)
-            # Loading the state wrote zeros to the whole bounce buffer. This frees those pages.
-            if bounce_buffer := self.process.bounce_buffer:
-                bounce_buffer.truncate(0)
-                bounce_buffer.truncate(self.spec.bounce_buffer)
             await self.execute("cont")
 
     async def execute(self, command: str, arguments: dict[str, Any] | None = None) -> Any:

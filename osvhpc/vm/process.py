@@ -7,13 +7,13 @@ import os
 import socket
 import subprocess
 from pathlib import Path
-from typing import BinaryIO
 
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.files import Identity
 from osvhpc.core.processes import JOB_SIGNALS, die_with_parent
 from osvhpc.runtime.abi.wire import REST_PORT
-from osvhpc.vm import capabilities, qemu
+from osvhpc.vm import capabilities, qemu, ram_file
+from osvhpc.vm.proxy_memory import ProxyMemory
 from osvhpc.vm.rings import Rings
 from osvhpc.vm.spec import MachineSpec
 
@@ -33,7 +33,7 @@ class Process:
     Normally it boots the guest. Given the SECRET and the serial ports' ENDS of an existing guest,
     it waits for that guest's state instead, and reads nothing from the ports until it runs. Given
     BOOTED, it loads that saved state, and Machine.attach resumes it. With OWN_SESSION, the
-    terminal's signals do not reach it."""
+    terminal's signals do not reach it. PROXY_MEMORY is that of the guest's last QEMU."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class Process:
         *,
         own_session: bool = False,
         booted: Path | None = None,
+        proxy_memory: ProxyMemory | None = None,
     ) -> None:
         self.spec, self.folder, self.secret = spec, folder, secret or os.urandom(24).hex()
         self.booted = booted
@@ -55,9 +56,7 @@ class Process:
         """QEMU's end of the connection behind each serial port."""
         if REST_PORT not in self.ends:
             self.rest_connection, self.ends[REST_PORT] = socket.socketpair()
-        self.bounce_buffer: BinaryIO | None = None
-        if spec.bounce_buffer:
-            self.bounce_buffer = open(memory_file("bounce-buffer"), "wb", buffering=0)  # noqa: SIM115
+        self.proxy_memory = proxy_memory or ProxyMemory(spec)
         self.rings = Rings(spec.vcpus) if spec.rings else None
         self.children: list[subprocess.Popen[bytes]] = []
         with (
@@ -78,19 +77,19 @@ class Process:
             ports = {port: end.fileno() for port, end in self.ends.items()}
             given = qemu.Given(hidden.fileno(), its_monitor.fileno(), ports, its_lan.fileno())
             passed = [given.secret, given.monitor, given.lan, *ports.values()]
-            if self.bounce_buffer:
-                self.bounce_buffer.truncate(spec.bounce_buffer)
-                given = given._replace(bounce_buffer=self.bounce_buffer.fileno())
-                passed.append(given.bounce_buffer)
+            shared = self.proxy_memory
+            given = given._replace(bounce_buffer=shared.bounce_buffer, ram=shared.ram)
+            passed += shared.descriptors
             if self.rings:
                 memory, doorbell = self.rings.memory.fileno(), self.rings.qemus_end.fileno()
                 given = given._replace(rings=memory, doorbell=doorbell)
                 passed += [memory, doorbell]
             incoming = ["-S", "-incoming", "defer"] if secret else []
             if state:
+                ram_file.load(state.fileno(), shared.ram)
                 by_name = capabilities.of(spec.qemu).migrates_to_files
                 scheme = "file:/proc/self/fd/" if by_name else "fd:"
-                incoming = ["-incoming", f"{scheme}{state.fileno()}"]
+                incoming = ["-S", "-incoming", f"{scheme}{state.fileno()}"]
                 passed.append(state.fileno())
             self.qemu = subprocess.Popen(
                 [*qemu.arguments(spec, given), *incoming],
@@ -129,3 +128,4 @@ class Process:
         for child in reversed(self.children):
             child.kill()
             child.wait()
+        self.proxy_memory.empty()

@@ -44,6 +44,7 @@ class Given(NamedTuple):
     ports: dict[int, int]
     lan: int
     bounce_buffer: int = -1
+    ram: int = -1
     rings: int = -1
     doorbell: int = -1
 
@@ -182,6 +183,8 @@ def _memory(spec: MachineSpec, given: Given) -> Iterator[str]:
         spec.lan and spec.lan.kind == "vhost-user"
     )
     kind = "memfd,share=on" if by_others else "ram"
+    if spec.shares_ram:
+        kind = f"file,mem-path=/proc/self/fd/{given.ram},share=on"
     near = "" if spec.numa_node is None else f",host-nodes={spec.numa_node},policy=preferred"
     yield from ("-object", f"memory-backend-{kind},id=ram,size={spec.ram // MIB}M{near}")
     yield from ("-machine", "memory-backend=ram")

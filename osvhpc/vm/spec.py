@@ -78,6 +78,8 @@ class MachineSpec(NamedTuple):
     """A file that a node's guests all map, and its size."""
     bounce_buffer: int = 0
     """The size of the memory that the guest shares with its rank proxies."""
+    shares_ram: bool = False
+    """They map all of its RAM too, so that large reads and writes need no second copy."""
     rings: bool = False
     """It has rings in memory that it shares with the switch, and a doorbell for them."""
     passed_through: str = ""

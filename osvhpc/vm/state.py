@@ -10,7 +10,6 @@ from typing import Any
 
 from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.vm import capabilities
 from osvhpc.vm.machine import Machine
 
 _POLL_SECONDS = 0.005
@@ -87,15 +86,6 @@ async def start_sending(machine: Machine, fd: int, *, live: bool) -> None:
     "pre-switchover"."""
     await _configure(machine, live=live)
     await machine.execute_with(fd, "migrate", {"uri": "fd:passed"})
-
-
-async def start_writing(machine: Machine, fd: int) -> None:
-    """FD is an empty plain file."""
-    if capabilities.of(machine.spec.qemu).migrates_to_files:
-        await _configure(machine, live=False)
-        await machine.execute("migrate", {"uri": f"file:/proc/{os.getpid()}/fd/{fd}"})
-    else:
-        await start_sending(machine, fd, live=False)
 
 
 async def can_save_devices(machine: Machine) -> bool:

@@ -20,6 +20,7 @@ from osvhpc.guests.linux import host_files, linux_guest
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
 from osvhpc.net import addresses
 from osvhpc.packages.kernels import linux_kernels
+from osvhpc.runtime.abi import wire
 from osvhpc.vm import capabilities, qemu
 from osvhpc.vm.spec import MOST_PORTS, DirectBoot, Share, UserNetwork
 
@@ -37,6 +38,8 @@ _GUESTS_OWN = ("/dev", "/proc", "/sys")
 def _command_line(accel: str) -> Iterator[str]:
     yield from ("console=ttyS0", "quiet", "panic=-1", "reboot=t", *linux_boot.QUICK_BOOT)
     yield from ("init_on_alloc=0", "selinux=0", "pci=noacpi,lastbus=0")
+    # Memory that the host shares is for the runtime alone, and no device needs low copies of it.
+    yield from ("acpi_no_memhotplug", "swiotlb=noforce")
     if accel != "kvm":  # KVM tells the kernel its CPU's speed; else it would measure it, slowly
         yield "lpj=4000000"
     # Last, because it keeps words that this kernel does not know from becoming init's arguments.
@@ -111,6 +114,7 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
         fields: list[Field] = [("bind", path) for pair in pairs for path in pair]
         if self.has_file_proxy:
             fields.append(("file_port", await host_files.start_proxy(machine)))
+            fields.append(("window_at", (await machine.shared_addresses())[qemu.BOUNCE_BUFFER]))
         else:
             fields.append(("folder", str(self.request.folder.resolve())))
         if self.sharing.software == "9p":
@@ -129,6 +133,13 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
         fields.append(("core_pattern", _core_pattern()))
         await client.json("POST", "/os/hostname", [("name", _hostname(self.request))])
         await client.json("POST", "/setup", body=fields)
+
+    async def pausing(self, client: RestClient) -> None:
+        await client.json("DELETE", "/window")
+
+    async def resumed(self, client: RestClient) -> None:
+        await super().resumed(client)
+        await client.json("PUT", "/window")
 
 
 def prepare(request: GuestRequest) -> GuestPlan:
@@ -151,6 +162,7 @@ def prepare(request: GuestRequest) -> GuestPlan:
             Share(tag, "/") for tag, way in zip(_TAGS, sharing, strict=True) if way == "9p"
         ),
         ports=min(request.machine.ports + lifecycle.has_file_proxy, MOST_PORTS),
+        bounce_buffer=wire.BOUNCE_BUFFER_SIZE if lifecycle.has_file_proxy else 0,
         network=UserNetwork(outbound=True) if network else None,
     )
     ranks = linux_guest.ranks(request, host_rights=lifecycle.host_rights)

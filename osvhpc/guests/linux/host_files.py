@@ -131,5 +131,6 @@ async def start_proxy(machine: Machine) -> int:
     program = await in_thread(proxy_program.build)
     with connection:
         proxy = file_proxy.FileProxy(port, Freezer({}))
-        file_proxy.start(program, machine.folder, proxy, connection)
+        shared = machine.process.proxy_memory.bounce_buffer
+        file_proxy.start(program, machine.folder, proxy, connection, bounce_buffer=shared)
     return port

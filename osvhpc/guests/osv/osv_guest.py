@@ -30,6 +30,7 @@ from osvhpc.guests.plan import (
 from osvhpc.net import addresses
 from osvhpc.packages.kernels.osv_kernels import Kernel
 from osvhpc.runtime.abi import wire
+from osvhpc.vm import proxy_memory
 from osvhpc.vm.spec import DirectBoot, Disk, MachineSpec
 
 if TYPE_CHECKING:
@@ -156,6 +157,7 @@ def prepare(request: GuestRequest, kernel: Kernel, closures: Sequence[Closure]) 
     machine = bare_machine(request, kernel)._replace(
         disks=(Disk(_library_cache(kernel, closures, request)),),
         bounce_buffer=wire.BOUNCE_BUFFER_SIZE,
+        shares_ram=proxy_memory.may_share_ram(request.machine),
         late_disks=("",) * _LATE_DISKS if request.place.persistent else (),
     )
     request = replace(request, machine=machine)

@@ -20,7 +20,7 @@ from osvhpc.net.addresses import guest_name
 from osvhpc.vm import booted, spec
 from osvhpc.vm.process import Process
 
-_FORMAT = 2
+_FORMAT = 3
 _KEPT = 1 << 20
 _SAVING_SECONDS = 5
 

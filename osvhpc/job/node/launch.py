@@ -49,9 +49,9 @@ def connect(
     proxy: RankProxy, program: Path, guest: RunningGuest, port: int, connection: socket.socket
 ) -> None:
     """Makes PROXY the native PROGRAM, behind one of the guest's serial ports."""
-    bounce_buffer = [each.fileno() for each in [guest.machine.process.bounce_buffer] if each]
+    memory = guest.machine.process.proxy_memory.descriptors
     proxy.port, options = port, guest.plan.proxy_options
-    proxy.start(program, [connection.fileno(), *bounce_buffer], options)
+    proxy.start(program, [connection.fileno(), *memory], options)
 
 
 async def _start(assignment: Assignment, block: list[RankProxy]) -> None:

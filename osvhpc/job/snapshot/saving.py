@@ -187,7 +187,8 @@ async def _load_again(slot: GuestSlot, guest: RunningGuest) -> None:
     assert slot.suspension
     folder, entry = slot.suspension
     await state_files.verify(entry["files"], folder)
-    guest.replace_machine(Machine(transfer.waiting_process(entry, slot.folder, guest.ports.ends)))
+    ends, memory = guest.ports.ends, guest.machine.process.proxy_memory
+    guest.replace_machine(Machine(transfer.waiting_process(entry, slot.folder, ends, memory)))
     await state_files.load(guest, entry, folder)
 
 

@@ -94,6 +94,11 @@ void host_cancel(struct connection *connection, struct cancellation *cancellatio
 bool connections_hold(void); /* until released, no call is under way; false if one will not end */
 void connections_release(void);
 
+/* fuse/bounce_buffer.c */
+void bounce_map(uint64_t physical); /* before the FUSE server starts */
+void bounce_open(const struct request *request, struct response *response);
+void bounce_shut(const struct request *request, struct response *response);
+
 /* host/relay.c */
 struct relays {
     struct connection *connection;

@@ -89,7 +89,7 @@ static void on_killed(const struct message *message)
     proxy_end(message->items[2].number);
 }
 
-/* The first brings options, the guest's socket and perhaps its shared memory. */
+/* The first brings options, the guest's socket and perhaps its bounce buffer and its RAM. */
 static void on_go(const struct message *message)
 {
     for (size_t i = 1; i < message->count; i++)
@@ -97,7 +97,7 @@ static void on_go(const struct message *message)
     if (message->fd_count > 0)
         connection_start(message->fds[0]);
     if (message->fd_count > 1)
-        shared_map(message->fds[1]);
+        shared_map(message->fds[1], message->fd_count > 2 ? message->fds[2] : -1);
 }
 
 static void on_freezer(const struct message *message)

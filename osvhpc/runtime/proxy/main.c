@@ -28,6 +28,7 @@ static void start_file_proxy(int connection)
     if (!getrlimit(RLIMIT_NOFILE, &files))
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     connection_start(connection);
+    shared_map(option_number("bounce_buffer", -1), -1);
 }
 
 int main(int count, char **words)

@@ -213,6 +213,7 @@ const char *option(const char *name, size_t index); /* NULL if it was not given 
 long option_number(const char *name, long otherwise);
 
 /* shared.c: memory that the guest has too. */
-void shared_map(int fd);
+void shared_map(int bounce_buffer_fd, int ram_fd); /* -1 for one that is not shared */
+bool shared_has_ram(void);
 void *shared_at(uint64_t place, uint64_t size); /* NULL if that is not all in it */
 long shared_transfer(struct call *call);

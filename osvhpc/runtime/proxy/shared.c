@@ -1,34 +1,64 @@
-/* Memory that the guest has too. The guest can change it at any moment, so the proxy copies what
- * it must check, and hands the rest to the kernel as data. */
+/* Memory that the guest has too: its bounce buffer, and perhaps all its RAM. The guest can change
+ * it at any moment, so the proxy copies what it must check, and hands the rest to the kernel as data. */
 #include <sys/mman.h>
 
 #include "proxy.h"
 
-static char *memory;
+/* QEMU's pc machine leaves a hole below 4 GiB, and moves RAM out of it if there is this much. */
+#define RAM_THAT_IS_SPLIT 0xe0000000UL
+#define LOW_RAM 0xc0000000UL
+#define HIGH_RAM_START 0x100000000UL
 
-void shared_map(int fd)
+struct block {
+    char *start;
+    uint64_t size;
+};
+static struct block bounce_buffer, ram;
+
+/* If that fails, as under `ulimit -v`, the guest learns that the proxy does not have it. */
+static struct block map(int fd)
 {
     struct stat status;
-    void *mapped = fstat(fd, &status) || status.st_size < BOUNCE_BUFFER_SIZE
-                       ? MAP_FAILED : mmap(NULL, BOUNCE_BUFFER_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (mapped == MAP_FAILED)
-        proxy_fail("raise `ulimit -v`", "the proxy cannot map the guest's shared memory: %s", strerror(errno));
-    memory = mapped;
+    void *start = fstat(fd, &status) ? MAP_FAILED : mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
+    if (start == MAP_FAILED)
+        return (struct block){0};
+    madvise(start, status.st_size, MADV_DONTDUMP);
+    return (struct block){start, status.st_size};
+}
+
+void shared_map(int bounce_buffer_fd, int ram_fd)
+{
+    bounce_buffer = map(bounce_buffer_fd);
+    ram = map(ram_fd);
+}
+
+bool shared_has_ram(void)
+{
+    return ram.start;
+}
+
+static void *within(struct block block, uint64_t place, uint64_t size)
+{
+    return block.start && place <= block.size && size <= block.size - place ? block.start + place : NULL;
 }
 
 void *shared_at(uint64_t place, uint64_t size)
 {
-    return memory && place <= BOUNCE_BUFFER_SIZE && size <= BOUNCE_BUFFER_SIZE - place ? memory + place : NULL;
+    return within(bounce_buffer, place, size);
+}
+
+static long transfer(bool reads, int fd, void *data, uint64_t size, int64_t offset)
+{
+    return SYSCALL(offset < 0 ? (reads ? SYS_read : SYS_write) : reads ? SYS_pread64 : SYS_pwrite64,
+                   fd, (uint64_t)data, size, offset);
 }
 
 long shared_transfer(struct call *call)
 {
-    uint64_t size = call->arg[2], data = (uint64_t)shared_at(call->arg[1], size);
-    int64_t offset = call->arg[3];
-    bool reads = call->wire.number == CALL_READ_BOUNCE;
-    if (!data)
-        return -EINVAL;
-    return SYSCALL(offset < 0 ? (reads ? SYS_read : SYS_write) : reads ? SYS_pread64 : SYS_pwrite64,
-                   call->arg[0], data, size, offset);
+    const volatile uint64_t *token = shared_at(RINGS_AT, sizeof *token);
+    void *data = shared_at(call->arg[1], call->arg[2]);
+    if (call->arg[4] && (!token || *token != call->arg[4]))
+        return -ENOTCONN;
+    return data ? transfer(call->wire.number == CALL_READ_BOUNCE, call->arg[0], data, call->arg[2], call->arg[3]) : -EINVAL;
 }

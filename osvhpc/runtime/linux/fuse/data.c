@@ -3,9 +3,19 @@
 
 #define LARGE (128 * 1024) /* from this size on, a transfer is worth a thread of the proxy's */
 
-static long transfer(struct host_call *call, size_t size)
+long proxy_transfer(struct host_call *call, size_t size)
 {
     return size >= LARGE ? proxy_wait(call) : host_call(proxy, call);
+}
+
+static long transfer(int fd, char *data, size_t size, uint64_t offset, bool out)
+{
+    long result;
+    if (bounce_transfer(fd, data, size, offset, out, &result))
+        return result;
+    return proxy_transfer(out ? CALL(SYS_pwrite64, NUMBER(fd), INPUT(data, size), NUMBER(size), NUMBER(offset))
+                              : CALL(SYS_pread64, NUMBER(fd), OUTPUT_UP_TO(data, size), NUMBER(size), NUMBER(offset)),
+                          size);
 }
 
 /* The kernel takes a short read for the end of the file. */
@@ -13,8 +23,7 @@ long do_read(struct operation *operation)
 {
     const struct fuse_read_in *in = operation->in;
     size_t size = LESSER(in->size, WIRE_MAX_DATA);
-    long got = transfer(CALL(SYS_pread64, NUMBER(HANDLE(in)->descriptor->number),
-                             OUTPUT_UP_TO(operation->out, size), NUMBER(size), NUMBER(in->offset)), size);
+    long got = transfer(HANDLE(in)->descriptor->number, operation->out, size, in->offset, false);
     if (got >= 0 && !(in->read_flags & FUSE_READ_LOCKOWNER)) { /* only a direct read has that flag */
         memset((char *)operation->out + got, 0, size - got);
         shadow_record(operation->node, in->offset, operation->out, size);
@@ -46,9 +55,7 @@ static _Noreturn void lose_mapped_data(const struct node *node, long error)
 static long write_range(struct descriptor *descriptor, const char *data, size_t size, uint64_t offset, size_t *done)
 {
     for (*done = 0; *done < size;) {
-        size_t rest = size - *done;
-        long part = transfer(CALL(SYS_pwrite64, NUMBER(descriptor->number), INPUT(data + *done, rest), NUMBER(rest),
-                                  NUMBER(offset + *done)), rest);
+        long part = transfer(descriptor->number, (char *)data + *done, size - *done, offset + *done, true);
         if (part <= 0)
             return part ?: -EIO;
         *done += part;

@@ -141,7 +141,11 @@ fuse_handler do_lookup, do_mknod, do_mkdir, do_symlink, do_link, do_unlink, do_r
 /* fuse/open.c */
 fuse_handler do_open, do_create, do_tmpfile, do_opendir, do_flush, do_release;
 
+/* fuse/bounce_buffer.c: false if the data must go through the serial port. */
+bool bounce_transfer(int fd, char *data, size_t size, uint64_t offset, bool out, long *result);
+
 /* fuse/data.c */
+long proxy_transfer(struct host_call *call, size_t size); /* on a thread of the proxy's, if it is large */
 fuse_handler do_read, do_write, do_write_back, do_fsync, do_fallocate, do_lseek;
 
 /* fuse/shadow.c */

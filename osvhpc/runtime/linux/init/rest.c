@@ -93,6 +93,8 @@ static void save_files(const struct request *request, struct response *response)
 const struct route own_routes[] = {
     {"POST", "/setup", set_up},
     {"POST", "/os/date", set_date},
+    {"DELETE", "/window", bounce_shut},
+    {"PUT", "/window", bounce_open},
     {"POST", "/hold", hold},
     {"POST", "/release", release},
     {"DELETE", "/unlinked", save_files},

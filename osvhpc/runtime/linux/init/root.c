@@ -115,6 +115,8 @@ static void mount_host(const struct request *request)
         int port = port_open(number);
         if (port < 0 || !port_await_host(port))
             die("the host's file proxy is not on port %lu", number);
+        if (http_number(request, "window_at", &number))
+            bounce_map(number);
         fuse_mount_host(port, ROOT, software_by_9p ? NULL : SOFTWARE);
     } else {
         mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
