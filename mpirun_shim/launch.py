@@ -13,7 +13,7 @@ from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import NotFoundError, UsageError
 from osvhpc.guests import abilities
 from osvhpc.job.protocol import intel_gtool, rendezvous
-from osvhpc.job.proxy import rank_proxy
+from osvhpc.job.proxy import rank_proxy, starter
 
 _HOST_OPTIONS = {
     "-H",
@@ -119,6 +119,10 @@ def _start_agent(key: str, env: dict[str, str], typed: list[str]) -> int:
 def run(real: str, words: list[str], env: dict[str, str], typed: list[str]) -> NoReturn:
     """Runs the REAL launcher, and ends as it does. TYPED is what the user gave, by which the agent
     knows a repeated command."""
+    # Without a job, the ranks on other nodes must start their agents, and so need Python anyway.
+    has_other_nodes = env.get("SLURM_JOB_NUM_NODES", "1") != "1" or _HOST_OPTIONS & {*words}
+    if rendezvous.JOB in env or not has_other_nodes:
+        env = starter.put_first(env)
     if rendezvous.JOB in env:  # a persistent job has its agents, and its leader keeps the record
         supervisor.become(real, words, env)
     job, mask = env[rendezvous.LAUNCH], supervisor.hold_signals()

@@ -7,21 +7,28 @@ import os
 from osvhpc.core.errors import NotExecutableError, NotFoundError
 
 
-def find_program(name: str, *, also_here: bool = False, first: str = "") -> str:
+def find_program(
+    name: str,
+    *,
+    also_here: bool = False,
+    first: str = "",
+    env: dict[str, str] | None = None,
+    cwd: str = "",
+) -> str:
     """The real path of NAME. With ALSO_HERE the working directory comes last, as in mpirun.
-    FIRST lists folders, with colons between them, to search before PATH."""
-    searched = [*filter(None, first.split(":")), *os.get_exec_path(), *(["."] if also_here else [])]
-    folders = [""] if "/" in name else searched
-    present = [path for folder in folders if os.path.exists(path := os.path.join(folder, name))]
-    for path in present:
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            return os.path.realpath(path)
-    for path in present:
-        if os.path.isfile(path):
-            raise NotExecutableError(f"{path} is not executable", "chmod +x makes it so")
+    FIRST lists folders, with colons between them, to search before PATH. ENV and CWD are for
+    another process than this one."""
+    searched = [*filter(None, first.split(":")), *os.get_exec_path(env), *["."] * also_here]
+    paths = [os.path.join(folder, name) for folder in ([""] if "/" in name else searched)]
+    files = [path for path in paths if os.path.isfile(os.path.join(cwd, path))]
+    for path in files:
+        if os.access(os.path.join(cwd, path), os.X_OK):
+            return os.path.realpath(os.path.join(cwd, path))
+    if files:
+        raise NotExecutableError(f"{files[0]} is not executable", "chmod +x makes it so")
     if "/" in name:
         try:
-            os.stat(name)
+            os.stat(os.path.join(cwd, name))
         except (FileNotFoundError, ValueError):
             pass
         except OSError as error:

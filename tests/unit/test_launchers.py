@@ -99,9 +99,9 @@ def test_ranks_know_whether_mpirun_started_them(env, beside):
 
 LISTER = """
 import os
-from osvhpc.job.proxy import launcher, rank_proxy
+from osvhpc.job.proxy import description, launcher
 launcher.close_leaked_descriptors(launcher.position(dict(os.environ)), os.environ)
-print(*(each[0] for each in rank_proxy._inherited_descriptors()))
+print(*(each[0] for each in description.inherited_descriptors(os.getpid())))
 """
 
 

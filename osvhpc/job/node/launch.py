@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import os
 import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from osvhpc.job.node.launches import Launch
 from osvhpc.job.node.node import Node
 from osvhpc.job.node.proxies import ProxyGroup, RankProxy
 from osvhpc.job.node.slot import GuestSlot
+from osvhpc.job.proxy import starter
 
 
 def _blocks(group: list[RankProxy], counts: Iterable[int]) -> list[list[RankProxy]]:
@@ -59,6 +61,8 @@ async def _start(assignment: Assignment, block: list[RankProxy]) -> None:
     assert guest
     with slot.phase("start", **facts(block)):
         program = await in_thread(proxy_program.build)
+        if block[0].rank.launched and not os.path.exists(place := starter.place()):
+            await in_thread(lambda: proxy_program.install_starter(Path(place)))
         for proxy, fields in zip(block, assignment.plan.ranks, strict=True):
             restored = slot.take_restored()
             port, connection = (0, restored) if restored else await guest.open_connection()

@@ -1,14 +1,12 @@
 """The start of the process that a launcher sees as the rank. It finds the node's agent, or starts
 one, and describes the rank. Then it becomes the native proxy, which is in runtime/proxy/.
 
-One starts for every rank, so it imports little, and only from the standard library.
+One may start for every rank, so it imports little, and only from the standard library.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
-import resource
 import select
 import signal
 import socket
@@ -16,43 +14,13 @@ import sys
 
 from osvhpc.core.descriptors import exit_descriptor
 from osvhpc.core.errors import OsvhpcError, from_os_error
-from osvhpc.core.programs import find_program
 from osvhpc.job.protocol import rendezvous
-from osvhpc.job.protocol.rendezvous import (
-    AGENTS,
-    CWD,
-    GUEST_FLAG,
-    PRIVATE_PREFIX,
-    SETTING_PREFIX,
-    VM_FLAG,
-)
-from osvhpc.job.proxy import launcher
-
-_LIMITS = 16
+from osvhpc.job.proxy import description, launcher
 
 
 def given_environment() -> dict[str, str]:
-    """As this process got it, less our own variables. Python adds LC_CTYPE to os.environ."""
-    with open("/proc/self/environ", "rb") as file:
-        pairs = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
-    return {
-        name: value
-        for name, equals, value in pairs
-        if equals and name not in AGENTS and not name.startswith(PRIVATE_PREFIX)
-    }
-
-
-def _inherited_descriptors() -> list[tuple[int, int, int, int, int]]:
-    found = []
-    for fd in sorted(map(int, os.listdir("/proc/self/fd"))):
-        try:
-            if os.get_inheritable(fd):
-                status = os.fstat(fd)
-                flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-                found.append((fd, flags, status.st_mode, status.st_dev, status.st_ino))
-        except OSError:
-            continue  # the listing's own
-    return found
+    """As this process got it, less our own variables."""
+    return description.without_ours(description.environment_of(os.getpid()))
 
 
 def _take_index_suffix(env: dict[str, str]) -> str:
@@ -62,41 +30,6 @@ def _take_index_suffix(env: dict[str, str]) -> str:
         return ""
     sys.executable = sys.executable.removesuffix(suffix)
     return suffix
-
-
-def _describe(
-    argv: list[str], env: dict[str, str], position: launcher.Position
-) -> dict[str, object]:
-    """The fields of core.ranks.RankRequest."""
-    umask = os.umask(0)
-    os.umask(umask)
-    try:
-        path = env.get("OMPI_exec_path", "") if position.launched else ""  # mpirun --path
-        program, not_found = find_program(argv[0], also_here=position.launched, first=path), None
-    except OsvhpcError as error:  # an image may have it
-        program, not_found = "", (error.message, error.hint, error.status)
-    set_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-    ignored = [
-        number
-        for number in range(1, 65)
-        if number not in set_by_python and signal.getsignal(number) == signal.SIG_IGN
-    ]
-    return {
-        "pid": os.getpid(),
-        "local_rank": position.local_rank,
-        "launched": position.launched,
-        "program": program,
-        "not_found": not_found,
-        "argv": [argv[0] + _take_index_suffix(env), *argv[1:]],
-        "env": env,
-        "cwd": os.getcwd(),
-        "umask": umask,
-        "cpus": sorted(os.sched_getaffinity(0)),
-        "descriptors": _inherited_descriptors(),
-        "limits": [resource.getrlimit(number) for number in range(_LIMITS)],
-        "blocked": sum(1 << n - 1 for n in signal.pthread_sigmask(signal.SIG_BLOCK, [])),
-        "ignored": sum(1 << n - 1 for n in ignored),
-    }
 
 
 def _print_error(text: object) -> None:
@@ -152,27 +85,20 @@ def _join(position: launcher.Position) -> tuple[socket.socket, int, str]:
     return agent, pid, launch or position.job or os.urandom(4).hex()
 
 
-def _act_as_rank(
-    argv: list[str], flags: tuple[str | None, list[str], str | None], role: str
-) -> None:
+def _act_as_rank(argv: list[str], flags: description.Flags, role: str) -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     env = given_environment()
     position = launcher.position({} if role else env)
     launcher.close_leaked_descriptors(position, env)
-    rank = _describe(argv, env, position) | {"role": role}
+    rank = description.rank(os.getpid(), argv, _take_index_suffix(env), env, os.getcwd(), position)
     # A launcher that is killed takes its ranks along. A shell that exits leaves its jobs running.
     launcher_pid = os.getppid() if position.launched else 0
     parent = [exit_descriptor(launcher_pid)] if launcher_pid else []
     agent, agent_pid, job = _join(position)
-    greeting = {
-        "rank": rank,
-        "local_size": position.local_size,
-        "flags": (flags[0] or os.environ.get("OSVHPC_GUEST", "").lower() or None, *flags[1:]),
-        "spare_cpus": sorted(os.sched_getaffinity(launcher_pid)),
-        "job": job,
-        "guest": os.environ.get(rendezvous.IN_GUEST, ""),
-    }
+    greeting = description.greeting(
+        rank | {"role": role}, position, flags, os.environ, launcher=launcher_pid, job=job
+    )
     try:
         agent.sendall(rendezvous.pack("rank", position.key, greeting))
         program = _await_program(agent, parent)
@@ -189,10 +115,8 @@ def _act_as_rank(
 
 
 def run_under_mpirun(argv: list[str]) -> None:
-    for name, value in list(os.environ.items()):
-        if name.startswith(SETTING_PREFIX):
-            os.environ.setdefault(name.removeprefix(SETTING_PREFIX), value)
-    run(argv, os.environ.get(GUEST_FLAG), [os.environ.get(VM_FLAG, "")], os.environ.get(CWD))
+    os.environ.update(description.forwarded_settings(os.environ))
+    run(argv, *description.mpiruns_flags(os.environ))
 
 
 def run(
