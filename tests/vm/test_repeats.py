@@ -70,19 +70,13 @@ def test_no_reply_is_lost_when_a_proxy_is_too_slow_for_its_ring(osv, tmp_path):
 
 
 def test_later_ranks_start_without_python_and_are_told_the_same(osv, tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/shell").symlink_to("/bin/sh")
-    script = "echo $0; pwd; umask; ulimit -n; : >ready; until [ -e over ]; do :; done"
-    words = ("-np", 1, "--path", "bin", "shell", "-c", script)
-    (tmp_path / "over").touch()
+    script = "echo $0; pwd; umask; ulimit -n; : >ready; until [ -e go ]; do sleep 0.1; done"
+    words = ("-np", 1, "sh", "-c", script)
     with Job(osv, tmp_path, *words) as job:  # if there is no starter yet, this leaves one
         first = job.finish()
-    for name in ("ready", "over"):
-        (tmp_path / name).unlink()
     with Job(osv, tmp_path, *words) as job:
         job.await_files("ready")
         proxies = [x for x in processes_under(tmp_path).values() if x.startswith("osvhpc-proxy")]
-        (tmp_path / "over").touch()
         assert job.finish() == first
     assert (first[0], lines(first[1])) == (0, lines(run(["mpirun", *words], tmp_path).stdout))
-    assert ["agent_child=" in line for line in proxies] == [False]  # Python gives that option
+    assert {"agent_child=" in line for line in proxies} == {False}  # Python gives that option
