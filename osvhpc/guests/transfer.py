@@ -71,6 +71,7 @@ def waiting_process(
     folder: Path,
     ends: dict[int, socket.socket],
     proxy_memory: ProxyMemory | None = None,
+    /,
     **changes: Any,
 ) -> Process:
     """A QEMU with the described guest's hardware, but for the CHANGES that this node needs."""
