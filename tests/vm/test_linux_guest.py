@@ -21,7 +21,7 @@ def evaluators(tmp_path_factory):
     with evaluator([], folder) as bare, evaluator(command, folder) as guest:
         mounts = guest("read('/proc/mounts')")
         assert b" / fuse.osvhpc " in mounts
-        assert b" /usr 9p " in mounts
+        assert b" /usr fuse.osvhpc " in mounts
         yield bare, guest
 
 

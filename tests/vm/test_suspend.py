@@ -117,7 +117,7 @@ def test_a_suspended_job_can_be_ended(osv, programs, tmp_path):
 
 
 def test_a_device_that_cannot_be_saved_is_named_before_anything_stops(programs, tmp_path):
-    with Steady(BUILTIN, programs, tmp_path) as job:
+    with Steady(BUILTIN, programs, tmp_path, "share_by=9p") as job:
         before, refused = steps(tmp_path), job.steer("suspend")
         assert refused.returncode == 125
         assert "9p" in refused.stderr

@@ -100,12 +100,11 @@ def _has_shm_files() -> bool:
 
 
 class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
-    def __init__(self, request: GuestRequest, sharing: host_files.Sharing) -> None:
+    def __init__(self, request: GuestRequest, sharing: str) -> None:
         super().__init__(request)
         # Only 9p makes the guest's kernel check access too, which host_rights turns off.
-        self.host_rights = "9p" in sharing
-        self.has_file_proxy = sharing.working == "fuse"
-        self.sharing = sharing
+        self.host_rights = sharing == "9p"
+        self.has_file_proxy = sharing == "fuse"
 
     async def set_up(self, client: RestClient, machine: Machine) -> None:
         await super().set_up(client, machine)
@@ -117,8 +116,6 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
             fields.append(("window_at", (await machine.shared_addresses())[qemu.BOUNCE_BUFFER]))
         else:
             fields.append(("folder", str(self.request.folder.resolve())))
-        if self.sharing.software == "9p":
-            fields.append(("software_by_9p", 1))
         if self.request.settings.network != "none":
             fields.append(("host_sockets", 1))
         # The runtime then sees every unlink, which costs time, so it is asked only if need be.
@@ -151,16 +148,14 @@ def prepare(request: GuestRequest) -> GuestPlan:
     lifecycle = _BuiltinLifecycle(request, sharing)
     network = linux_guest.has_network(request)
     adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
-    drivers = (*linux_kernels.VIRTIO, *sharing.drivers, *adapters)
+    drivers = (*linux_kernels.VIRTIO, *host_files.DRIVERS[sharing], *adapters)
     machine = linux_guest.machine(request)._replace(
         boot=DirectBoot(
             linux_boot.kernel_file(kernel, pvh=capabilities.of(request.machine.qemu).pvh),
             " ".join(_command_line(request.machine.accel)),
             linux_boot.initramfs(kernel, drivers, linux_guest.runtime_files()),
         ),
-        shares=tuple(
-            Share(tag, "/") for tag, way in zip(_TAGS, sharing, strict=True) if way == "9p"
-        ),
+        shares=tuple(Share(tag, "/") for tag in _TAGS if sharing == "9p"),
         ports=min(request.machine.ports + lifecycle.has_file_proxy, MOST_PORTS),
         bounce_buffer=wire.BOUNCE_BUFFER_SIZE if lifecycle.has_file_proxy else 0,
         network=UserNetwork(outbound=True) if network else None,

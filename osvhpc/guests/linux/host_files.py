@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError, UsageError
@@ -21,24 +21,9 @@ from osvhpc.vm.ports import Ports
 if TYPE_CHECKING:
     from osvhpc.vm.machine import Machine
 
-_DRIVERS = {"9p": linux_kernels.BY_9P, "fuse": linux_kernels.BY_FUSE}
+DRIVERS = {"9p": linux_kernels.BY_9P, "fuse": linux_kernels.BY_FUSE}
 _DEVICES = {"9p": "virtio-9p-pci", "virtiofs": "vhost-user-fs-pci"}
 _WITHOUT_9P = ("redhat", "centos")
-
-
-class Sharing(NamedTuple):
-    """How the built-in guest reaches each kind of file: by "fuse" or by "9p"."""
-
-    working: str
-    software: str
-
-    @property
-    def drivers(self) -> list[str]:
-        return [driver for way in dict.fromkeys(self) for driver in _DRIVERS[way]]
-
-
-# Only FUSE has the host's locks and FIFOs, and 9p is quicker at loading programs.
-_MIXED, _ALL_FUSE, _ALL_9P = Sharing("fuse", "9p"), Sharing("fuse", "fuse"), Sharing("9p", "9p")
 
 
 def _qemu_has(qemu: str, way: str) -> bool:
@@ -53,7 +38,7 @@ def _unlistable(paths: Iterable[str]) -> str | None:
     return next(map(str, closed), None)
 
 
-def _ways(request: GuestRequest) -> tuple[list[Sharing], str]:
+def _ways(request: GuestRequest) -> tuple[list[str], str]:
     """The kinds of sharing that can work here, best first, and why there are no others."""
     vm, qemu, ranks = request.settings.vm, request.machine.qemu, request.ranks
     needed = [*vm.share, *(path for rank in ranks for path in (rank.cwd, rank.program) if path)]
@@ -66,21 +51,17 @@ def _ways(request: GuestRequest) -> tuple[list[Sharing], str]:
     if vm.share_by == "9p" and against_9p:
         raise UsageError(against_9p, "leave out share_by, or give share_by=fuse")
     if vm.share_by:
-        return [Sharing(vm.share_by, vm.share_by)], f"share_by={vm.share_by} was given"
+        return [vm.share_by], f"share_by={vm.share_by} was given"
     if against_9p:
-        return [_ALL_FUSE], against_9p
-    if vm.checkpoint or vm.restore:
-        return [_ALL_FUSE], "9p cannot be saved"
-    # The guest's own copies of files in /etc are in its folder, and count as software.
-    mixed = [] if _unlistable([str(request.folder)]) else [_MIXED]
-    return [*mixed, _ALL_FUSE, _ALL_9P], ""
+        return ["fuse"], against_9p
+    return ["fuse", "9p"], ""  # only FUSE has the host's locks and FIFOs, and can be saved
 
 
-def for_builtin(request: GuestRequest) -> tuple[LinuxKernel, Sharing]:
-    """The kernel to boot, and how it will reach the host's files."""
+def for_builtin(request: GuestRequest) -> tuple[LinuxKernel, str]:
+    """The kernel to boot, and how it will reach the host's files: by "fuse" or by "9p"."""
     settings = request.settings
     wanted = settings.vm.share_by
-    if wanted and wanted not in _DRIVERS:
+    if wanted and wanted not in DRIVERS:
         raise UsageError(
             f"share_by={wanted} is for cloud images", "give img= too, or share_by=9p or fuse"
         )
@@ -91,19 +72,19 @@ def for_builtin(request: GuestRequest) -> tuple[LinuxKernel, Sharing]:
     )
     fallback = None
     for kernel in usable:
-        way = next((way for way in ways if kernel.has(way.drivers)), None)
-        if way and (wanted or way != _ALL_9P):
+        way = next((way for way in ways if kernel.has(DRIVERS[way])), None)
+        if way and (wanted or way != "9p"):
             return kernel, way
         fallback = fallback or (kernel if way else None)
     if not fallback:
-        lacking = f"{first.image} has no {ways[0].working} driver"
+        lacking = f"{first.image} has no {ways[0]} driver"
         raise OsvhpcError(f"{lacking}, and {why}", linux_kernels.GET_ONE)
     request.notify(
         f"Linux {fallback.version} has no FUSE driver, so locks hold only within a guest, FIFOs "
         "fail, and mapped files are written back in whole pages; `osvhpc linux pull` or "
         "`osvhpc linux import` stores one that has it, and share_by=9p accepts these limits"
     )
-    return fallback, _ALL_9P
+    return fallback, "9p"
 
 
 def for_image(settings: Settings, qemu: str) -> str:

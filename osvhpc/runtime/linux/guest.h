@@ -39,7 +39,7 @@ void set_up(const struct request *request, struct response *response);
 
 /* fuse/server.c */
 /* Mounts the host's root at WORKING, through the file proxy on PORT. It is mounted again at SOFTWARE,
- * with caching, unless that is NULL. */
+ * with caching. */
 void fuse_mount_host(int port, const char *working, const char *software);
 /* Returns once the host has the mapped pages that the kernel has begun to write back by FUSE. */
 void await_write_back(void);

@@ -312,7 +312,7 @@ static void *watch_server(void *process)
  * waits for an answer from its own threads cannot be killed. */
 void fuse_mount_host(int port, const char *working, const char *software)
 {
-    struct volume volumes[] = {{.device = mount_at(working)}, {.device = software ? mount_at(software) : -1, .cached = true}};
+    struct volume volumes[] = {{.device = mount_at(working)}, {.device = mount_at(software), .cached = true}};
     pid_t server = fork();
     MUST(server);
     if (!server)

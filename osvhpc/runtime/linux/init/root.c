@@ -110,21 +110,20 @@ void boot_as_init(void)
 static void mount_host(const struct request *request)
 {
     uint64_t number;
-    bool by_fuse = http_number(request, "file_port", &number), software_by_9p = http_parameter(request, "software_by_9p");
+    bool by_fuse = http_number(request, "file_port", &number);
     if (by_fuse) {
         int port = port_open(number);
         if (port < 0 || !port_await_host(port))
             die("the host's file proxy is not on port %lu", number);
         if (http_number(request, "window_at", &number))
             bounce_map(number);
-        fuse_mount_host(port, ROOT, software_by_9p ? NULL : SOFTWARE);
+        fuse_mount_host(port, ROOT, SOFTWARE);
     } else {
         mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
         if (http_parameter(request, "folder"))
             unlinked_keep_in(http_parameter(request, "folder"));
-    }
-    if (software_by_9p)
         mount_at(SOFTWARE, "9p", "software", SHARE_OPTIONS "loose");
+    }
     MUST(mkdir(HOST_SHM, 0));
     mount(ROOT "/dev/shm", HOST_SHM, NULL, MS_BIND, NULL); /* if the host has none, saving to it fails */
     intercept((by_fuse ? 0 : FOR_9P) | (http_parameter(request, "host_sockets") ? FOR_SOCKETS : 0) |
@@ -132,8 +131,8 @@ static void mount_host(const struct request *request)
 }
 
 /* Takes pairs of "bind" paths, and for each adapter a "network" of address, mask and gateway.
- * Working files go by FUSE if there is a "file_port" for the proxy. Else they go by 9p, which uses
- * the guest's private "folder". Software goes by FUSE unless "software_by_9p" is given.
+ * Files go by FUSE if there is a "file_port" for the proxy. Else they go by 9p, which uses
+ * the guest's private "folder".
  * With "host_shm_in_use", ranks can remove the files that the host has in /dev/shm, and with
  * "host_sockets" they can connect to its servers. */
 void set_up(const struct request *request, struct response *response)
