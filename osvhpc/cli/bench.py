@@ -15,6 +15,7 @@ from osvhpc import __version__
 from osvhpc.bench import (
     bed,
     chart,
+    checkpointing,
     figures,
     launching,
     pausing,
@@ -39,6 +40,7 @@ _MEASURES: dict[str, tuple[str, Measure]] = {
     "files": ("Measure large and small files in the working folder.", working.files),
     "calls": ("Time small calls on a file, and lines of output.", proxying.calls),
     "children": ("Time fork, exec and wait.", working.children),
+    "checkpoint": ("Time saves, and weigh what they write.", checkpointing.checkpoint),
     "pause": ("Time suspending, resuming and moving.", pausing.pause),
 }
 
