@@ -29,7 +29,7 @@ def become(program: str, words: list[str], env: dict[str, str]) -> NoReturn:
     os.execve(program, words, env)
 
 
-def _start(program: str, words: list[str], env: dict[str, str], mask: Iterable[int]) -> int:
+def start(program: str, words: list[str], env: dict[str, str], mask: Iterable[int]) -> int:
     from osvhpc.core import processes  # slow to import, so the agent has been started first
 
     die_with_parent = processes.die_with_parent()
@@ -59,7 +59,7 @@ def _raise_default(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _wait_for_mpirun(pid: int) -> int:
+def wait_for_mpirun(pid: int) -> int:
     """Its exit code, or minus the signal that killed it."""
     shared = group_signals.GroupSignals()
     try:
@@ -99,12 +99,16 @@ def run(
     agent: int,
     ledger_folder: str,
 ) -> NoReturn:
-    code = _wait_for_mpirun(_start(program, words, env, mask))
+    code = wait_for_mpirun(start(program, words, env, mask))
     status = 128 - code if code < 0 else code
     event_log.append(ledger_folder, "launcher", "job-end", status=status)
     if agent:
         _wait_for_agent(agent)
+    end_as(code)
+
+
+def end_as(code: int) -> NoReturn:
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it would be Python's core
         _raise_default(-code)
-    os._exit(status)
+    os._exit(128 - code if code < 0 else code)

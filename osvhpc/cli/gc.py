@@ -24,7 +24,7 @@ _DAY = 24 * 3600
 def command(older_than: float | None) -> None:
     """Remove what your dead jobs left on this node and in your home.
 
-    Live jobs and complete saves are never touched."""
+    Live jobs and saves that a later job can use are never touched."""
     found = leftovers.find(None if older_than is None else older_than * _DAY)
     for path in run_folders.sweep():
         click.echo(f"removed {plain(path)}")

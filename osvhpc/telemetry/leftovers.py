@@ -40,14 +40,14 @@ def _folders(parent: str | Path) -> list[Path]:
     return sorted(path for path in Path(parent).glob("[!.]*") if path.is_dir())
 
 
-def _uncommitted(home: Path) -> list[Path]:
+def _of_no_use(home: Path) -> list[Path]:
     if not (home / "save.json").exists():
         return [home]
     try:
-        kept = saves.find(home.name).folder
+        kept = saves.find(home.name)
     except OsvhpcError:  # damaged or from a newer osvhpc, so any folder may be the save
         return []
-    return [folder for folder in _folders(home) if folder != kept]
+    return [each for each in _folders(home) if each != kept.folder] if kept.restartable else [home]
 
 
 def _of_dead_job(ledger: Ledger, agents: list[Agent], older_than: float | None) -> Iterator[Path]:
@@ -84,6 +84,7 @@ def find(older_than: float | None) -> Leftovers:
             found.paths.extend(_of_dead_job(ledger, agents, older_than))
     dead = {ledger.folder.name for ledger in ledgers} - spared
     for home in homes:
-        if home.name in dead or (home.name not in spared and _age(home) > _UNCLAIMED_SECONDS):
-            found.paths.extend(_uncommitted(home))
+        name = home.name.removesuffix(saves.SUSPENDED)
+        if name in dead or (name not in spared and _age(home) > _UNCLAIMED_SECONDS):
+            found.paths.extend(_of_no_use(home))
     return found

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -45,6 +46,14 @@ def guests_on(cluster):
     return [len(cluster.pids_of("qemu-system", node)) for node in cluster.nodes]
 
 
+def switch_off(cluster, node):
+    """Kills every process that the job has there."""
+    for pid in cluster.pids_of("osvhpc", node) | cluster.pids_of("orted", node):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    cluster.shell("rm -rf /tmp/osvhpc-*", node)
+
+
 def assert_ends_whole(cluster, job):
     await_progress(job.folder, lambda: job.status() is None)
     (job.folder / "go").touch()
@@ -57,9 +66,10 @@ def assert_ends_whole(cluster, job):
 def test_a_guest_moves_and_moves_again(running):
     cluster, job = running
     assert guests_on(cluster) == [1, 1, 0]
-    with slow_link(cluster, "n2", "200mbit"):  # so that the guest works on through the copy
-        assert "from n2 to n3" in cluster.run("osvhpc", "migrate", job.id, "n2").stdout
+    said = cluster.run("osvhpc", "migrate", job.id, "n2").stdout
+    assert ("from n2 to n3" in said, "needs n2" in said) == (True, False)
     assert guests_on(cluster) == [1, 0, 1]
+    switch_off(cluster, "n2")
     await_progress(job.folder)
     cluster.run("osvhpc", "suspend", job.id)
     assert guests_on(cluster) == [0, 0, 0]
@@ -98,10 +108,22 @@ def test_guests_leave_a_failing_node_by_themselves(running):
     assert_ends_whole(cluster, job)
 
 
-def test_a_move_that_fails_leaves_the_guest_running(running):
+def test_a_launch_that_cannot_be_restored_on_its_new_node_goes_back(running):
     cluster, job = running
-    with slow_link(cluster, "n2", "20mbit"):
-        words = cluster.command("osvhpc", "migrate", job.id, "n2")
+    cluster.shell("mount -t tmpfs none /srv/programs", "n3")
+    try:
+        refused = cluster.run("osvhpc", "migrate", job.id, "n2", check=False)
+    finally:
+        cluster.shell("umount /srv/programs", "n3")
+    assert (refused.returncode, "the job goes on at n2" in refused.stderr) == (125, True)
+    assert guests_on(cluster) == [1, 1, 0]
+    assert_ends_whole(cluster, job)
+
+
+def test_a_live_move_that_fails_leaves_the_guest_running(running):
+    cluster, job = running
+    with slow_link(cluster, "n1", "20mbit"):
+        words = cluster.command("osvhpc", "migrate", job.id, "n1")
         with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as moving:
             received = "cat /sys/class/net/eth0/statistics/rx_bytes"
             before = int(cluster.shell(received, "n3"))
@@ -129,6 +151,8 @@ def test_openfoam_writes_the_same_fields(slurm_of_three, osv, tmp_path, disturba
     for verb in disturbance:
         assert "Time = 4" not in job.stdout
         cluster.run("osvhpc", verb, job.id, *["n2"] * (verb == "migrate"))
+    if disturbance == ["migrate"]:
+        switch_off(cluster, "n2")
     assert job.ended() == 0, job.describe()
 
     def solved(output):

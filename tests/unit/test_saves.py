@@ -51,3 +51,20 @@ def test_a_record_that_cannot_be_read(home, text, words):
 
 def test_a_job_id_cannot_leave_the_store(home):
     assert saves.begin("../../x").parents[1].name == "saves"
+
+
+def test_a_record_of_format_1_opens(home):
+    record = {"format": 1, "job": "7", "saved_at": 1.5, "restartable": True, "guests": GUESTS}
+    folder = saves.begin("7")
+    (folder.parent / "save.json").write_text(json.dumps(record | {"files": folder.name}))
+    assert saves.latest("7") == saves.Save("7", 1.5, folder, GUESTS, restartable=True)
+
+
+def test_a_restored_jobs_save_replaces_its_forebears_and_answers_to_their_ids(home):
+    saved("21.server", b"first")
+    for job, before in ("22.server", ["21.server"]), ("23.server", ["21.server", "22.server"]):
+        saves.commit(job, folder := saves.begin(job), GUESTS, restartable=True, continues=before)
+    assert [save.job for save in saves.listed()] == ["23.server"]
+    assert {saves.latest(word).folder for word in ("21", "22.server", "23")} == {folder}
+    with pytest.raises(UsageError, match="no saved state"):
+        saves.latest("2")

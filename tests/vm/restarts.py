@@ -40,16 +40,17 @@ class Restless:
         for path in (self.out, *self.folder.glob("round-*")):
             path.unlink(missing_ok=True)
 
-    def _start(self, command):
-        with self.out.open("ab") as out, (self.folder / "stdin").open() as stdin:
+    def _start(self, command, mode="ab"):
+        with self.out.open(mode) as out, (self.folder / "stdin").open() as stdin:
             streams = {"stdin": stdin, "stdout": out, "stderr": subprocess.PIPE, "text": True}
             self.process = subprocess.Popen(command, cwd=self.work, env=self.env, **streams)
 
     def __enter__(self):
         self._reset()
         self.allow(self.rounds)
-        self._start([self.env.get("OSVHPC_MPIRUN", "mpirun"), *self.words])
-        assert self.wait() == (0, "")
+        self._start(["mpirun", *self.words])
+        status, stderr = self.wait()
+        assert status == 0, stderr
         self.expected = self.results()
         self._reset()
         return self
@@ -64,10 +65,10 @@ class Restless:
         for number in range(rounds):
             (self.folder / f"round-{number}").touch()
 
-    def start(self, vm=""):
+    def start(self, vm="", mode="ab"):
         command = self.kind.command("mpirun", *self.words, vm=f"{self.vm},{vm}")
         self._witness = Witness(command, self.env)
-        self._start(command)
+        self._start(command, mode)
 
     def steps(self):
         return self.out.read_text().count("\n")
@@ -102,6 +103,10 @@ class Restless:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
         self.process.communicate() if self.process.returncode is None else None
+
+    def saving(self):
+        """A save that is under way, and ends with the job's processes."""
+        return subprocess.Popen([*OSVHPC, "checkpoint", self.id], cwd=self.folder)
 
     def stop(self):
         """Saves the job and ends it, and gives its id."""

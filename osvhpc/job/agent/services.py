@@ -12,7 +12,7 @@ from osvhpc.job.node.node import Node
 from osvhpc.job.protocol import debug, migration, snapshot
 from osvhpc.job.protocol.common import Done
 from osvhpc.job.protocol.node import CarryFrames, ReadConsole, TakeSample
-from osvhpc.job.snapshot import migrating, saving
+from osvhpc.job.snapshot import migrating, relaunching, saving
 from osvhpc.net import messages
 from osvhpc.net.connections import Connection, Fields
 from osvhpc.net.messages import Message
@@ -42,6 +42,9 @@ OF_EVERY_AGENT: Services = {
     migration.SendGuest: migrating.send,
     migration.HoldConnection: migrating.hold,
     migration.ReceiveGuest: migrating.receive,
+    migration.SendSlot: migrating.send_slot,
+    migration.ReceiveSlot: migrating.receive_slot,
+    migration.MoveLaunch: relaunching.serve,
     migration.ForgetGuest: migrating.forget,
 }
 

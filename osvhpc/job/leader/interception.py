@@ -38,11 +38,12 @@ def _is_mpichs(name: str, path: str) -> bool:
     return os.path.basename(real) == "mpiexec.hydra" and not intel_gtool.is_intels(real)
 
 
-def _shims(folder: Path, job: Job, path: str, *, has_root: bool) -> str:
+def _shims(folder: Path, job: Job, path: str, *, has_root: bool, has_spares: bool) -> str:
     """For the front of PATH. No variable intercepts MPICH's Hydra or srun, so shims take their
-    names. With a root, they stand for its launcher too."""
+    names. With a root, they stand for its launcher too. With spare nodes, they start any launcher
+    again after a move."""
     names = ["mpirun", "mpiexec", "mpiexec.hydra"]
-    names = [name for name in names if has_root or _is_mpichs(name, path)]
+    names = [name for name in names if has_root or has_spares or _is_mpichs(name, path)]
     for name in names + ["srun"] * (job.system == "slurm"):
         ours = shlex.join([sys.executable, "-c", _SHIM.format(name)])
         _write_script(folder / name, f'exec {ours} "$@"')
@@ -73,6 +74,8 @@ def environment(
         ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"
     )
     path, has_root = given.get("PATH", os.defpath), abilities.uses_root(chosen)
+    has_spares = bool(chosen.vm.spare_nodes) and not inside
+    shims = _shims(ledger.folder / "shims", job, path, has_root=has_root, has_spares=has_spares)
     mapping = (
         {"OMPI_MCA_odls": rendezvous.IN_GUEST_STARTER, "OMPI_MCA_routed": "direct"}
         if inside
@@ -84,7 +87,8 @@ def environment(
         **given,
         **mapping,
         **({rendezvous.JOB_HAS_ROOT: "1"} if has_root else {}),
-        "PATH": f"{_shims(ledger.folder / 'shims', job, path, has_root=has_root)}{path}:{folder}",
+        **({rendezvous.JOB_HAS_SPARES: str(ledger.folder)} if has_spares else {}),
+        "PATH": f"{shims}{path}:{folder}",
         rendezvous.JOB: job.id,
         "OMPI_MCA_ras": "^slurm,tm",
         "OMPI_MCA_plm": "rsh",

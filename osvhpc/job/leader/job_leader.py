@@ -137,6 +137,8 @@ class Leader:
         except OsvhpcError:
             if any(guest.node == host for guest in self.ledger.guests()):
                 raise
+            for record in self.ledger.folder.glob(f"agents/{host}.*.json"):
+                record.unlink(missing_ok=True)  # or later saves would call it
             self.notify(f"{host} is lost; it had no guests, so the job goes on")
 
     async def _run_script(self) -> int:

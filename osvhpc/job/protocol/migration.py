@@ -3,6 +3,9 @@
 The coordinator sends SendGuest to the source, and gets Moved. Meanwhile the source opens a
 connection to the target with HoldConnection for the state and for each rank, and then one with
 ReceiveGuest. On that follow Done (ready for the state), StateLoaded, Proceed, and Done (running).
+
+A guest whose ranks are saved, or that has none and cannot be copied, ends instead, and only its
+slot moves: SendSlot to the source, which sends ReceiveSlot to the target. Done answers both.
 """
 
 from __future__ import annotations
@@ -24,6 +27,8 @@ class SendGuest(Message):
 class Moved(Message):
     pause: float
     """Seconds for which the guest stood still."""
+    has_ranks: bool = False
+    """Their proxies have stayed behind."""
 
 
 class HoldConnection(Message):
@@ -55,3 +60,39 @@ class ForgetGuest(Message):
     """The guest has moved, so the switch must look it up again. Answered by Done."""
 
     number: int
+
+
+class SendSlot(Message):
+    guest: str
+    to: Address
+    alone: bool
+    trial: bool
+    """Only finds out whether both nodes would agree."""
+
+
+class ReceiveSlot(Message):
+    number: int
+    place: Place
+    slots: int
+    origin: str
+    alone: bool
+    trial: bool
+    machine: dict[str, Any]
+    """What the slot gives a guest of any kind."""
+    identity: dict[str, str] | None
+    """That of the QEMU whose state it is to take, if there is one."""
+
+
+class MoveLaunch(Message):
+    """To the job's first agent. Answered by Relaunched."""
+
+    guests: list[str]
+    targets: list[str]
+    """The first that is willing takes them."""
+    alone: bool
+
+
+class Relaunched(Message):
+    target: str | None
+    """None if there is no launch that can be saved and started again. Nothing has changed then."""
+    pause: float

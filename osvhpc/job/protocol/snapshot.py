@@ -12,8 +12,8 @@ from typing import Any, Literal
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.net.messages import Message
 
-Phase = Literal["suspend", "checkpoint", "stop"]
-"""The first ends the guests' QEMUs, the second lets them run on, and the third ends the job."""
+Phase = Literal["suspend", "checkpoint", "stop", "move"]
+"""What follows the save: the guests' QEMUs end; they run on; the job ends; or its launch does."""
 RESTORED = "restore=JOB"
 NO_RANKS = "no ranks are running"
 SavedGuest = dict[str, Any]

@@ -12,7 +12,14 @@ from typing import NamedTuple
 from osvhpc.core.errors import OsvhpcError, UsageError, suggestion
 from osvhpc.core.tasks import together
 from osvhpc.job.protocol.common import Done, Proceed
-from osvhpc.job.protocol.migration import ForgetGuest, Moved, SendGuest
+from osvhpc.job.protocol.migration import (
+    ForgetGuest,
+    Moved,
+    MoveLaunch,
+    Relaunched,
+    SendGuest,
+    SendSlot,
+)
 from osvhpc.job.protocol.snapshot import (
     NO_RANKS,
     RESTORED,
@@ -42,6 +49,7 @@ class Move(NamedTuple):
     origin: str
     target: str
     pause: float
+    frees_origin: bool
 
 
 def _agents(ledger: Ledger) -> dict[str, connections.Address]:
@@ -101,15 +109,11 @@ def _restart_command(job: str, checked: list[Checked], *, has_guests: bool) -> s
     return max(each.command for each in checked).replace(RESTORED, f"restore={job}", 1)
 
 
-def _suspension_name(job: str) -> str:
-    return f"{job}-suspended"
-
-
 async def _save_once(ledger: Ledger, phase: Phase, *, periodic: bool) -> Save:
     job, last = ledger.job().id, restores.last_save(ledger, ledger.job().id)
     _agents(ledger)
     # A suspension of ranks serves only its own job, and must not replace a checkpoint.
-    name = _suspension_name(job) if phase == "suspend" and last and last.command else job
+    name = job + saves.SUSPENDED if phase == "suspend" and last and last.command else job
     folder = saves.begin(name)
     try:
         rollback.begin(folder)
@@ -166,7 +170,7 @@ async def resume(ledger: Ledger) -> None:
         if not any(each.guests for each in await _receive_from_all(agents, Loaded)):
             raise UsageError(f"job {job} is not suspended", "`osvhpc ps` shows its state")
         await _step(agents, Proceed(), Done)
-    for found in filter(None, map(saves.of, (job, _suspension_name(job)))):
+    for found in filter(None, map(saves.of, (job, job + saves.SUSPENDED))):
         if not found.restartable:
             saves.delete(found.job)
 
@@ -179,17 +183,45 @@ def _spare_nodes(ledger: Ledger) -> list[str]:
     return [host for host in unused if host in live and host not in busy]
 
 
-async def _move(ledger: Ledger, guest: GuestLocation, target: str, *, alone: bool) -> Move:
-    agents = _agents(ledger)
-    with await messages.call(
-        guest.agent, SendGuest(guest.name, agents[target], alone)
-    ) as connection:
-        pause = (await messages.receive(connection, Moved)).pause
+async def _announce_move(ledger: Ledger, guest: GuestLocation) -> None:
     write_hostfile(ledger, None)
     with contextlib.suppress(OsvhpcError):  # the old node passes frames on for those that miss it
         async with _call_all_agents(ledger, ForgetGuest(guest.number)) as told:
             await _receive_from_all(told, Done)
-    return Move(guest.name, guest.node, target, pause)
+
+
+async def _move(ledger: Ledger, guest: GuestLocation, target: str, *, alone: bool) -> Move:
+    request = SendGuest(guest.name, _agents(ledger)[target], alone)
+    with await messages.call(guest.agent, request) as connection:
+        moved = await messages.receive(connection, Moved)
+    await _announce_move(ledger, guest)
+    return Move(guest.name, guest.node, target, moved.pause, not moved.has_ranks)
+
+
+async def move_slots(
+    ledger: Ledger, guests: list[GuestLocation], target: str, *, alone: bool, trial: bool = False
+) -> None:
+    """Ends the GUESTS, and gives TARGET their places."""
+    if not (address := _agents(ledger).get(target)):
+        raise OsvhpcError(f"{target} has left the job", "choose another node")
+    for guest in guests:
+        with await messages.call(guest.agent, SendSlot(guest.name, address, alone, trial)) as sent:
+            await messages.receive(sent, Done)
+        if not trial:
+            await _announce_move(ledger, guest)
+
+
+async def _relaunch(
+    ledger: Ledger, guests: list[GuestLocation], targets: list[str], *, alone: bool
+) -> list[Move]:
+    """None are moved unless that frees their node: the first has the script, so it cannot be."""
+    first, _ = (ledger.job().hosts or [("", 0)])[0]
+    if guests[0].node == first:
+        return []
+    request = MoveLaunch([guest.name for guest in guests], targets, alone)
+    with await messages.call(_agents(ledger)[first], request) as connection:
+        done = await messages.receive(connection, Relaunched)
+    return [Move(g.name, g.node, done.target, done.pause, True) for g in guests if done.target]
 
 
 def _chosen(ledger: Ledger, subject: str) -> list[GuestLocation]:
@@ -219,7 +251,7 @@ async def migrate(ledger: Ledger, subject: str, to: str | None) -> list[Move]:
         )
     if guests[0].node in targets:
         raise UsageError(f"{guests[0].name} is on {to} already", "name another node")
-    moves: list[Move] = []
+    moves = await _relaunch(ledger, guests, targets, alone=not to)
     while len(moves) < len(guests):
         try:
             moves.append(await _move(ledger, guests[len(moves)], targets[0], alone=not to))

@@ -28,7 +28,9 @@ from osvhpc.job.protocol.migration import (
     HoldConnection,
     Moved,
     ReceiveGuest,
+    ReceiveSlot,
     SendGuest,
+    SendSlot,
     StateLoaded,
 )
 from osvhpc.job.snapshot import health
@@ -37,7 +39,10 @@ from osvhpc.net.connections import Connection
 from osvhpc.net.messages import Message
 from osvhpc.runtime.abi.wire import REST_PORT
 from osvhpc.vm import spec, state
+from osvhpc.vm.machine import Machine
+from osvhpc.vm.process import Process
 
+_LEAST_RAM = 32 << 20
 _held: dict[str, dict[int | None, socket.socket]] = {}
 """By move, the connection for each port, and that for the guest's state."""
 
@@ -52,10 +57,17 @@ async def forget(node: Node, connection: Connection, request: ForgetGuest) -> No
     await messages.send(connection, Done())
 
 
-def _refuse_immovable(node: Node, slot: GuestSlot, guest: RunningGuest) -> None:
+def _refuse_immovable(
+    node: Node,
+    slot: GuestSlot,
+) -> None:
     vm, without = node.settings.vm, "run the job without it"
     ties = (
-        (guest.machine.spec.shared_memory or node.whole, "unclot", "run the job with unclot=false"),
+        (
+            slot.provision.machine.shared_memory or node.whole,
+            "unclot",
+            "run the job with unclot=false",
+        ),
         (vm.vrdma and not network.verbs_adapter(node.settings), "vrdma", without),
         (vm.fs_type == "ramdisk" and slot.provision.place.disks, "fs_type=ramdisk", without),
     )
@@ -141,24 +153,54 @@ async def _hand_over(node: Node, slot: GuestSlot, guest: RunningGuest, request: 
     return time.monotonic() - stopped
 
 
+async def _hand_over_slot(node: Node, slot: GuestSlot, request: SendSlot) -> None:
+    given, guest = slot.provision, slot.guest
+    identity = await state.identity(guest.machine) if request.trial and guest else None
+    offer = ReceiveSlot(
+        *(slot.number, given.place, given.shape.slots, node.name, request.alone, request.trial),
+        *(spec.to_json(given.machine), identity),
+    )
+    with await messages.call(request.to, offer) as connection:
+        await messages.receive(connection, Done)
+    if not request.trial:
+        await slot.vacate(orderly=False)
+        node.move_out(slot)
+        node.switch.forget(slot.number)
+
+
+async def send_slot(node: Node, connection: Connection, request: SendSlot) -> None:
+    slot = node.slot(request.guest)
+    _refuse_immovable(node, slot)
+    if not request.trial:
+        await slot.until_vacant()
+    async with slot.working(State.MOVING):
+        await _hand_over_slot(node, slot, request)
+    await messages.send(connection, Done())
+
+
 async def send(node: Node, connection: Connection, request: SendGuest) -> None:
     slot = node.slot(request.guest)
     async with slot.working(State.MOVING):
-        if not (guest := slot.guest):
-            raise OsvhpcError(f"{slot.name} is not running", "try again once it has booted")
-        _refuse_immovable(node, slot, guest)
+        _refuse_immovable(node, slot)
+        guest, has_ranks = slot.guest, slot.has_ranks
+        if not guest or (guest.plan.lifecycle.has_file_proxy and not has_ranks):
+            await _hand_over_slot(node, slot, SendSlot(slot.name, request.to, request.alone, False))
+            await messages.send(connection, Moved(0))
+            return
         await transfer.require_portable(guest, slot.name)
         with slot.phase("migrate", to=request.to.host) as facts:
             facts["pause"] = pause = await _hand_over(node, slot, guest, request)
-    await messages.send(connection, Moved(pause))
+    await messages.send(connection, Moved(pause, has_ranks))
 
 
-def _slot_for(node: Node, request: ReceiveGuest) -> GuestSlot:
+def _slot_for(
+    node: Node, request: ReceiveGuest | ReceiveSlot, saved: spec.MachineSpec
+) -> GuestSlot:
     if health.is_failing(node.settings):
         raise OsvhpcError(f"{node.name} is marked as failing", "choose another node")
     if request.alone and any(each.came_from != request.origin for each in node.slots):
         raise OsvhpcError(f"{node.name} is no longer spare", "choose another node")
-    context, saved = node.context, spec.from_json(request.description["machine"])
+    context = node.context
     bare = provision.bare_machine(context, lambda _: None)
     machine = bare._replace(vcpus=saved.vcpus, ram=saved.ram, ports=saved.ports)
     if saved.lan:
@@ -167,6 +209,24 @@ def _slot_for(node: Node, request: ReceiveGuest) -> GuestSlot:
     shape = Shape(request.slots, saved.vcpus, saved.ram, cpus, False, (), None)
     given = provision.Provision(request.number, shape, request.place, machine)
     return GuestSlot(context, node, given, came_from=request.origin)
+
+
+async def receive_slot(node: Node, connection: Connection, request: ReceiveSlot) -> None:
+    slot = _slot_for(node, request, spec.from_json(request.machine))
+    if request.identity:
+        bare = provision.bare_machine(node.context, lambda _: None)
+        idle = bare._replace(vcpus=1, ram=_LEAST_RAM, ports=REST_PORT)
+        machine = Machine(Process(idle, slot.folder, "none"))
+        try:
+            await machine.attach()
+            await state.require_alike(machine, request.identity)
+        finally:
+            await machine.close()
+    if not request.trial:
+        node.move_in(slot)
+        slot.publish("idle")
+        node.switch.forget(slot.number)
+    await messages.send(connection, Done())
 
 
 async def _load(guest: RunningGuest, control: Connection, stream: socket.socket) -> None:
@@ -191,7 +251,7 @@ async def receive(node: Node, control: Connection, request: ReceiveGuest) -> Non
         async with contextlib.AsyncExitStack() as unless_moved:
             for each in held.values():
                 unless_moved.enter_context(each)
-            slot = _slot_for(node, request)
+            slot = _slot_for(node, request, spec.from_json(described["machine"]))
             await starting.enter_async_context(slot.working(State.STARTING))
             given, script = slot.provision, [node.script]
             found = await assign(

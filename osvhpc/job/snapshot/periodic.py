@@ -31,7 +31,9 @@ async def keep_saving(ledger: Ledger, seconds: float, notify: Callable[[str], No
 def prune(ledger: Ledger) -> None:
     """For a job that has succeeded, and so has no more use for a periodic save."""
     with contextlib.suppress(OsvhpcError, OSError):
-        if (save := restores.last_save(ledger, ledger.job().id)) and save.periodic:
+        if (save := restores.last_save(ledger, ledger.job().id)) and (
+            save.periodic or not save.restartable
+        ):
             saves.delete(save.job)
 
 

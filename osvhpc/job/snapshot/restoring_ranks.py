@@ -30,7 +30,7 @@ from osvhpc.job.node.slot_state import State
 from osvhpc.job.protocol.snapshot import SavedGuest
 from osvhpc.job.snapshot import boot_files, rollback, saving_ranks, state_files
 from osvhpc.job.snapshot.launcher import attaching
-from osvhpc.job.snapshot.proxies import inputs, reopening
+from osvhpc.job.snapshot.proxies import outputs, reopening
 from osvhpc.job.snapshot.proxies.frozen import FrozenTree
 from osvhpc.job.snapshot.proxies.loading import Loader, Successor
 from osvhpc.job.state import restores, saved_ranks, saves
@@ -150,15 +150,17 @@ def _take_over_folders(
             own.reclaim_later(Path(host.session))
 
 
-def _put_files_back(save: Save, outputs: Mapping[str, tuple[int, int]], ours: Sequence[int]) -> str:
+def _put_files_back(
+    save: Save, printed: Mapping[str, saved_ranks.Output], ours: Sequence[int]
+) -> str:
     """Gives a notice, if anything was replaced. OURS are the pids whose output is this job's."""
     name = f"{save.folder.parent.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     undoing = rollback.Rollback(Path(store(), "replaced", name))
     try:
         undoing.run(rollback.read(save.folder))
-        for path, (inode, size) in outputs.items():
-            if inputs.can_be_cut(path, inode, ours):
-                undoing.cut_back(Path(path), size)
+        for path, output in printed.items():
+            if outputs.can_be_cut(path, output, ours):
+                undoing.cut_back(Path(path), output.size)
     except OSError as error:
         raise OsvhpcError(
             f"cannot put the job's files back: {error}",
@@ -193,6 +195,8 @@ class _Restore:
         await slot.vacate(orderly=True)
         setting = entry["setting"]
         found = await assign(node, slot, slot.provision, ranks, setting, lambda _: None, idle=True)
+        if entry.get("root", "") != found.request.view.files.name:
+            raise UsageError(f"job {self.save.job} ran in another root", "give root= as it was")
         saved = spec.from_json(entry["machine"])
         machine = _machine(node, slot, saved, found.plan.machine, self.save)
         machine = boot_files.in_use(machine, entry["files"], self.save.folder, self.lasting)
@@ -217,16 +221,20 @@ class _Restore:
                     launch.connect(proxy, program, guest, tree.port, connection)
                 else:
                     files = file_proxy.FileProxy(tree.port, frozen.freezer)
-                    file_proxy.start(program, slot.folder, files, connection, plan.proxy_options)
+                    shared = plan.proxy_options, process.proxy_memory.bounce_buffer
+                    file_proxy.start(program, slot.folder, files, connection, *shared)
             self.successors.append(Successor(tree, frozen, proxy))
         await state_files.load(guest, entry, self.save.folder)
 
-    async def _agree(self, host: saved_ranks.Host) -> None:
+    async def _agree(self, host: saved_ranks.Host, loader: Loader) -> None:
         self.meeting.ready(min(self.by_rank), len(self.by_rank))
         if self.leads:
             size = self.group.all[0].rank.world_size or 1
             await self._until(lambda: self.meeting.ready_ranks() >= size)
-            ours = [self.group.front_end, *(proxy.rank.pid for proxy in self.group.all)]
+            ours = [saving_ranks.launcher_of(self.node, self.group), self.by_rank[0].rank.pid]
+            if (stdout := loader.first_stdout()) is not None:
+                load = partial(state_files.load_file, self.save.folder)
+                await in_thread(partial(outputs.print_again, host.outputs, ours, stdout, load))
             if notice := await in_thread(partial(_put_files_back, self.save, host.outputs, ours)):
                 self.group.notify(notice)
             self.meeting.go()
@@ -256,15 +264,15 @@ class _Restore:
             loader = Loader(host, self.successors, copies)
             await in_thread(loader.prepare)
             servers = {i: await each.translator.connect() for i, each in loader.attachments.items()}
-            await self._agree(host)
+            await self._agree(host, loader)
             past = await in_thread(
                 partial(loader.load, partial(state_files.load_file, save.folder))
             )
         blocks = {s: [self.by_rank[rank] for rank in e["ranks"]] for s, e in places.items()}
         restored = Launch(self.group, blocks, past, [save.folder])
         trees = [each.tree for each in self.successors]
-        outputs = [path for each in self.group.all for path, _ in inputs.streams_of(each.rank.pid)]
-        await in_thread(partial(saving_ranks.use_journals, trees, restored, outputs))
+        printed = dict(outputs.streams_of(each.rank.pid for each in self.group.all))
+        await in_thread(partial(saving_ranks.use_journals, trees, restored, printed))
         for index, successor in enumerate(self.successors):
             carrying = None
             if attachment := loader.attachments.get(index):

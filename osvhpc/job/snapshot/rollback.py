@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.job.state.saves import INTACT, JOURNAL
 
-FOLDER = "undo"
 BLOCK = 4 << 20
-_INTACT = "intact"
+_KINDS = (0, stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO)  # devices and sockets stay
 Stamp = tuple[int, int]
 """A file's size, and when it was last changed."""
 
@@ -29,6 +29,8 @@ class Original(NamedTuple):
     """0 if there was nothing."""
     size: int
     modified: int
+    inode: int
+    links: int
     link_target: bytes
     blocks: dict[int, Path]
     """By offset, the old contents of those that the job went on to change."""
@@ -41,14 +43,14 @@ class Original(NamedTuple):
 
 
 def begin(save: Path) -> None:
-    (save / FOLDER).mkdir(0o700)
-    (save / FOLDER / _INTACT).touch()
+    (save / JOURNAL).mkdir(0o700)
+    (save / JOURNAL / INTACT).touch()
 
 
 def read(save: Path) -> dict[Path, Original]:
     """Folders come before what is in them."""
-    folder, found = save / FOLDER, {}
-    if not (folder / _INTACT).exists():
+    folder, found = save / JOURNAL, {}
+    if not (folder / INTACT).exists():
         raise OsvhpcError(
             "the job went on to change files whose old contents could not be kept",
             f"{save.parent} needs room for those; this save cannot be used",
@@ -60,15 +62,17 @@ def read(save: Path) -> dict[Path, Original]:
     for file in folder.glob("*.entry"):
         try:
             numbers, name, target = file.read_bytes().split(b"\0")
-            mode, size, modified = map(int, numbers.split())
+            mode, size, modified, inode, links = map(int, numbers.split())
         except ValueError:
             raise OsvhpcError(f"the save is damaged: {file}", "put it back from a backup") from None
         path = Path(os.fsdecode(name))
-        found[path] = Original(path, mode, size, modified, target, blocks.get(file.stem, {}))
+        own = blocks.get(file.stem, {})
+        found[path] = Original(path, mode, size, modified, inode, links, target, own)
         if any(p.stat().st_size != min(BLOCK, size - at) for at, p in found[path].blocks.items()):
             raise OsvhpcError(f"the save is damaged: it lacks part of {path}", "use a backup")
     no_folders = {path for path, original in found.items() if not stat.S_ISDIR(original.mode)}
-    return {path: found[path] for path in sorted(found) if no_folders.isdisjoint(path.parents)}
+    paths = (path for path in sorted(found) if no_folders.isdisjoint(path.parents))
+    return {path: found[path] for path in paths if stat.S_IFMT(found[path].mode) in _KINDS}
 
 
 def stamp(path: str | Path) -> Stamp | None:
@@ -96,8 +100,13 @@ def changed_inputs(
 
 def lacking(originals: Mapping[Path, Original]) -> Iterator[str]:
     """The files that have lost parts which the job never changed, and the journal does not have."""
-    for path, original in originals.items():
-        if stat.S_ISREG(original.mode) and original.least_size:
+    files = [each for each in originals.values() if stat.S_ISREG(each.mode)]
+    linked = {each.inode: each for each in files if each.links > 1}
+    for original in files:
+        path, other = original.path, linked.get(original.inode, original)
+        if (other.mode, other.modified) != (original.mode, original.modified):
+            yield f"{path} has been changed through another hard link"
+        elif original.least_size:
             if not (found := stamp(path)):
                 yield f"{path} is missing"
             elif found[0] < original.least_size:
@@ -167,6 +176,9 @@ class Rollback:
         is_there = now == kind
         if is_there and kind == stat.S_IFLNK:
             is_there = os.readlink(bytes(path)) == original.link_target
+        elif is_there and kind == stat.S_IFREG and not original.least_size:
+            # Another file has taken the name, and may have others that must not change with it.
+            is_there = (status := path.stat()).st_ino == original.inode or status.st_nlink == 1
         if now and not is_there:
             self._move_aside(path)
         if kind == stat.S_IFREG:

@@ -21,6 +21,7 @@ from osvhpc.job.protocol.snapshot import (
     NO_RANKS,
     Checked,
     Loaded,
+    NotYetError,
     ResumeGuests,
     SavedGuest,
     SaveGuests,
@@ -116,7 +117,7 @@ class _Saving:
             await self.writers[slot].prepare(self.request.earlier, with_shared_memory=not index)
         if self.ranks:
             await self.ranks.prepare()
-        if self.request.phase == "checkpoint":
+        if self.request.phase in ("checkpoint", "move"):
             await together(writer.write_memory() for writer in self.writers.values())
 
     async def stop(self) -> None:
@@ -159,7 +160,15 @@ class _Saving:
             node.fail(stopped)
             await asyncio.Future()
         if self.ranks:
-            self.ranks.end(f"{stopped.message}; {stopped.hint}")
+            self.ranks.launch.group.notify(f"{stopped.message}; {stopped.hint}")
+            self.ranks.end(stopped.status)
+
+    async def end_launch(self) -> None:
+        """For a move. The launcher sees its ranks succeed, and the slots are left empty."""
+        await together(guest.end_machine() for _, guest in self.occupied)
+        if self.ranks:
+            await self.ranks.take_leave()
+            self.ranks.end(0)
 
 
 async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
@@ -171,15 +180,17 @@ async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
             await saving.stop()
             await messages.ask(connection, Done(), Proceed)
             written = await saving.write(disks=order.disks)
-        except BaseException:
+        except BaseException as error:
             saves.abandon(request.folder)  # later, the coordinator may be committing it
+            if isinstance(error, Exception) and saving.ranks and saving.ranks.have_ended:
+                raise NotYetError(NO_RANKS) from None
             raise
         await messages.ask(connection, Written(written), Proceed)
         if request.phase == "stop":
             await messages.send(connection, Done())
             await saving.end_job()
             return
-        await saving.finish(written)
+        await (saving.end_launch() if request.phase == "move" else saving.finish(written))
     await messages.send(connection, Done())
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shlex
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -14,13 +13,16 @@ from osvhpc.guests import abilities, file_proxy
 from osvhpc.job.node import launches
 from osvhpc.job.node.launches import Launch, Past
 from osvhpc.job.node.node import Node
+from osvhpc.job.node.proxies import ProxyGroup
 from osvhpc.job.node.slot import GuestSlot
-from osvhpc.job.protocol.snapshot import RESTORED, SavedGuest, StoppedError
-from osvhpc.job.snapshot import boot_files, pages, rollback, state_files
-from osvhpc.job.snapshot.proxies import inputs, private_files
+from osvhpc.job.node.slot_state import State
+from osvhpc.job.protocol.snapshot import RESTORED, SavedGuest
+from osvhpc.job.snapshot import boot_files, pages, state_files
+from osvhpc.job.snapshot.launcher import attaching
+from osvhpc.job.snapshot.proxies import inputs, outputs, private_files
 from osvhpc.job.snapshot.proxies.dumping import Dumper, Served
 from osvhpc.job.snapshot.proxies.frozen import FrozenTree
-from osvhpc.job.state import saved_ranks
+from osvhpc.job.state import saved_ranks, saves
 from osvhpc.vm.memory import Block
 
 HOST = "host"
@@ -31,25 +33,32 @@ _NO_FILES = ("/proc/", "/sys/")
 def obstacle(node: Node) -> str | None:
     """Why no later launcher could take over what runs on NODE."""
     vm = node.settings.vm
+    is_split = any(s.state is State.GONE for each in launches.running() for s in each.blocks)
     obstacles = (
         (vm.img, "its ranks run in a composed image"),
         (vm.orted == "guest", "with orted=guest, its guests hold the launcher's own daemons"),
         (vm.fabric == "host", "with fabric=host, its ranks' connections belong to their nodes"),
+        (is_split, "one of its guests has moved, and left its ranks' proxies behind"),
         (len(launches.running()) > 1, "it is running several launches at once"),
     )
     return next((reason for holds, reason in obstacles if holds), None)
 
 
-def use_journals(trees: Iterable[FrozenTree], launch: Launch, outputs: Iterable[str]) -> None:
+def launcher_of(node: Node, group: ProxyGroup) -> int:
+    """The pid whose output is the launch's, or 0 if that is not known on this node."""
+    return outputs.launcher_of(node.context.job.id) if node.script else group.front_end
+
+
+def use_journals(trees: Iterable[FrozenTree], launch: Launch, printed: Iterable[str]) -> None:
     """Tells frozen proxies to keep the journals of those of the launch's saves that are left."""
     launch.journals[:] = filter(Path.exists, launch.journals)
-    folders = [str(save / rollback.FOLDER) for save in launch.journals]
+    folders = [str(save / saves.JOURNAL) for save in launch.journals]
     past: Past = launch.past
     left_out = [*_NO_FILES, *private_files.prefixes(past.folder, past.session)]
     for tree in trees:
         for proxy in tree.proxies.values():
             with contextlib.suppress(OSError):  # it has been killed
-                proxy.order("journals", len(folders), *folders, *left_out, *outputs)
+                proxy.order("journals", len(folders), *folders, *left_out, *printed)
 
 
 class RankSaver:
@@ -66,6 +75,10 @@ class RankSaver:
         self._programs: set[str] = set()
         self._copies = contextlib.ExitStack()
         self._outputs: list[str] = []
+
+    @property
+    def have_ended(self) -> bool:
+        return all(proxy.done for proxy in self.launch.group.all)
 
     @property
     def command(self) -> str:
@@ -85,9 +98,10 @@ class RankSaver:
 
     def _prepare(self) -> None:
         ranks = {proxy.rank.program: proxy.rank for proxy in self.launch.group.all}
-        self._programs.update(path for rank in ranks.values() for path in inputs.libraries(rank))
         for slot in self.launch.blocks:
             assert slot.guest
+            if not slot.guest.request.view.files.name:  # a root is known by its digest
+                self._programs.update(p for rank in ranks.values() for p in inputs.libraries(rank))
             self._programs.update(map(str, slot.guest.plan.relies_on))
             stem = self._folder / str(slot.number)
             self._files[slot] = boot_files.keep(slot.guest.machine.spec, stem, self._earlier)
@@ -133,8 +147,12 @@ class RankSaver:
         return name
 
     def _write(self) -> None:
-        host = self._dumper.describe(self._store, self.launch.group.front_end, self._programs)
+        host = self._dumper.describe(
+            self._store, launcher_of(self._node, self.launch.group), self._programs
+        )
         self._copies.close()
+        for _, connection in self._dumper.launcher_sockets:
+            self._stack.enter_context(connection)
         self._outputs = list(host.outputs)
         path = self._folder / f"{self._first.number}.{HOST}"
         self._files[self._first][HOST] = state_files.store_bytes(saved_ranks.encode(host), path)
@@ -147,6 +165,7 @@ class RankSaver:
         assert slot.guest
         entry["files"] |= self._files[slot]
         entry["ranks"] = [proxy.rank.world_rank for proxy in self.launch.blocks[slot]]
+        entry["root"] = slot.guest.request.view.files.name
         entry["setting"] = abilities.GENERAL if slot.guest.plan.serves_all else "osv"
 
     async def start_journal(self) -> None:
@@ -155,12 +174,15 @@ class RankSaver:
         trees = [served.tree for served in self._ports]
         await in_thread(partial(use_journals, trees, self.launch, self._outputs))
 
-    def end(self, notice: str) -> None:
+    async def take_leave(self) -> None:
+        for said, connection in self._dumper.launcher_sockets:
+            await in_thread(partial(attaching.take_leave, said, connection))
+
+    def end(self, status: int) -> None:
         """Ends the proxies where they stand, so that they make no more of their calls."""
-        self.launch.group.notify(notice)
         for served in self._ports:
             if served.proxy and not served.proxy.done:
-                served.proxy.status = StoppedError.status
+                served.proxy.status = status
             for proxy in served.tree.proxies.values():
                 with contextlib.suppress(OSError):
-                    proxy.tell("end", StoppedError.status if served.proxy else os.EX_OK)
+                    proxy.tell("end", status)

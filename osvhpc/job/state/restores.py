@@ -27,6 +27,10 @@ def order(ledger: Ledger, job: str) -> None:
     write_text(ledger.folder / _ORDER, job)
 
 
+def withdraw(ledger: Ledger) -> None:
+    (ledger.folder / _ORDER).unlink(missing_ok=True)
+
+
 def wanted(ledger: Ledger, setting: str | None) -> str | None:
     """The job whose save a launch that starts now is to restore. SETTING is for the first."""
     names = _names(ledger.folder)
@@ -61,6 +65,11 @@ class Meeting:
         self._folder = ledger.folder / _MEETINGS / save.folder.name
         self._folder.mkdir(parents=True, exist_ok=True)
 
+    def reset(self) -> None:
+        """For another attempt."""
+        for name in _names(self._folder):
+            (self._folder / name).unlink()
+
     def ready(self, first_rank: int, ranks: int) -> None:
         (self._folder / f"ready.{first_rank}.{ranks}").touch()
 
@@ -78,7 +87,7 @@ class Meeting:
     def go(self) -> None:
         jobs = dict.fromkeys([*self._save.continues, self._save.job])
         write_text(self._ledger.folder / _LINEAGE, "\n".join(jobs))
-        (self._ledger.folder / _ORDER).unlink(missing_ok=True)
+        withdraw(self._ledger)
         (self._folder / "go").touch()
 
     def may_go(self) -> bool:

@@ -183,6 +183,15 @@ class PrivateFile(msgspec.Struct):
     """For a large one, in place of its contents."""
 
 
+class Output(msgspec.Struct):
+    """A file that the launcher's output went to."""
+
+    size: int
+    tail: int
+    """The CRC of its last bytes."""
+    index: str
+
+
 class Host(msgspec.Struct):
     trees: list[Tree]
     targets: list[Target]
@@ -193,8 +202,7 @@ class Host(msgspec.Struct):
     private_files: list[PrivateFile]
     inputs: dict[str, tuple[int, int]]
     """The size and time of each file that the ranks have read or have open."""
-    outputs: dict[str, tuple[int, int]]
-    """The inode and size of each file that the launcher's output went to."""
+    outputs: dict[str, Output]
 
 
 def encode(host: Host) -> bytes:

@@ -17,6 +17,10 @@ from osvhpc.job.state.ledger import Ledger
 
 FORMAT = 2
 _RECORD = "save.json"
+SUSPENDED = "-suspended"
+"""Follows a job's id in the name of a save that must not replace its checkpoint."""
+JOURNAL, INTACT = "undo", "intact"
+"""A save's folder of files' old contents, and a mark in it that a proxy removes if it fails."""
 
 
 class Save(NamedTuple):
@@ -142,9 +146,9 @@ def _open(home: Path) -> Save:
         records.convert(record["guests"], list[_Guest])
     folder = home / Path(record["files"]).name
     later = record.get("command", ""), record.get("continues", ()), record.get("periodic", False)
-    return Save(
-        record["job"], record["saved_at"], folder, record["guests"], record["restartable"], *later
-    )
+    is_spoiled = record.get("command") and not (folder / JOURNAL / INTACT).exists()
+    restartable = record["restartable"] and not is_spoiled
+    return Save(record["job"], record["saved_at"], folder, record["guests"], restartable, *later)
 
 
 def _homes() -> list[Path]:

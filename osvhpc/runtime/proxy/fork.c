@@ -3,8 +3,9 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-#include "proxy.h"
+#include "saving.h"
 
+uint32_t own_channel;
 static int switch_control = -1;
 static struct buffer children; /* the pids of those that may not have been waited for */
 
@@ -89,6 +90,19 @@ static bool start_switch(void)
     return started;
 }
 
+bool proxy_has_switch(void)
+{
+    return switch_control >= 0;
+}
+
+bool proxy_start_switch(void)
+{
+    pthread_mutex_lock(&lock);
+    bool started = start_switch();
+    pthread_mutex_unlock(&lock);
+    return started;
+}
+
 long proxy_fork(struct call *call)
 {
     if (!call->arg[0] || call->arg[0] > UINT32_MAX)
@@ -108,6 +122,7 @@ long proxy_fork(struct call *call)
         return pid < 0 ? -EAGAIN : pid;
     }
     children.size = 0;
+    own_channel = call->arg[0];
     agent_forget();
     workers_forget();
     watches_forget();

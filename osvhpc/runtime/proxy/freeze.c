@@ -11,14 +11,6 @@
 #define LOOK_MILLISECONDS 5
 
 int freeze_socket = -1;
-static uint32_t own_channel;
-static bool has_forked;
-
-void freeze_note_fork(uint32_t channel, long result)
-{
-    own_channel = result ? own_channel : channel;
-    has_forked |= result >= 0;
-}
 
 void freeze_start(int socket, int transcript)
 {
@@ -135,14 +127,13 @@ static long make_switch(int agent, const struct message *order)
     (void)agent;
     switch_start_at(order->items[1].number, order->items[2].number);
     buffer_add(connection_unread(), order->items[3].text, order->items[3].size);
-    return 0;
+    return proxy_start_switch() ? 0 : -EAGAIN;
 }
 
 static long make_child(int agent, const struct message *order)
 {
     (void)agent;
     long pid = proxy_fork(&(struct call){.arg = {order->items[1].number, true}});
-    freeze_note_fork(order->items[1].number, pid);
     return LESSER(pid, 0);
 }
 
@@ -197,7 +188,7 @@ static bool obey(int agent)
 /* It keeps reading, so that the guest is never stopped in the middle of a write. */
 void freeze(void)
 {
-    int agent = freeze_report(own_channel, has_forked);
+    int agent = freeze_report(own_channel, proxy_has_switch());
     for (bool is_still = false; agent >= 0;) {
         if (!is_still && (is_still = workers_pause()))
             answer(agent, 0);

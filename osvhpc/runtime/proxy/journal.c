@@ -1,10 +1,11 @@
 /* Keeps what a job overwrites after a save, so that a restore can put its files back.
  *
  * A journal is a folder that all of a job's proxies share, on all nodes. Before a path is first
- * changed it gets KEY.entry: its mode, size and time, then its path and a link's target, with NULs
- * between. Mode 0 means that there was nothing. Before a block of a file is first changed, it is
- * copied to KEY.NUMBER.block. Each is written under another name and then linked, so the first
- * writer wins, and it has read before anyone changed anything. No lock and no order is needed. */
+ * changed it gets KEY.entry: its mode, size, time, inode and count of links, then its path and a
+ * link's target, with NULs between. Mode 0 means that there was nothing. Before a block of a file
+ * is first changed, it is copied to KEY.NUMBER.block. Each is written under another name and then
+ * linked, so the first writer wins, and it has read before anyone changed anything. No lock and no
+ * order is needed. */
 #include <dirent.h>
 #include <sched.h>
 #include <search.h>
@@ -13,6 +14,7 @@
 #include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #include "saving.h"
 
@@ -97,12 +99,12 @@ static int publish(const char *name, const char *text, int source, off_t offset,
 
 static int add_entry(const char *path)
 {
-    char name[64], text[2 * PATH_MAX + 64];
+    char name[64], text[2 * PATH_MAX + 128];
     struct stat status = {0};
     if (lstat(path, &status) && errno != ENOENT && errno != ENOTDIR)
         return EACCES;
-    int size = sprintf(text, "%u %ld %ld", status.st_mode, status.st_size,
-                       status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec) + 1;
+    int size = sprintf(text, "%u %ld %ld %lu %lu", status.st_mode, status.st_size,
+                       status.st_mtim.tv_sec * 1000000000 + status.st_mtim.tv_nsec, status.st_ino, status.st_nlink) + 1;
     size += sprintf(text + size, "%s", path) + 1;
     ssize_t target = S_ISLNK(status.st_mode) ? readlink(path, text + size, PATH_MAX) : 0;
     return publish(name_in_journal(name, path, strlen(path), -1), text, -1, 0, size + GREATER(target, 0));
@@ -200,10 +202,10 @@ static bool perform(struct journal *journal, struct task *task)
     char mark[PATH_MAX];
     int error;
     task->folder = journal->folder;
-    for (int waited = 0; (error = in_child(task)) && waited < PATIENCE_SECONDS; waited++) {
+    for (time_t first = time(NULL); (error = in_child(task)) && time(NULL) - first < PATIENCE_SECONDS;) {
         if (error != ENOSPC && error != EDQUOT && error != EAGAIN && error != EINTR)
             break;
-        sleep(1);
+        usleep(100000);
     }
     if (error) {
         snprintf(mark, sizeof mark, "%s/intact", journal->folder);

@@ -8,8 +8,12 @@ extern int freeze_socket; /* readable while the agent wants all of a rank's prox
 void freeze_start(int socket, int transcript);
 /* Gives the agent a new connection to this process, and says which channel it serves. */
 int freeze_report(int channel, bool has_switch);
-void freeze_note_fork(uint32_t channel, long result);
 void freeze(void); /* returns once the agent lets the proxy go on */
+
+/* fork.c */
+extern uint32_t own_channel;
+bool proxy_has_switch(void);
+bool proxy_start_switch(void); /* false if it cannot */
 
 /* transcript.c. job/snapshot/proxies/transcripts.py reads these records. */
 #define TRANSCRIPT_SIZE (16 << 20)

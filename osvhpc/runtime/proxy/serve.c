@@ -55,8 +55,6 @@ static void dispatch(struct call *call)
         worker_start(call);
         return;
     }
-    if (call->wire.number == CALL_FORK)
-        freeze_note_fork(call->arg[0], result);
     if (result || call->wire.number != CALL_FORK) /* a new proxy leaves the reply to its parent */
         reply(call, result);
     free(call);

@@ -2,7 +2,6 @@
  * every step. `restless ROUNDS [children]`: round N starts once ../round-N exists. */
 #include "check.h"
 
-#include <dlfcn.h>
 #include <mpi.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -49,8 +48,12 @@ static void talk(long step, int rank, int size)
     int distance = 1 + step / STEPS % (size > 1 ? size - 1 : 1);
     for (int i = 0; i < WORDS; i++)
         sent[i] = sum + i;
-    MPI_Sendrecv(sent, WORDS, MPI_LONG, (rank + distance) % size, 0, received, WORDS, MPI_LONG,
-                 (rank + size - distance % size) % size, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Request requests[2];
+    MPI_Status statuses[2];
+    MPI_Irecv(received, WORDS, MPI_LONG, (rank + size - distance % size) % size, 0, MPI_COMM_WORLD, &requests[0]);
+    MPI_Isend(sent, WORDS, MPI_LONG, (rank + distance) % size, 0, MPI_COMM_WORLD, &requests[1]);
+    for (int done = 0; MPI_Testall(2, requests, &done, statuses), !done;)
+        usleep(500); /* the tests may have fewer cores than ranks */
     for (int i = 0; i < WORDS; i += 99)
         mix(received[i]);
 }
@@ -78,7 +81,7 @@ static pid_t start_child(int *to, int *from, int shared)
 {
     int down[2], up[2];
     MUST(!pipe(down) && !pipe(up));
-    pid_t child = ((pid_t(*)(void))dlsym(RTLD_DEFAULT, "fork"))();
+    pid_t child = fork();
     if (!child) {
         close(down[1]);
         for (unsigned long value; read(down[0], &value, sizeof value) > 0; put(up[1]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import select
 import socket
 from collections.abc import Awaitable, Callable
 
@@ -13,11 +14,26 @@ from osvhpc.job.snapshot.launcher.conversation import Streams, streams
 from osvhpc.job.state.saved_ranks import Conversation
 
 Translator = pmi.Translator | pmix.Translator
+_FAREWELL_SECONDS = 10
 _CLOSED = (asyncio.IncompleteReadError, ConnectionError)
 
 
 def vetted(said: Conversation) -> Conversation:
     return pmix.vetted(said) if said.protocol == "pmix" else pmi.vetted(said)
+
+
+def take_leave(said: Conversation, connection: socket.socket) -> None:
+    """Finalizes for a rank that has been saved. Its launcher then ends in peace, once it has
+    passed on all the rank's output."""
+    request, answer = pmix.farewell(said) if said.protocol == "pmix" else pmi.farewell(said)
+    (waiting := select.poll()).register(connection, select.POLLIN)
+    with contextlib.suppress(OSError):
+        connection.sendall(request)
+        heard = b""
+        while answer not in heard and waiting.poll(_FAREWELL_SECONDS * 1000):
+            if not (data := connection.recv(1 << 16)):
+                return
+            heard += data
 
 
 async def _pump(
@@ -34,7 +50,7 @@ async def _pump(
 
 async def carry(translator: Translator, server: Streams, connection: socket.socket) -> None:
     """CONNECTION leads to the rank, and has been given what the rank had not yet read."""
-    rank = await streams(connection, translator.half_sent)
+    rank = await streams(connection)
     with contextlib.closing(rank[1]), contextlib.closing(server[1]), contextlib.suppress(*_CLOSED):
         await translator.repeat(server, rank[1])
         await together(

@@ -7,6 +7,7 @@ import socket
 
 from osvhpc.core.errors import OsvhpcError
 
+HALFWAY = "it is in the middle of a message to or from its launcher"
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -16,9 +17,8 @@ def spawned() -> OsvhpcError:
     )
 
 
-async def streams(connection: socket.socket, already_read: bytes = b"") -> Streams:
+async def streams(connection: socket.socket) -> Streams:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
-    reader.feed_data(already_read)
     protocol = asyncio.StreamReaderProtocol(reader)
     transport, _ = await loop.create_connection(lambda: protocol, sock=connection)
     return reader, asyncio.StreamWriter(transport, protocol, reader, loop)

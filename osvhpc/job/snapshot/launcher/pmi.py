@@ -11,7 +11,7 @@ import re
 import socket
 
 from osvhpc.job.protocol.snapshot import NotYetError
-from osvhpc.job.snapshot.launcher.conversation import Streams, spawned, streams
+from osvhpc.job.snapshot.launcher.conversation import HALFWAY, Streams, spawned, streams
 from osvhpc.job.state.saved_ranks import Conversation
 
 _LENGTH = 6
@@ -35,9 +35,15 @@ def _split(data: bytes) -> tuple[list[bytes], bytes]:
 def vetted(said: Conversation) -> Conversation:
     if any(map(_SPAWNING.match, _split(said.sent)[0])):
         raise spawned()
-    if _split(said.received + said.unread)[1]:
-        raise NotYetError("it is in the middle of a message from its launcher")
+    if _split(said.received + said.unread)[1] or _split(said.sent)[1]:
+        raise NotYetError(HALFWAY)
     return said
+
+
+def farewell(said: Conversation) -> tuple[bytes, bytes]:
+    """What a rank says as it finalizes, and a part of the answer."""
+    is_second = b"pmi_version=2" in said.sent
+    return b"13    cmd=finalize;" if is_second else b"cmd=finalize\n", b"finalize"
 
 
 async def _receive(reader: asyncio.StreamReader) -> bytes:
@@ -50,7 +56,7 @@ class Translator:
     """Between a rank and the launcher behind CONNECTION."""
 
     def __init__(self, said: Conversation, connection: socket.socket) -> None:
-        self._requests, self.half_sent = _split(said.sent)
+        self._requests = _split(said.sent)[0]
         self._replies = _split(said.received + said.unread)[0]
         self._connection, self._store = connection, b""
 

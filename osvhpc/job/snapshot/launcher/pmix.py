@@ -15,15 +15,16 @@ from collections.abc import Callable, Mapping
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests.freezer import pmix_server
 from osvhpc.job.protocol.snapshot import NotYetError
-from osvhpc.job.snapshot.launcher.conversation import Streams, spawned, streams
+from osvhpc.job.snapshot.launcher.conversation import HALFWAY, Streams, spawned, streams
 from osvhpc.job.state.saved_ranks import Conversation
 
 _HEADER = struct.Struct(">4sII4x")  # the peer's index, the tag, the body's size
 _GREETING = struct.Struct("<8sI4x")  # the first message's size is in the host's byte order
 _WELCOME_SIZE = 8  # a status, and the peer's index
-_JOB_DATA, _GET = 0, 4
-_LASTING = {_JOB_DATA, 2, 3, 5, 6, 8, 13, 14}
-"""The commands that the server remembers: also commit, fence, finalize, publish, unpublish, and
+_JOB_DATA, _GET, _FINALIZE = 0, 4, 5
+_LAST_TAG = 2**32 - 2
+_LASTING = {_JOB_DATA, _FINALIZE, 2, 3, 6, 8, 13, 14}
+"""The commands that the server remembers: also commit, fence, publish, unpublish, and
 the registering and deregistering of events."""
 _SPAWNING = {9, 10}  # spawn, connect
 
@@ -108,9 +109,15 @@ def vetted(said: Conversation) -> Conversation:
     history = _History(said)
     if any(history.command(body) in _SPAWNING for _, body in history.requests):
         raise spawned()
-    if (whole := len(said.unread) - len(history.half_heard)) < 0:
-        raise NotYetError("it is in the middle of a message from its launcher")
+    if (whole := len(said.unread) - len(history.half_heard)) < 0 or history.half_sent:
+        raise NotYetError(HALFWAY)
     return Conversation(said.protocol, said.sent, said.received, said.unread[:whole])
+
+
+def farewell(said: Conversation) -> tuple[bytes, bytes]:
+    """What a rank says as it finalizes, and a part of the answer."""
+    body = _History(said).coding.one + bytes([_FINALIZE])
+    return _HEADER.pack(bytes(4), _LAST_TAG, len(body)) + body, _LAST_TAG.to_bytes(4, "big")
 
 
 async def _receive(reader: asyncio.StreamReader) -> tuple[int, bytes]:
@@ -136,7 +143,6 @@ class Translator:
         self, said: Conversation, old_env: Mapping[str, str], new_env: Mapping[str, str]
     ) -> None:
         self._history, self._server = _History(said), pmix_server(new_env)
-        self.half_sent = self._history.half_sent
         self._names = [env.get("PMIX_NAMESPACE", "").encode() for env in (old_env, new_env)]
         self._old, self._new = map(self._history.coding.string, self._names)
         self._index, self._gets = b"", set[int]()

@@ -19,7 +19,7 @@ from osvhpc.job.node.launches import Past
 from osvhpc.job.node.proxies import RankProxy
 from osvhpc.job.protocol.snapshot import NotYetError
 from osvhpc.job.snapshot.launcher import attaching
-from osvhpc.job.snapshot.proxies import describing, inputs, private_files, transcripts
+from osvhpc.job.snapshot.proxies import describing, inputs, outputs, private_files, transcripts
 from osvhpc.job.snapshot.proxies.frozen import Dump, FrozenProxy, FrozenTree
 from osvhpc.job.state import saved_ranks as saved
 
@@ -74,6 +74,8 @@ class Dumper:
         self._ports, self._past, self._closing = ports, past, closing
         self._dumps: list[dict[FrozenProxy, Dump]] = []
         self._switches: list[saved.Switch | None] = []
+        self.launcher_sockets: list[tuple[saved.Conversation, socket.socket]] = []
+        """Copies of the ranks' connections, for the caller to close."""
 
     def take(self) -> None:
         """It also brings what the ranks have written to the disk, where a later job finds it."""
@@ -160,6 +162,8 @@ class Dumper:
                     "pmix" if notes.has_connected else "pmi", notes.sent, notes.received, unread
                 )
             )
+            if fd is not None and said.sent:
+                self.launcher_sockets.append((said, socket.socket(fileno=os.dup(fd))))
         status = None if dumps else proxy.status
         return saved.Rank(rank.world_rank, rank.argv, env, said, notes.input_bytes, status)
 
@@ -171,7 +175,7 @@ class Dumper:
             if not rank.conversation and freezer.pmix_server(rank.launcher_env):
                 raise NotYetError(f"rank {rank.number} has not yet called MPI_Init")
 
-    def describe(self, store: Store, front_end: int, programs: set[str]) -> saved.Host:
+    def describe(self, store: Store, launcher: int, programs: set[str]) -> saved.Host:
         """PROGRAMS are the ranks' own files and their libraries."""
         notes = []
         for served in self._ports:
@@ -183,7 +187,7 @@ class Dumper:
             self._ports, self._dumps, self._switches, notes, strict=True
         ):
             with naming(served):
-                if not dumps and not _is_closed(served.end):
+                if 0 not in served.tree.proxies and not _is_closed(served.end):
                     raise NotYetError("it has ended, and some of its processes have not")
                 rank = self._rank(served.proxy, dumps, noted) if served.proxy else None
                 proxies, files = self._proxies(served, dumps, targets)
@@ -196,7 +200,8 @@ class Dumper:
         read = programs.union(opened, *(each.files for each in notes))
         self._require_started(trees, read)
         ranks = [served.proxy for served in self._ports if served.proxy]
-        outputs = inputs.outputs(front_end, [each.rank.pid for each in ranks if not each.done])
+        printed = outputs.collect(launcher, [e.rank.pid for e in ranks if not e.done], store)
+        cwd = ranks[0].rank.cwd if ranks else "/tmp"
         folder, session = self._past.folder, self._past.session
         private = private_files.prefixes(folder, session)
         own = (path for path in opened if path.startswith(tuple(private)))
@@ -208,8 +213,8 @@ class Dumper:
             list(private_files.collect(folder, own, store)),
             {
                 path: stamp
-                for path, stamp in inputs.stamps(read, ranks[0].rank.cwd, private).items()
-                if path not in outputs
+                for path, stamp in inputs.stamps(read, cwd, private).items()
+                if path not in printed
             },
-            outputs,
+            printed,
         )

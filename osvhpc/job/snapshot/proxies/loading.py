@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import resource
 import select
 import socket
@@ -24,6 +25,7 @@ from osvhpc.job.state import saved_ranks as saved
 
 _FILE_ALIAS, _PROCESS_ALIAS = struct.Struct("<4Q"), struct.Struct("<2I")  # as in proxy/saving.h
 _INPUT_SECONDS = 20
+_MARKING = re.compile("_MCA_.*(tag|timestamp|xml)_output")
 _BLOCK = 1 << 20
 Load = Callable[[Path, int, str], None]
 
@@ -119,6 +121,13 @@ class Loader:
                 )
             if old.rank and 0 in streams and old.rank.input_bytes + streams[0].position:
                 _skip_input(given[0], old.rank, streams[0].position)
+
+    def first_stdout(self) -> int | None:
+        """That of rank 0, unless its launcher would mark each line."""
+        for (old, _, proxy), given in zip(self._successors, self._given, strict=True):
+            if proxy and old.rank and not old.rank.number:
+                return None if any(map(_MARKING.search, proxy.rank.env)) else given.get(1)
+        return None
 
     def _multiply(self, old: saved.Tree, tree: FrozenTree) -> None:
         if old.switch:

@@ -13,6 +13,7 @@ from osvhpc.vm.qemu import CONSOLE_LOG
 
 SEGMENTS = "/dev/shm/mpich_"
 """Open MPI is told to keep its own in the agent's folder."""
+_OF_DAEMONS = ("ompi.", "prte")  # a new launcher's daemons make their own
 _INLINE = 16 << 10
 
 
@@ -23,6 +24,7 @@ def prefixes(folder: str, session: str) -> list[str]:
 
 def _walk(folder: str) -> Iterator[str]:
     for parent, folders, files in os.walk(folder):
+        folders[:] = (name for name in folders if not name.startswith(_OF_DAEMONS))
         yield from (os.path.join(parent, name) for name in (*folders, *files))
 
 

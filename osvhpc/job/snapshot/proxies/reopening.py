@@ -16,7 +16,7 @@ from osvhpc.job.snapshot.proxies.describing import F_SET_PIPE_SIZE, F_SET_SEALS,
 from osvhpc.job.state import saved_ranks as saved
 from osvhpc.job.state.saved_ranks import Lock, OpenFile, Target
 
-_AT_CREATION = os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_NOFOLLOW | os.O_TMPFILE & ~os.O_DIRECTORY
+_AT_CREATION = os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_NOFOLLOW | os.O_TMPFILE
 _MEMORY = "/memfd:"
 _MFD_CLOEXEC_AND_SEALING = 3
 _F_OFD_SETLK = 37

@@ -1,0 +1,119 @@
+"""The files that a launch's output goes to. The launcher writes them, so no journal has them.
+
+A restore cuts such a file back. If the shell has emptied it, as `>log` does, the restore prints its
+old contents again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import stat
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.snapshot.proxies import describing
+from osvhpc.job.state.saved_ranks import Output
+
+_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "prte", "mpiexec.hydra")
+_QUIET_LOOKS, _LOOK_SECONDS, _MOST_LOOKS = 5, 0.02, 250
+_TAIL = 4096
+
+
+def launcher_of(job: str) -> int:
+    """The pid of a persistent job's mpirun, or 0 unless there is exactly one on this node."""
+    found, mark = [], os.fsencode(f"{rendezvous.JOB}={job}")
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_launcher = os.fsdecode((process / "comm").read_bytes()).strip() in _LAUNCHERS
+            if is_launcher and mark in (process / "environ").read_bytes().split(b"\0"):
+                found.append(int(process.name))
+    return found[0] if len(found) == 1 else 0
+
+
+def streams_of(pids: Iterable[int]) -> Iterator[tuple[str, Path]]:
+    """The plain files that the processes' output goes to, each with its link in /proc."""
+    for link in (Path(f"/proc/{pid}/fd/{fd}") for pid in pids for fd in (1, 2)):
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG((status := link.stat()).st_mode) and status.st_nlink:
+                yield os.readlink(link), link
+
+
+def _is_asleep(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        threads = Path(f"/proc/{pid}/task").glob("*/stat")
+        return all(each.read_bytes().rpartition(b") ")[2].startswith(b"S") for each in threads)
+    return True
+
+
+def _ancestors(proxies: Iterable[int], top: int) -> set[int]:
+    """Those between the proxies and TOP, and TOP."""
+    found = {top}
+    for pid in proxies:
+        line = [pid]
+        with contextlib.suppress(OSError):
+            while line[-1] != top:
+                text = Path(f"/proc/{line[-1]}/stat").read_bytes()
+                line.append(int(text.rpartition(b")")[2].split()[1]))
+            found.update(line[1:])
+    return found
+
+
+def _tail(path: str | Path, size: int) -> int:
+    with open(path, "rb", buffering=0) as file:
+        return zlib.crc32(os.pread(file.fileno(), min(size, _TAIL), max(size - _TAIL, 0)))
+
+
+def collect(
+    launcher: int, proxies: Sequence[int], store: Callable[[Path, int], str]
+) -> dict[str, Output]:
+    """It waits until the LAUNCHER has passed on all that the frozen PROXIES have written."""
+    links, quiet = dict(streams_of([launcher])), 0
+    carriers, sizes = _ancestors(proxies, launcher) if links else (), list[int]()
+    for _ in range(_MOST_LOOKS if links else 0):
+        before, sizes = sizes, [link.stat().st_size for link in links.values()]
+        quiet = quiet + 1 if before == sizes and all(map(_is_asleep, carriers)) else 0
+        if quiet == _QUIET_LOOKS:
+            break
+        time.sleep(_LOOK_SECONDS)
+    found = {}
+    for path, link in (links | dict(streams_of(proxies))).items():
+        with contextlib.suppress(PermissionError):
+            size = link.stat().st_size
+            found[path] = Output(size, _tail(link, size), store(link, size) if size else "")
+    return found
+
+
+def can_be_cut(path: str, output: Output, writers: Iterable[int]) -> bool:
+    """Whether PATH still starts as it did, and none of WRITERS would leave a hole in it."""
+    try:
+        links = (link for name, link in streams_of(writers) if name == path)
+        flags = (dict(describing.info(link.parts[2], int(link.name)))["flags"] for link in links)
+        appends = all(int(each, 8) & os.O_APPEND for each in flags)
+        return appends and _tail(path, output.size) == output.tail
+    except OSError:
+        return False
+
+
+def print_again(
+    outputs: Mapping[str, Output],
+    writers: Iterable[int],
+    stdout: int,
+    load: Callable[[Path, int, str], None],
+) -> None:
+    """STDOUT is the first rank's, and leads to that of one of the WRITERS."""
+    for path, link in streams_of(writers):
+        if link.name == "1" and (output := outputs.get(path)) and link.stat().st_size < output.size:
+            (waiting := select.poll()).register(stdout, select.POLLOUT)
+            with tempfile.TemporaryFile(dir=os.path.dirname(path)) as copy:
+                load(Path(f"/proc/self/fd/{copy.fileno()}"), output.size, output.index)
+                done = 0
+                while done < output.size and waiting.poll():
+                    with contextlib.suppress(BlockingIOError):
+                        done += os.write(stdout, os.pread(copy.fileno(), _TAIL, done))
+            return
