@@ -33,12 +33,17 @@ class Slurm(Cluster):
     WALLTIME = 600
     CONFIG = "/srv/etc/slurm/slurm.conf"
     PLUGINS = "ProctrackType=proctrack/linuxproc\nSelectTypeParameters=CR_CPU\n"
-    CGROUPS = "CgroupPlugin=cgroup/v1\n"  # it touches no cgroup unless a plugin asks for one
 
     def __init__(self, folder, count=2):
         if prefix := os.environ.get("OSVHPC_TEST_SLURM"):
             self.path = f"{prefix}/bin:{prefix}/sbin:{self.path}"
         super().__init__(folder, count)
+
+    def cgroup_config(self):
+        """Nodes have no cgroups. Before 24.05 Slurm cannot be told so, but then it touches none of
+        version 1 unless a plugin asks."""
+        year = int(re.search(r"(\d+)\.", self.shell("slurmd -V"))[1])
+        return f"CgroupPlugin={'disabled' if year >= 24 else 'cgroup/v1'}\n"
 
     def start_slurmd(self, node):
         self.daemon(node, "slurmd", "-D")
@@ -48,7 +53,7 @@ class Slurm(Cluster):
             if not shutil.which(program, path=self.path):
                 pytest.fail("install Debian's slurmctld, slurmd, slurm-client, munge and nftables")
         self.local(self.CONFIG).write_text(self.PLUGINS + _CONFIG.format(count=len(self.nodes)))
-        self.local("/srv/etc/slurm/cgroup.conf").write_text(self.CGROUPS)
+        self.local("/srv/etc/slurm/cgroup.conf").write_text(self.cgroup_config())
         (key := self.local("/srv/etc/munge.key")).write_bytes(os.urandom(64))
         key.chmod(0o600)
         files = [f"--{name}-file=/run/munge/{name}" for name in ("log", "pid", "seed")]
@@ -108,16 +113,18 @@ class ConfinedSlurm(Slurm):
         "SelectTypeParameters=CR_CPU_Memory\nDefMemPerCPU=500\n"
         "MessageTimeout=100\nBatchStartTimeout=300\n"  # the lab node is slow
     )
-    CGROUPS = (
-        "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nEnableControllers=yes\n"
-        "ConstrainCores=yes\nConstrainRAMSpace=yes\n"
-    )
 
     def __init__(self, folder, count=2):
         if not (cgroup := os.environ.get("OSVHPC_TEST_CGROUP")):
             pytest.skip("OSVHPC_TEST_CGROUP names no cgroup that a Slurm may have to itself")
         self.cgroup = Path(cgroup, f"slurm-{os.getpid()}")
         super().__init__(folder, count)
+
+    def cgroup_config(self):
+        return (
+            "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nEnableControllers=yes\n"
+            "ConstrainCores=yes\nConstrainRAMSpace=yes\n"
+        )
 
     def confinement(self, name):
         """The node's cgroup is the root of a namespace, with its first process in a leaf."""
