@@ -92,6 +92,10 @@ def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) ->
         job.lead(words if kind == kinds.HYDRA else plain, guest, vm)
     if rendezvous.JOB not in os.environ:
         abilities.vet(chosen, scope.ONE_SHOT, lambda _: None)  # the agent gives the notices
+        if chosen.vm.restore:
+            from osvhpc.job.state import saves
+
+            saves.latest(chosen.vm.restore)  # or mpirun would bury the error in its own
     elif ledger := os.environ.get(rendezvous.JOB_HAS_SPARES):
         from mpirun_shim import relauncher
 

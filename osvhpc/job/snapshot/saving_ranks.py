@@ -27,6 +27,7 @@ from osvhpc.vm.memory import Block
 
 HOST = "host"
 """The key of a node's saved_ranks.Host, among the files of its first guest."""
+_OF_ONE_SUBMISSION = ("restore=", "requeue=", "keep_alive=")
 _NO_FILES = ("/proc/", "/sys/")
 
 
@@ -83,17 +84,23 @@ class RankSaver:
     @property
     def command(self) -> str:
         """It is exact for the usual launch, and a model for any other."""
-        first = self.launch.group.all[0]
-        rank, given = first.rank, [] if self._node.script else first.flags[1]
-        kept = (item for text in given for item in text.split(",") if "restore=" not in item)
-        vm, size = ["--vm", ",".join([*filter(None, kept), RESTORED])], str(rank.world_size)
+        rank, job = self.launch.group.all[0].rank, self._node.context.job
+        given = (item for text in job.vm or () for item in text.split(","))
+        kept = [item for item in given if item and not item.startswith(_OF_ONE_SUBMISSION)]
+        vm, size = ["--vm", ",".join([*kept, RESTORED])], str(rank.world_size)
         if not rank.launched:
-            words = ["osvhpc", "exec", *vm]
+            launcher = []
         elif "OMPI_COMM_WORLD_RANK" in rank.env or "MPI_LOCALNRANKS" in rank.env:
-            words = ["osvhpc", "mpirun", *vm, "-np", size]
+            launcher = ["mpirun", "-np", size]
         else:
             mpi = "pmix" if "PMIX_RANK" in rank.env else "pmi2" if "PMI_FD" in rank.env else "none"
-            words = ["srun", f"--mpi={mpi}", "-n", size, "osvhpc", "exec", *vm]
+            launcher = ["srun", f"--mpi={mpi}", "-n", size]
+        if job.system:  # its guests are numbered otherwise than a one-shot job's
+            words = ["osvhpc", "job", "run", *vm, *(launcher or ["osvhpc", "exec"])]
+        elif launcher[:1] == ["mpirun"]:
+            words = ["osvhpc", "mpirun", *vm, *launcher[1:]]
+        else:
+            words = [*launcher, "osvhpc", "exec", *vm]
         return f"cd {shlex.quote(rank.cwd)} && {shlex.join([*words, *rank.argv])}"
 
     def _prepare(self) -> None:
