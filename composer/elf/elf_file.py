@@ -116,6 +116,9 @@ class Loaded:
         for load in self.loads:
             if load.p_vaddr <= address <= load.p_vaddr + load.p_filesz - size:
                 return read_at(self.elf, load.p_offset + address - load.p_vaddr, size)
+        for load in self.loads:  # patchelf leaves tables that run on into the next segment
+            if 0 < (part := load.p_vaddr + load.p_filesz - address) <= min(load.p_filesz, size - 1):
+                return self.read(address, part) + self.read(address + part, size - part)
         raise ValueError(f"nothing is loaded at {address:#x}")
 
     def word(self, address: int, size: int = 4) -> int:

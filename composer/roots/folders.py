@@ -21,7 +21,19 @@ _FROM_HOST = (
     *("libc.so.6", "libm.so.6", "libmvec.so.1", "libdl.so.2", "libpthread.so.0", "librt.so.1"),
     *("libutil.so.1", "libresolv.so.2", "libanl.so.1", "libnss_files.so.2", "libgcc_s.so.1"),
 )
-_HOST_PROGRAMS = ("/bin/sh", "/bin/bash", "/usr/bin/env")
+_FOR_SCRIPTS = (
+    "sh",
+    "bash",
+    "env",
+    "cat",
+    "grep",
+    "sed",
+    "dirname",
+    "basename",
+    "readlink",
+    "uname",
+)
+_HOST_PROGRAMS = [f"{folder}/{name}" for folder in ("/bin", "/usr/bin") for name in _FOR_SCRIPTS]
 
 
 def _walk(top: Path, *, is_scratch: bool = False) -> Iterator[tuple[str, os.stat_result]]:
@@ -64,13 +76,13 @@ def is_conda(top: Path) -> bool:
 
 
 def _host_files() -> dict[str, str]:
-    """The host's glibc and shells: the paths at which they are looked for, and their real paths."""
+    """The host's glibc, shells and a few tools: the paths at which they are looked for, and their real paths."""
     known = ldcache.read()
     found = {known[name]: os.path.realpath(known[name]) for name in _FROM_HOST if name in known}
-    for program in filter(os.path.exists, _HOST_PROGRAMS):
-        first, *libraries = closure.resolve(os.path.realpath(program), {}, "/").members
-        found |= {program: first.real_path} | {each.path: each.real_path for each in libraries}
-    return found
+    programs = {path: os.path.realpath(path) for path in _HOST_PROGRAMS if os.path.exists(path)}
+    for program in sorted({*programs.values()}):
+        found |= {each.path: each.real_path for each in closure.resolve(program, {}, "/").members}
+    return found | programs
 
 
 def digest(top: Path) -> str:
@@ -117,6 +129,9 @@ def add(
 def add_conda(top: Path, root: Builder, notify: Notify) -> dict[str, str]:
     """It keeps its path, which conda has written into its files. Gives its variables."""
     add(top, root, notify, at=str(top))
-    for path, real in _host_files().items():
-        add_file(root, path, real)
+    hosts = _host_files()
+    for real in sorted({*hosts.values()}):
+        add_file(root, real, real)
+    for path in sorted(hosts.keys() - hosts.values()):
+        root.link(path, hosts[path])
     return {"PATH": f"{top}/bin:/usr/bin:/bin", "CONDA_PREFIX": str(top)}
