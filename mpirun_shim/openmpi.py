@@ -55,3 +55,11 @@ def refuse_running_daemons(arguments: list[str]) -> None:
             "--dvm uses daemons that are already running, and they would start ranks on the host",
             "leave it out, or write: mpirun --dvm ... osvhpc exec PROGRAM",
         )
+
+
+def passed_variables(arguments: list[str]) -> dict[str, str]:
+    """Tells a sandbox which variables -x names."""
+    from osvhpc.guests.view import PASSED
+
+    given = (value for word, value in itertools.pairwise(arguments) if word in ("-x", "--x"))
+    return {PASSED: " ".join(text.partition("=")[0] for text in given)}

@@ -21,18 +21,7 @@ _FROM_HOST = (
     *("libc.so.6", "libm.so.6", "libmvec.so.1", "libdl.so.2", "libpthread.so.0", "librt.so.1"),
     *("libutil.so.1", "libresolv.so.2", "libanl.so.1", "libnss_files.so.2", "libgcc_s.so.1"),
 )
-_FOR_SCRIPTS = (
-    "sh",
-    "bash",
-    "env",
-    "cat",
-    "grep",
-    "sed",
-    "dirname",
-    "basename",
-    "readlink",
-    "uname",
-)
+_FOR_SCRIPTS = ("sh", "bash", "env", "cat", "grep", "sed", "dirname", "readlink", "uname")
 _HOST_PROGRAMS = [f"{folder}/{name}" for folder in ("/bin", "/usr/bin") for name in _FOR_SCRIPTS]
 
 
@@ -76,7 +65,7 @@ def is_conda(top: Path) -> bool:
 
 
 def _host_files() -> dict[str, str]:
-    """The host's glibc, shells and a few tools: the paths at which they are looked for, and their real paths."""
+    """The host's glibc and a few tools: each path that is looked for, and its real path."""
     known = ldcache.read()
     found = {known[name]: os.path.realpath(known[name]) for name in _FROM_HOST if name in known}
     programs = {path: os.path.realpath(path) for path in _HOST_PROGRAMS if os.path.exists(path)}

@@ -104,8 +104,6 @@ def _with_host_software(request: GuestRequest, wanted: str) -> GuestPlan:
     def on_linux(reason: str) -> GuestPlan:
         from osvhpc.guests.linux import builtin
 
-        if request.view.root:
-            raise UsageError("a Linux guest cannot have a root yet", "leave out root=")
         if wanted == "auto":
             request.notify(f"using a Linux guest: {reason}")
         return builtin.prepare(_for(request, scope.BUILTIN))

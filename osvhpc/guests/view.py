@@ -1,7 +1,8 @@
 """What a job sees: its software, and which of the host's folders.
 
 Without `root=` that is all of the host. With it, the software is the root's, and the job's own
-folders are bound into it at their own paths. The proxies enforce this for both kinds of guest.
+folders are bound into it at their own paths. sandbox.py makes a narrower view. The proxies serve a
+view to both kinds of guest.
 """
 
 from __future__ import annotations
@@ -24,10 +25,13 @@ if TYPE_CHECKING:
     from osvhpc.composer.roots.root_file import RootFile
     from osvhpc.core.ranks import RankRequest
 
+PASSED = "OMPI_SANDBOX_PASSES"
+"""The variables that mpirun's -x names. Open MPI carries this one to every node."""
 _ALWAYS = ("/dev", "/proc", "/sys", "/tmp", "/var/tmp")
 _HOSTS_FILES = ("/etc/hosts", "/etc/resolv.conf", "/etc/localtime")
 _SCRATCH = ("TMPDIR", "PMIX_SERVER_TMPDIR", "OMPI_MCA_orte_tmpdir_base")
 _SOFTWARE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc")
+_MOUNT_POINTS = ("/home", "/mnt", "/media", "/run", "/var")
 _POOL_ENDINGS = ("", ".root", ".sif", ".squashfs", ".sqfs", ".tar", ".tar.gz")
 _known_paths: dict[str, str] = {}
 
@@ -39,11 +43,40 @@ class View(NamedTuple):
     binds: Mapping[str, str] = {}
     """Paths in the root, and the host's path for each. An empty one gives the root's own again."""
     files: FileSystem = HOST
+    """For the planners to read the programs from."""
+    writable: frozenset[str] | None = None
+    """In a sandbox, the only host paths that the job may change. None without one."""
+    launcher_port: int = 0
+    """In a sandbox, the only port that the job may connect to."""
+
+    @property
+    def mounted(self) -> FileSystem:
+        """Unlike FILES, it is exact also in a sandbox with the host's software."""
+        if not self.root:
+            return HOST
+        from osvhpc.composer.roots.mounted import Mounted
+
+        return Mounted(self.root, self.binds)
+
+    @property
+    def software(self) -> list[str]:
+        """The root's outermost folders that hold its own files, and so never change."""
+        tops = [f"/{name}" for name in self.root.names("/")] if self.root else []
+        own = [path for path in tops if path not in self.binds and path not in _MOUNT_POINTS]
+        own += [
+            path for path in ("/usr", "/opt") if self.writable is not None and path in self.binds
+        ]
+        return own + [path for path, source in self.binds.items() if not source]
 
     @property
     def proxy_options(self) -> tuple[str, ...]:
-        pairs = [(f"bind={path}", f"source={source}") for path, source in self.binds.items()]
-        return (f"root={self.root.path}", *sum(pairs, ())) if self.root else ()
+        found = [f"root={self.root.path}"] if self.root else []
+        for path, source in self.binds.items():
+            found += [f"bind={path}", f"source={source}"]
+            found += [] if self.writable is None else [f"writable={int(source in self.writable)}"]
+        if self.writable is not None:
+            found += ["sandbox=1", f"launcher_port={self.launcher_port}"]
+        return tuple(found)
 
 
 def _in_pool(name: str, settings: Settings) -> str:
@@ -61,7 +94,7 @@ def _in_pool(name: str, settings: Settings) -> str:
 
 
 @functools.cache
-def _opened(path: str, _pid: int) -> RootFile:
+def opened(path: str, _pid: int) -> RootFile:
     """An agent is forked from a front end, and closes the descriptors that it got."""
     from osvhpc.composer.roots.root_file import RootFile
 
@@ -78,7 +111,7 @@ def root_of(settings: Settings, notify: Callable[[str], None]) -> RootFile | Non
         _known_paths[name] = sources.named(
             _in_pool(name, settings), settings.cache_size, notify
         ).path
-    return _opened(_known_paths[name], os.getpid())
+    return opened(_known_paths[name], os.getpid())
 
 
 def own_entries() -> Iterator[tuple[str, str]]:
@@ -92,7 +125,7 @@ def own_entries() -> Iterator[tuple[str, str]]:
         yield "/etc/group", f"{grp.getgrgid(os.getgid()).gr_name}:x:{os.getgid()}:"
 
 
-def _accounts(bare: FileSystem, folder: Path) -> Iterator[tuple[str, str]]:
+def accounts(bare: FileSystem, folder: Path) -> Iterator[tuple[str, str]]:
     for path, line in own_entries():
         theirs = b""
         with contextlib.suppress(OSError), bare.open(path) as file:
@@ -114,6 +147,18 @@ def _kept(root: RootFile, binds: Mapping[str, str]) -> dict[str, str]:
     while not os.path.isdir(parent := posixpath.dirname(path)):
         path = parent
     return {path: ""}
+
+
+def placed(root: RootFile, sources: Mapping[str, str]) -> dict[str, str]:
+    """The binds for these paths and their sources. The root's links may lead a path elsewhere."""
+    from osvhpc.composer.roots.mounted import Mounted
+
+    bare = Mounted(root)
+    binds = {
+        posixpath.join(bare.realpath(posixpath.dirname(path)), posixpath.basename(path)): source
+        for path, source in sorted(sources.items())
+    }
+    return binds | _kept(root, binds)
 
 
 def of(
@@ -147,12 +192,8 @@ def of(
     sources = {p: real for p, real in sources.items() if not is_within(p, {*sources} - {p})}
     files = filter(None, (*_HOSTS_FILES, settings.vm.vm_prologue, settings.vm.vm_epilogue))
     sources |= {path: os.path.realpath(path) for path in files if os.path.isfile(path)}
-    sources |= dict(_accounts(bare, private)) if private else {}
-    binds = {
-        posixpath.join(bare.realpath(posixpath.dirname(path)), posixpath.basename(path)): source
-        for path, source in sorted(sources.items())
-    }
-    binds |= _kept(root, binds)
+    sources |= dict(accounts(bare, private)) if private else {}
+    binds = placed(root, sources)
     return View(root, folders, binds, Mounted(root, binds))
 
 

@@ -37,22 +37,24 @@ def without_mpi(folder):
     return str(folder)
 
 
-def test_the_roots_launcher_runs_its_solver_with_no_mpi_on_the_host(osv, programs, image, tmp_path):
+def test_the_roots_launcher_runs_its_solver_with_no_mpi_on_the_host(
+    quick_guest, programs, image, tmp_path
+):
     for name in ("bare", "guest"):
         (tmp_path / name).mkdir()
     bare = run(["mpirun", "-np", 2, programs / "reduce", "out"], tmp_path / "bare")
     words = ("-np", 2, os.path.basename(SOLVER), "out")
-    env = osv.environment(PATH=without_mpi(tmp_path / "path"))
-    ours = run(osv.command("mpirun", *words, vm=f"root={image}"), tmp_path / "guest", env)
+    env = quick_guest.environment(PATH=without_mpi(tmp_path / "path"))
+    ours = run(quick_guest.command("mpirun", *words, vm=f"root={image}"), tmp_path / "guest", env)
     assert (ours.status, lines(ours.stdout), ours.files) == (0, lines(bare.stdout), bare.files)
 
 
-def test_a_rank_sees_the_root_and_the_jobs_folders_alone(osv, image, tmp_path):
+def test_a_rank_sees_the_root_and_the_jobs_folders_alone(quick_guest, image, tmp_path):
     work, shared = tmp_path / "work", Path("/usr/include")
     roots.write(work, {"here": b"here\n"})
     paths = ("/etc/os-release", "here", shared / "errno.h", "/etc/debian_version", "/usr/bin/cp")
-    vm, env = f"root={image},share={shared}", osv.environment(LC_ALL="C")
-    ours = run(osv.command("exec", "cat", *paths, vm=vm), work, env)
+    vm, env = f"root={image},share={shared}", quick_guest.environment(LC_ALL="C")
+    ours = run(quick_guest.command("exec", "cat", *paths, vm=vm), work, env)
     assert ours.stdout == b"ID=ours\nhere\n" + (shared / "errno.h").read_bytes()
     assert (ours.status, ours.stderr.count(b"No such file or directory")) == (1, 2)
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import grp
 import ipaddress
 import os
-import pwd
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ from osvhpc.composer.boot import linux_boot
 from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import UsageError
 from osvhpc.core.files import is_within
+from osvhpc.guests import view
 from osvhpc.guests.linux import host_files, linux_guest
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
 from osvhpc.net import addresses
@@ -54,27 +53,26 @@ def _hostname(request: GuestRequest) -> str:
 def _etc_files(hostname: str, *, network: bool) -> Iterator[tuple[str, str]]:
     """Lines to put at the top of the guest's files in /etc, since it cannot reach LDAP or NIS."""
     yield "/etc/hosts", f"127.0.0.1 localhost\n127.0.0.1 {hostname}"
-    with contextlib.suppress(KeyError):
-        yield "/etc/passwd", ":".join(map(str, pwd.getpwuid(os.getuid())))
-    with contextlib.suppress(KeyError):
-        yield "/etc/group", f"{grp.getgrgid(os.getgid()).gr_name}:x:{os.getgid()}:"
+    yield from view.own_entries()
     if network:
         yield "/etc/resolv.conf", f"nameserver {qemu.RESOLVER}"
 
 
 def _binds(request: GuestRequest, *, network: bool) -> Iterator[tuple[str, str]]:
-    cached = [folder for folder in _CACHED if os.path.isdir(folder) and not os.path.islink(folder)]
-    wanted = {path for rank in request.ranks for path in (rank.cwd, rank.env.get("HOME", "/"))}
-    working = sorted({os.path.realpath(path) for path in (*wanted, *request.settings.vm.share)})
-    working = [p for p in working if os.path.isdir(p) and is_within(p, cached) and p not in cached]
+    seen, files = request.view, request.view.mounted
+    cached = [p for p in seen.software or _CACHED if files.isdir(p) and files.realpath(p) == p]
+    working = [files.realpath(path) for path in seen.folders if files.host_path(path)]
+    working = [p for p in working if files.isdir(p) and is_within(p, cached) and p not in cached]
     # A working folder among the software still uses the mount that does not cache.
     yield from ((_ROOT + folder, _SOFTWARE + folder) for folder in working)
     yield from ((_SOFTWARE + folder, _ROOT + folder) for folder in cached)
     yield from ((folder, _ROOT + folder) for folder in _GUESTS_OWN)
+    if seen.writable is not None:  # a sandbox has these files already
+        return
     for path, lines in _etc_files(_hostname(request), network=network):
-        real, copy = Path(path).resolve(), request.folder.resolve() / Path(path).name
-        with contextlib.suppress(FileNotFoundError):
-            theirs = real.read_bytes()
+        real, copy = files.realpath(path), request.folder.resolve() / Path(path).name
+        with contextlib.suppress(FileNotFoundError), files.open(real) as file:
+            theirs = file.read()
             if not set(os.fsencode(lines).splitlines()) <= set(theirs.splitlines()):
                 copy.write_bytes(os.fsencode(f"{lines}\n") + theirs)
                 yield f"{_SOFTWARE}{copy}", f"{_ROOT}{real}"
@@ -112,11 +110,16 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
         pairs = _binds(self.request, network=network)
         fields: list[Field] = [("bind", path) for pair in pairs for path in pair]
         if self.has_file_proxy:
-            fields.append(("file_port", await host_files.start_proxy(machine)))
+            fields.append(
+                (
+                    "file_port",
+                    await host_files.start_proxy(machine, self.request.view.proxy_options),
+                )
+            )
             fields.append(("window_at", (await machine.shared_addresses())[qemu.BOUNCE_BUFFER]))
         else:
             fields.append(("folder", str(self.request.folder.resolve())))
-        if self.request.settings.network != "none":
+        if self.request.settings.network != "none" and self.request.view.writable is None:
             fields.append(("host_sockets", 1))
         # The runtime then sees every unlink, which costs time, so it is asked only if need be.
         if self.request.place.persistent or _has_shm_files():
@@ -167,5 +170,6 @@ def prepare(request: GuestRequest) -> GuestPlan:
         ranks,
         lifecycle,
         serves_all=True,
+        proxy_options=request.view.proxy_options,
         boots_harmlessly=not request.settings.vm.vm_prologue,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,7 +42,9 @@ def _ways(request: GuestRequest) -> tuple[list[str], str]:
     """The kinds of sharing that can work here, best first, and why there are no others."""
     vm, qemu, ranks = request.settings.vm, request.machine.qemu, request.ranks
     needed = [*vm.share, *(path for rank in ranks for path in (rank.cwd, rank.program) if path)]
-    if not _qemu_has(qemu, "9p"):
+    if request.view.root:
+        against_9p = "only FUSE can serve a root or a sandbox"
+    elif not _qemu_has(qemu, "9p"):
         against_9p = f"{qemu} has no 9p"
     elif folder := _unlistable(needed):
         against_9p = f"9p cannot pass through {folder}, which you may not list"
@@ -106,12 +108,12 @@ def for_image(settings: Settings, qemu: str) -> str:
     )
 
 
-async def start_proxy(machine: Machine) -> int:
+async def start_proxy(machine: Machine, options: Sequence[str]) -> int:
     """Starts the guest's file proxy, and gives the port that it serves."""
     port, connection = await Ports(machine.process.ends).open(machine)
     program = await in_thread(proxy_program.build)
     with connection:
         proxy = file_proxy.FileProxy(port, Freezer({}))
         shared = machine.process.proxy_memory.bounce_buffer
-        file_proxy.start(program, machine.folder, proxy, connection, bounce_buffer=shared)
+        file_proxy.start(program, machine.folder, proxy, connection, options, bounce_buffer=shared)
     return port

@@ -18,6 +18,8 @@ static void start(void)
     if (!(has_root = option("root", 0)))
         return;
     root_file_open(option("root", 0));
+    if (option("sandbox", 0))
+        sandbox_start();
     tree_start();
 }
 
@@ -199,7 +201,8 @@ static long read_hosts_link(const struct place *place, const uint64_t *more)
     if (size < 0)
         return -errno;
     target[size] = 0;
-    tree_name_target(place->path, target);
+    if (place->pinned < 0)
+        tree_name_target(place->path, target);
     return give_text(more[0], more[1], target);
 }
 
@@ -211,46 +214,68 @@ static long on_host(long number, const uint64_t arg[6])
     return result;
 }
 
-static long with_paths(long number, const uint64_t given[6], const struct signature *signature)
+/* Leaves in ARG what the host is to get for path number I. */
+static long locate(long number, uint64_t arg[6], int i, bool has_folder, bool is_first, struct place *place)
 {
-    struct place places[2], *place = places;
-    uint64_t arg[6];
-    const uint64_t *more = NULL;
-    int in_root = 0;
-    memcpy(arg, given, sizeof arg);
-    for (int i = 0; i < 6 && place < places + COUNT(places); i++) {
-        if (signature->arg[i].kind != PATH)
-            continue;
-        bool has_folder = i && signature->arg[i - 1].kind == DESCRIPTOR && number != SYS_inotify_add_watch;
-        int folder = has_folder ? (int)arg[i - 1] : AT_FDCWD;
-        const char *path = (const char *)arg[i];
-        if (!path && folder == AT_FDCWD)
-            return -EFAULT;
-        if (path && !*path && !(at_flags(number, arg) & AT_EMPTY_PATH))
-            return -ENOENT;
-        long error = tree_resolve(folder, path ?: "", last_link_of(number, arg, place == places), place);
-        if (error)
-            return error;
-        if (place->node != ON_HOST && number == SYS_inotify_add_watch && place->node != ABSENT)
-            *place = (struct place){ON_HOST, AT_FDCWD, "/proc/version"}; /* which never changes either */
-        if (path)
-            arg[i] = (uint64_t)place->path;
-        if (has_folder)
-            arg[i - 1] = place->folder;
-        more = more ?: given + i + 1;
-        in_root += place++->node != ON_HOST;
-    }
-    if (in_root && place - places == 2)
+    int folder = has_folder ? (int)arg[i - 1] : AT_FDCWD;
+    const char *path = (const char *)arg[i];
+    enum last_link last = last_link_of(number, arg, is_first);
+    if (!path && (folder == AT_FDCWD || (number != SYS_utimensat && number != SYS_futimesat)))
+        return -EFAULT;
+    if (path && !*path && !(is_first && at_flags(number, arg) & AT_EMPTY_PATH))
+        return -ENOENT;
+    long error = tree_resolve(folder, path ?: "", last, place);
+    if (!error && place->node == ON_HOST && is_sandbox)
+        error = sandbox_pin(place, number, arg + i + 1, last);
+    if (!error && place->node >= 0 && number == SYS_inotify_add_watch)
+        *place = (struct place){ON_HOST, AT_FDCWD, "/proc/version", -1}; /* which never changes either */
+    if (path)
+        arg[i] = (uint64_t)place->path;
+    if (has_folder)
+        arg[i - 1] = place->folder;
+    return error;
+}
+
+static long at_places(long number, const uint64_t arg[6], const uint64_t *more, const struct place *places, int count)
+{
+    int in_root = (places[0].node != ON_HOST) + (count == 2 && places[1].node != ON_HOST);
+    if (in_root && count == 2)
         return places[0].node == ABSENT ? -ENOENT : in_root == 1 ? -EXDEV : -EROFS;
     if (in_root)
         return on_node(number, places[0].node, more);
     return number == SYS_readlink || number == SYS_readlinkat ? read_hosts_link(places, more) : on_host(number, arg);
 }
 
+static long with_paths(long number, const uint64_t given[6], const struct signature *signature)
+{
+    struct place places[2];
+    uint64_t arg[6];
+    const uint64_t *more = NULL;
+    long result = 0;
+    int count = 0;
+    memcpy(arg, given, sizeof arg);
+    for (int i = 0; i < 6 && count < 2 && !result; i++) {
+        if (signature->arg[i].kind != PATH)
+            continue;
+        bool has_folder = i && signature->arg[i - 1].kind == DESCRIPTOR && number != SYS_inotify_add_watch;
+        places[count].pinned = -1;
+        result = locate(number, arg, i, has_folder, !count, &places[count]);
+        more = more ?: given + i + 1;
+        count++;
+    }
+    result = result ?: at_places(number, arg, more, places, count);
+    while (count--)
+        if (places[count].pinned >= 0)
+            close(places[count].pinned);
+    return result;
+}
+
 long root_syscall(long number, const uint64_t arg[6])
 {
     const struct signature *signature = signature_of(number);
     long node, result;
+    if (is_sandbox && (result = sandbox_check(number, arg)))
+        return result;
     for (int i = 0; signature && i < 6; i++)
         if (signature->arg[i].kind == PATH)
             return with_paths(number, arg, signature);
@@ -259,9 +284,12 @@ long root_syscall(long number, const uint64_t arg[6])
         if (is_descriptor && (node = handle_node(arg[i])) != ON_HOST && on_handle(number, arg[i], node, arg + i + 1, &result))
             return result;
     }
-    if (number == SYS_getcwd && (node = working_node) != ON_HOST) {
+    if (number == SYS_getcwd && ((node = working_node) != ON_HOST || is_sandbox)) {
         char path[PATH_MAX];
-        node_path(node, path);
+        if (node != ON_HOST)
+            node_path(node, path);
+        else if ((result = descriptor_path(AT_FDCWD, path) ?: path_in_root(path)))
+            return result;
         size_t size = strlen(*path ? path : strcpy(path, "/")) + 1;
         return size > arg[1] ? -ERANGE : give(arg[0], path, size) ?: (long)size;
     }

@@ -2,8 +2,8 @@
  * bound. That takes no mount and no user namespace: the proxy follows each path itself, and answers
  * for what is in the file. composer/roots/mounted.py follows the same rules for the planners.
  *
- * This gives a job its own software. It is no boundary: a link can change between its being
- * followed here and the call on the host. */
+ * That alone is no boundary, since a link can change between its being followed here and the call
+ * on the host. sandbox.c makes it one. */
 #pragma once
 
 #include "../proxy.h"
@@ -37,6 +37,7 @@ long entry_read(const struct entry *entry, void *to, uint64_t size, uint64_t off
 struct bind {
     char *path;
     const char *source; /* on the host; empty for the root's own files again; NULL for a folder that leads to a bind */
+    bool is_writable;   /* only a sandbox asks */
 };
 extern struct bind *binds; /* node entry_count + N is binds[N] */
 extern size_t bind_count;
@@ -46,8 +47,13 @@ struct place {
     long node;
     int folder; /* with PATH, what to give the host for a place ON_HOST */
     char path[PATH_MAX];
+    int pinned; /* a descriptor that PATH starts from, or -1 */
 };
+#define DESCRIPTORS "/proc/self/fd"
 void tree_start(void);
+const struct bind *bind_with_source(const char *host_path); /* the innermost, or NULL */
+long descriptor_path(int fd, char host_path[PATH_MAX]);
+long path_in_root(char path[PATH_MAX]); /* from the host's path for it */
 struct entry node_entry(long node);
 void node_path(long node, char path[PATH_MAX]);
 long node_at(const char *path, char host[PATH_MAX]);
@@ -57,6 +63,14 @@ long tree_resolve(int folder, const char *path, enum last_link last, struct plac
  * TARGET, the text of a LINK on the host, a path in the root. False if only the host can follow it. */
 bool tree_name_target(const char *link, char target[PATH_MAX]);
 extern atomic_long working_node; /* ON_HOST if it is the proxy's own working folder */
+
+/* root/sandbox.c */
+extern bool is_sandbox;
+void sandbox_start(void);
+long sandbox_check(long number, const uint64_t arg[6]);
+/* Refuses a change to what is read-only, and makes the path one that no link can divert. MORE has
+ * the call's arguments after the path. */
+long sandbox_pin(struct place *place, long number, uint64_t *more, enum last_link last);
 
 /* root/handles.c: open nodes. */
 long handle_open(long node, int flags);

@@ -40,10 +40,33 @@ void node_path(long node, char path[PATH_MAX])
         strcpy(path, binds[node - entry_count].path);
 }
 
-static void add_bind(const char *path, const char *source)
+const struct bind *bind_with_source(const char *host_path)
+{
+    const struct bind *found = NULL;
+    const char *rest, *shortest = NULL;
+    for (const struct bind *bind = binds; bind < binds + bind_count; bind++)
+        if (bind->source && *bind->source && (rest = after(host_path, bind->source)) && (!*rest || *rest == '/') &&
+            (!found || rest > shortest || (rest == shortest && !strcmp(bind->path, bind->source))))
+            found = bind, shortest = rest;
+    return found;
+}
+
+long path_in_root(char path[PATH_MAX])
+{
+    char mapped[PATH_MAX];
+    if (!is_sandbox) /* every folder is bound at its own path */
+        return 0;
+    const struct bind *bind = bind_with_source(path);
+    if (!bind || snprintf(mapped, sizeof mapped, "%s%s", bind->path, path + strlen(bind->source)) >= PATH_MAX)
+        return -ENOENT;
+    strcpy(path, mapped);
+    return 0;
+}
+
+static void add_bind(const char *path, const char *source, bool is_writable)
 {
     binds = resize(binds, (bind_count + 1) * sizeof *binds);
-    binds[bind_count++] = (struct bind){duplicate(path), source};
+    binds[bind_count++] = (struct bind){duplicate(path), source, is_writable};
 }
 
 void tree_start(void)
@@ -51,18 +74,22 @@ void tree_start(void)
     char path[PATH_MAX], host[PATH_MAX];
     for (size_t i = 0; option("bind", i) && option("source", i); i++)
         if (*option("bind", i) == '/' && strlen(option("bind", i)) < PATH_MAX)
-            add_bind(option("bind", i), option("source", i));
+            add_bind(option("bind", i), option("source", i), !strcmp(option("writable", i) ?: "", "1"));
     for (size_t i = 0, given = bind_count; i < given; i++) {
         strcpy(path, binds[i].path);
         for (char *slash; (slash = strrchr(path, '/')) > path;) {
             *slash = 0;
             long node = node_at(path, host);
             if (node == ABSENT || (node >= 0 && !S_ISDIR(node_entry(node).mode)))
-                add_bind(path, NULL);
+                add_bind(path, NULL, false);
         }
     }
     struct place start; /* a working folder such as / or /usr is not bound, and means the root's */
-    if (getcwd(path, sizeof path) && !tree_resolve(AT_FDCWD, path, FOLLOWS, &start) && start.node != ON_HOST)
+    if (!getcwd(path, sizeof path))
+        return;
+    if (tree_resolve(AT_FDCWD, path, FOLLOWS, &start))
+        working_node = 0;
+    else if (start.node != ON_HOST)
         working_node = GREATER(start.node, 0);
 }
 
@@ -89,24 +116,33 @@ static long read_link(const char *link, char target[PATH_MAX])
     return size < 0 ? -errno : size;
 }
 
-/* A folder of the host's is bound at its own path, so that is its path in the root too. */
-static long path_of_folder(int folder, char path[PATH_MAX])
+long descriptor_path(int fd, char host_path[PATH_MAX])
 {
     char link[32];
-    if (folder == AT_FDCWD)
-        return getcwd(path, PATH_MAX) ? 0 : -errno;
-    snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
-    return read_link(link, path) < 0 ? -EBADF : *path == '/' ? 0 : -ENOTDIR;
+    if (fd == AT_FDCWD)
+        return getcwd(host_path, PATH_MAX) ? 0 : -errno;
+    snprintf(link, sizeof link, DESCRIPTORS "/%d", fd);
+    return read_link(link, host_path) < 0 ? -EBADF : 0;
+}
+
+static long path_of_folder(int folder, char path[PATH_MAX])
+{
+    return descriptor_path(folder, path) ?: *path == '/' ? path_in_root(path) : -ENOTDIR;
 }
 
 bool tree_name_target(const char *link, char target[PATH_MAX])
 {
-    uint64_t pid = 0;
-    const char *name = parse_number(after(link, "/proc/"), &pid);
+    struct stat status;
+    uint64_t pid = getpid();
+    const char *name = after(link, DESCRIPTORS "/") ?: parse_number(after(link, "/proc/"), &pid);
+    if (is_sandbox && !after(link, DESCRIPTORS "/"))
+        return true;
     bool is_cwd = name && !strcmp(name, "/cwd");
     long node = is_cwd && pid == (uint64_t)getpid() ? working_node : handle_node_of_link(target);
     if (node != ON_HOST)
         node_path(node, target);
+    else if (is_sandbox) /* a folder is found by its name, since a path may go on from it */
+        return !path_in_root(target) && !stat(link, &status) && S_ISDIR(status.st_mode) && status.st_nlink;
     if (!*target)
         strcpy(target, "/");
     return node != ON_HOST || is_cwd || !name || !strcmp(name, "/root");
@@ -190,9 +226,10 @@ long tree_resolve(int folder, const char *path, enum last_link last, struct plac
     if (strlen(path) >= PATH_MAX)
         return -ENAMETOOLONG;
     place->folder = folder;
+    place->pinned = -1;
     if (*path != '/') {
         place->node = folder == AT_FDCWD ? working_node : handle_node(folder);
-        if (!*path || (place->node == ON_HOST && stays_below(folder, path, last))) {
+        if (!*path || (place->node == ON_HOST && !is_sandbox && stays_below(folder, path, last))) {
             strcpy(place->path, path);
             return 0;
         }
