@@ -44,7 +44,7 @@ class Recipe:
     historic: tuple[str, ...]
     """Patterns of the names of the published packages that it stands for."""
     historic_programs: tuple[str, ...]
-    """For a template: where the historic package of its requirement had programs of its kind."""
+    """Where the historic package of its requirement had this program."""
     require: tuple[str, ...]
     """In a range, `{version}` is that of the required recipe."""
     features: tuple[str, ...]
@@ -152,6 +152,6 @@ def provider(path: str, present: Collection[str]) -> str | None:
     for recipe in recipes():
         if all(text.split()[0] in present for text in recipe.require):
             for pattern in recipe.historic_programs:
-                if program := _match(pattern, path.lower()):
+                if (program := _match(pattern, path.lower())) is not None:
                     return recipe.name.replace(_ANY, program)
     return None

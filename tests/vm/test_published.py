@@ -85,3 +85,16 @@ def test_a_runtime_is_the_hosts_own_build(osv, tmp_path, runtime):
     bare = subprocess.check_output([program, main, "x", "y z"], cwd=app, env=os.environ)
     done = osvhpc(osv, "run", "--vm", "ram=1G", compose(osv, app, tmp_path / "image"))
     assert (done.returncode, done.stdout) == (0, bare), done.stderr
+
+
+@pytest.mark.long
+def test_the_historic_open_mpis_launcher_runs_in_the_image(osv, programs, tmp_path):
+    words = "--allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1 -n 2"
+    line = f"/usr/bin/mpirun {words} /ranks sum"
+    run = f"runtime: native\nconfig_set: {{go: {{bootcmd: {line}}}}}\n"
+    files = {"meta/run.yaml": run, "ranks": programs / "ranks"}
+    image = compose(osv, composing.folder(tmp_path / "app", "ompi-1.10", files=files), tmp_path / "i")
+    bare = subprocess.check_output(["mpirun", *words.split(), programs / "ranks", "sum"])
+    done = osvhpc(osv, "run", "--vm", "ram=1G", image)
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.splitlines()) == sorted(bare.splitlines())
