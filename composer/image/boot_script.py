@@ -90,6 +90,16 @@ def steps(record: Record, listed: Iterable[Command], *, literal: bool = False) -
         yield "run", command.ending
 
 
+def later_steps(record: Record, path: str, read: Reader) -> Iterator[Step]:
+    """For a script that runs in a booted guest, where `--env=NAME?=VALUE` yields to what is set."""
+    line = f"runscript {cmdline.quote(path)}"
+    listed = commands(line, record.env, read)
+    preset = {name: "\0" for command in listed for name in command.env}
+    forced = {k for it in commands(line, preset, read) for k, v in it.env.items() if v != "\0"}
+    for step, text in steps(record, listed):
+        yield "default" if step == "env" and text.partition("=")[0] not in forced else step, text
+
+
 def opening(record: Record) -> list[Step]:
     """The steps that come before an image's commands, both under osvhpc and in plain QEMU."""
     env = variables("env", environment(record, record.env))

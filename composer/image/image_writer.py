@@ -183,8 +183,8 @@ def _sets(made: Record, paths: Iterable[str], read: boot_script.Reader) -> dict[
     found = {}
     for path in paths:
         with contextlib.suppress(UsageError):
-            listed = boot_script.commands(f"runscript {cmdline.quote(path)}", made.env, read)
-            found[record.SETS + path] = boot_script.encode(boot_script.steps(made, listed))
+            steps = boot_script.later_steps(made, path, read)
+            found[record.SETS + path] = boot_script.encode(steps)
     return found
 
 

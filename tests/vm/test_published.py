@@ -41,7 +41,7 @@ def test_the_bootstraps_sets_run_from_the_boot_line_and_from_cloud_init(osv, tmp
     )
     image = compose(osv, app, tmp_path / "image")
     done = osvhpc(osv, "run", "--vm", f"ram=256,metadata={seed}", "--env", "WHAT=other", image)
-    assert (done.returncode, done.stdout) == (0, b"word\na b\nHello World\nother\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, b"other\na b\nHello World\nother\n"), done.stderr
 
 
 def test_a_launchs_environment_wins_over_a_packages(osv, tmp_path):

@@ -1,5 +1,6 @@
 /* A program in an image that runs without a launcher has no rank proxy, and OSv knows no processes.
  * This answers the calls about the process that the proxy would have made. */
+#include <linux/capability.h>
 #include <stdio.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -112,6 +113,13 @@ static long do_random(struct local_args *call)
     return call->arg[0] ? checked(getrandom((void *)call->arg[0], call->arg[1], 0)) : -EFAULT;
 }
 
+/* It has none. sys/credentials.c has checked the header, and gives room for both halves of the sets. */
+static long do_capabilities(struct local_args *call)
+{
+    memset((void *)call->arg[1], 0, 2 * sizeof(struct __user_cap_data_struct));
+    return 0;
+}
+
 static long do_date(struct local_args *call) { return checked(clock_gettime(call->arg[0], (void *)call->arg[1])); }
 static long zero(struct local_args *call) { return (void)call, 0; }
 static long nobody(struct local_args *call) { return (void)call, -ESRCH; }
@@ -119,7 +127,7 @@ static long nobody(struct local_args *call) { return (void)call, -ESRCH; }
 const struct local_call local_process_calls[] = {
     {SYS_uname, do_uname}, {SYS_getrandom, do_random}, {SYS_clock_gettime, do_date}, {SYS_umask, do_umask},
     {SYS_getresuid, do_identity}, {SYS_getresgid, do_identity},
-    {SYS_getgroups, zero},
+    {SYS_getgroups, zero}, {SYS_capget, do_capabilities},
     {SYS_prctl, zero}, /* it has no capabilities, and no parent that could end */
     {SYS_getpriority, do_priority}, {SYS_setpriority, do_priority},
     {SYS_sched_get_priority_max, do_priority_range}, {SYS_sched_get_priority_min, do_priority_range},

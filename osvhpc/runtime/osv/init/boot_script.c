@@ -59,12 +59,12 @@ void make_folders(const char *path)
     free(copy);
 }
 
-static void set_variable(const char *text)
+static void set_variable(const char *text, bool replacing)
 {
     char *name = duplicate(text), *value = name;
     strsep(&value, "=");
     if (value && !is_overridden(text))
-        setenv(name, value, 1);
+        setenv(name, value, replacing);
     free(name);
 }
 
@@ -112,8 +112,8 @@ static char *take_step(struct script *script, const char *step, const char *text
         return NULL;
     if (!strcmp(step, "user") && parse_numbers(text, ids, 2))
         boot_uid = ids[0], boot_gid = ids[1], boot_user_is_fixed = true;
-    else if (!strcmp(step, "env"))
-        set_variable(text);
+    else if (!strcmp(step, "env") || !strcmp(step, "default"))
+        set_variable(text, !strcmp(step, "env"));
     else if (!strcmp(step, "word"))
         words_add(&script->words, text);
     else if (!strcmp(step, "expand"))
