@@ -93,7 +93,9 @@ def test_the_historic_open_mpis_launcher_runs_in_the_image(osv, programs, tmp_pa
     line = f"/usr/bin/mpirun {words} /ranks sum"
     run = f"runtime: native\nconfig_set: {{go: {{bootcmd: {line}}}}}\n"
     files = {"meta/run.yaml": run, "ranks": programs / "ranks"}
-    image = compose(osv, composing.folder(tmp_path / "app", "ompi-1.10", files=files), tmp_path / "i")
+    image = compose(
+        osv, composing.folder(tmp_path / "app", "ompi-1.10", files=files), tmp_path / "i"
+    )
     bare = subprocess.check_output(["mpirun", *words.split(), programs / "ranks", "sum"])
     done = osvhpc(osv, "run", "--vm", "ram=1G", image)
     assert done.returncode == 0, done.stderr
