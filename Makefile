@@ -9,7 +9,7 @@ BOOT_GUESTS = tests/batch tests/install tests/syscalls tests/vm
 PYTEST = $(BIN)/pytest -q -p no:cacheprovider -m 'not long'
 
 TO_RUN = gcc libc6-dev python3-venv qemu-system-x86 openmpi-bin libopenmpi-dev xz-utils zstd
-TO_TEST = $(TO_RUN) g++ gfortran git iproute2 procps netpipe-openmpi python3-mpi4py \
+TO_TEST = $(TO_RUN) g++ gdb gfortran git iproute2 procps netpipe-openmpi python3-mpi4py \
 	openfoam openfoam-examples qemu-utils openssh-client openssh-server \
 	mmdebstrap fakeroot syslinux syslinux-common mtools e2fsprogs \
 	libnfs13 nfs-ganesha nfs-ganesha-vfs rpcbind \

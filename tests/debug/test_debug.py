@@ -59,18 +59,24 @@ def test_stacks_breakpoints_and_changes(quick_guest, subject, tmp_path):
 
 
 @pytest.mark.long
-def test_a_spinning_rank_outlives_its_gdb_and_then_ends_in_another(quick_guest, subject, tmp_path):
-    with Job(quick_guest, tmp_path, subject, "spin", verb="exec") as job:
+def test_a_wrappers_child_outlives_one_gdb_and_ends_in_another(quick_guest, subject, tmp_path):
+    os.mkfifo(last := tmp_path / "last")
+    script = f'"$0" spin; status=$?; read word <{last}; exit $status'
+    with Job(quick_guest, tmp_path / "work", "sh", "-c", script, subject, verb="exec") as job:
         job.await_files("ready-0")
         job.id = listed(job)["id"]
-        assert " spinning (" in debug(job, "0")
+        stacks = debug(job, "0")
+        (child,) = re.findall(r"process (\d+) \(subject\)", stacks)
+        assert " spinning (" in stacks.partition(" (sh) ")[2]
         commands = ("break one_round if number < 0", "shell touch attached", "continue")
-        command = [*OSVHPC, "debug", job.id, *(f"--ex={each}" for each in commands)]
-        env = os.environ | {"OSVHPC_RUN_DIR": str(job.folder)}
-        with subprocess.Popen(command, env=env, cwd=tmp_path, stdout=subprocess.DEVNULL) as first:
+        command = [*OSVHPC, "debug", job.id, f"--process={child}"]
+        options = {"env": os.environ | {"OSVHPC_RUN_DIR": str(job.folder)}, "cwd": job.folder}
+        with subprocess.Popen([*command, *(f"--ex={c}" for c in commands)], **options) as first:
             job.await_files("attached")
-            assert "is being debugged" in debug(job, status=1)
+            assert "is being debugged" in debug(job, f"--process={child}", status=1)
             first.send_signal(signal.SIGKILL)
-        wait_until(lambda: not subprocess.run(command[:5], env=env, capture_output=True).returncode)
-        assert "exited with code 03" in gdb(job, f"shell touch {tmp_path}/go", "continue")
+        wait_until(lambda: not subprocess.run(command, capture_output=True, **options).returncode)
+        ending = (f"--ex=shell touch {job.folder}/go", "--ex=continue")
+        assert "exited with code 03" in debug(job, f"--process={child}", *ending)
+        last.write_text("word\n")
         assert job.finish() == (3, b"", "")
