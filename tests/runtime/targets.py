@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import pycdlib
 
+from osvhpc.runtime.abi import wire
 from tests.runtime.build import ENVIRONMENT
+from tests.runtime.guest import HERE, Out, record
 
 SECTOR = 2048
 REPLY, READY, SIGNAL = range(3)
@@ -86,6 +88,28 @@ def conversations():
     ]
 
 
+def calls():
+    """Descriptor 100 is the guest's."""
+    runs = wire.STORE_RUN.pack(3, 2) + wire.STORE_RUN.pack(5000, 1)
+    pieces = wire.RAM_PIECE.pack(4096, 100) + wire.RAM_PIECE.pack(65536, 4096)
+    groups = [
+        record("openat", HERE, "name", 2, flags=wire.CALL_OPENS) + record("write", 101, b"abc", 3),
+        record("read", 100, Out(9), 9, trimmed=2) + record(wire.CALL_CLOSE, 100),
+        record("pipe2", Out(8)) + record(wire.CALL_WATCH, 102, 1) + record(wire.CALL_FLUSH, 103),
+        record("recvfrom", 100, Out(5), 5, 0, Out(16), Out(4, b"\20\0\0\0"), trimmed=2),
+        record("ioctl", 100, 0x5413, Out(8)) + record("fcntl", 100, 6, bytes(32)),
+        record("getsockopt", 100, 1, 4, Out(4), Out(4, b"\4\0\0\0"))
+        + record("getgroups", 2, Out(8)),
+        record(wire.CALL_STORE, 100, runs, b"abc", 0, 2) + record(wire.CALL_LOAD, 100, Out(7), 7),
+        record(wire.CALL_WRITE_CHANGES, 100, b"abcd", b"\1\0\1\1", 9),
+        record(wire.CALL_STAT_NAMES, 100, b"a\0b\0", Out(288)),
+        record(wire.CALL_READ_BOUNCE, 100, 4096, 99, -1)
+        + record(wire.CALL_WRITE_RAM, 100, pieces, 5),
+        record(wire.CALL_RINGS, wire.RINGS_AT, 7) + record(wire.CALL_EXIT, 0, bytes(48)),
+    ]
+    return [way + group for group in groups for way in (b"\0", b"\x7f")]
+
+
 class Target(NamedTuple):
     guest: str
     sources: tuple[str, ...]
@@ -102,6 +126,7 @@ TARGETS = {
     "yaml": Target("osv", ("fuzz_yaml.c", "untidy.c"), _UNTIDY, documents),
     "iso": Target("osv", ("fuzz_iso.c", "untidy.c"), (*_UNTIDY, "open", "pread", "close"), disks),
     "wire-osv": Target("osv", ("fuzz_wire_osv.c", "fake_osv.c"), (), conversations),
+    "proxy": Target("proxy", ("fuzz_proxy.c",), (), calls),
     "wire-linux": Target("linux", ("fuzz_wire_linux.c",), ("pthread_cond_wait",), conversations),
 }
 _EDGES = [b"\0", b"\1", b"\x7f", b"\xff", b"\xff" * 4, b"\xff" * 8, b"\r\n", b"\n", b" ", b"%"]

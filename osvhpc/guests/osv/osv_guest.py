@@ -97,6 +97,10 @@ class _HostSoftwareLifecycle(OsvLifecycle):
     async def pausing(self, client: RestClient) -> None:
         await client.json("DELETE", "/window")
 
+    async def resumed(self, client: RestClient) -> None:
+        await super().resumed(client)
+        await client.json("PUT", "/window")
+
     async def admit(self, client: RestClient, machine: Machine, plan: GuestPlan) -> None:
         """Once the late disks are used up, ranks read their libraries from the host."""
         path = str(plan.machine.disks[0].path)

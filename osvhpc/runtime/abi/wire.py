@@ -56,13 +56,16 @@ CALL_WATCH = 1004  # descriptor, the poll events to report from now on
 CALL_LOAD = 1005  # descriptor, buffer, size, offset: a pread without its trailing zeros
 CALL_INTERFACES = 1006  # descriptor, buffer, size: SIOCGIFCONF
 CALL_FORK = 1007  # a new channel: forks the proxy for it, and gives the new one's pid
-CALL_READ_BOUNCE = 1008  # descriptor, place in the bounce buffer, size, offset or -1
+CALL_READ_BOUNCE = 1008  # descriptor, place in the bounce buffer, size, offset or -1, token or 0
 CALL_WRITE_BOUNCE = 1009  # the same
 CALL_WAKE = 1010  # does nothing, but the proxy looks at its ring first; no reply
 CALL_FLUSH = 1011  # descriptor: closes a copy of it, which is when NFS reports a failed write
 CALL_STAT_NAMES = 1012  # folder, names each ended by a NUL, buffer: an lstat for each, or zeros
 CALL_CHANNEL = 1013  # the channel that the following calls on this port belong to; no reply
 CALL_RINGS = 1014  # their place in the bounce buffer, their token or 0 to let go; MESSAGE_RINGS
+CALL_READ_RAM = 1015  # descriptor, pieces of the guest's own memory, offset or -1
+CALL_WRITE_RAM = 1016  # the same
+RAM_PIECE = Record("ram_piece", "uint64_t physical", "uint64_t size")
 CALL_WRITE_CHANGES = 1020  # descriptor, data, a 1 or 0 for each byte, offset: writes those with 1
 CALL_KEEP = 1040  # an array of descriptors: closes all the others; no reply
 

@@ -4,9 +4,9 @@
  * all that went by the port. A reader empties its ring before it takes a record from the port. So
  * records keep their order.
  *
- * A reader may stop listening just as a record is written. The writer therefore looks again before
- * it sleeps, and wakes the reader through the port. Nothing rests on locked instructions or fences,
- * which QEMU leaves out when it emulates a single CPU. */
+ * A reader may stop listening just as a record is written. So it looks once more when it has
+ * stopped, and the writer looks again before it sleeps, and wakes the reader through the port.
+ * QEMU leaves out fences when it emulates a single CPU, so the writer lets a moment pass first. */
 #pragma once
 
 #include <stdatomic.h>
@@ -28,6 +28,7 @@ struct ring {
 struct rings {
     volatile uint64_t token;    /* from CALL_RINGS. The proxy clears it when it lets go */
     volatile uint32_t deferred; /* the tag of the last call whose reply will come by the port */
+    volatile uint32_t proxy_has_ram;
     struct ring calls, messages;
 };
 _Static_assert(sizeof(struct rings) <= RINGS_SIZE, "they fit their place");

@@ -130,14 +130,15 @@ static void tell_by_port(uint32_t kind, uint64_t value)
     pthread_mutex_unlock(&lock);
 }
 
-void connection_wake_guest(bool even_if_it_listens)
+void connection_wake_guest(bool before_sleep)
 {
-    enum { GRACE_TURNS = 2000 }; /* a guest that listens takes a message within microseconds */
+    enum { GRACE_TURNS = 2000 }; /* microseconds, in which the guest's last store arrives */
     if (!rings || guest_was_woken)
         return;
-    for (int turn = 0; even_if_it_listens && turn < GRACE_TURNS && ring_used(&rings->messages); turn++)
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int turn = 0; before_sleep && turn < GRACE_TURNS && ring_used(&rings->messages); turn++)
         continue;
-    if (ring_used(&rings->messages) && (even_if_it_listens || !rings->messages.listens)) {
+    if (ring_used(&rings->messages) && !rings->messages.listens) {
         guest_was_woken = true;
         tell_by_port(MESSAGE_WAKE, 0);
     }
@@ -161,6 +162,8 @@ long connection_use_rings(struct call *call)
     rings = token && place % RINGS_SIZE == 0 ? shared_at(place, RINGS_SIZE) : NULL;
     if (rings && rings->token != token)
         rings = NULL;
+    if (rings)
+        rings->proxy_has_ram = shared_has_ram();
     tell_by_port(MESSAGE_RINGS, rings ? token : 0);
     return 0;
 }

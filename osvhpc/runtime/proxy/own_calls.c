@@ -148,6 +148,8 @@ static const struct own_call calls[] = {
     ROW(CALL_STAT_NAMES, stat_names, 0, FD, ANY, ANY),
     ROW(CALL_READ_BOUNCE, shared_transfer, 0, FD),
     ROW(CALL_WRITE_BOUNCE, shared_transfer, 0, FD),
+    ROW(CALL_READ_RAM, shared_transfer_ram, 0, FD, ANY),
+    ROW(CALL_WRITE_RAM, shared_transfer_ram, 0, FD, ANY),
     ROW(CALL_LOAD, mapped_load, 0, FD, {FILLS, 2}),
     ROW(CALL_STORE, mapped_store, 0, FD, ANY, ANY),
     ROW(CALL_WRITE_CHANGES, mapped_write_changes, 0, FD, ANY, ANY),

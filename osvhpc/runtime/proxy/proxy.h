@@ -111,7 +111,8 @@ bool connection_has_rings(void);
 bool connection_has_call(void);
 /* While it is set, the guest does not wake the proxy. */
 void connection_listen(bool listens);
-void connection_wake_guest(bool even_if_it_listens);
+/* Does so if the guest has stopped listening, and has left a message in the ring. */
+void connection_wake_guest(bool before_sleep);
 
 /* replies.c */
 /* Guards sending, the watches, the guest's descriptors and the workers' calls. */
@@ -217,3 +218,4 @@ void shared_map(int bounce_buffer_fd, int ram_fd); /* -1 for one that is not sha
 bool shared_has_ram(void);
 void *shared_at(uint64_t place, uint64_t size); /* NULL if that is not all in it */
 long shared_transfer(struct call *call);
+long shared_transfer_ram(struct call *call);

@@ -6,6 +6,8 @@
 
 #ifdef GUEST_LINUX
 #include "guest.h"
+#elif defined GUEST_PROXY
+#include "../proxy/proxy.h"
 #else
 #include "init/boot_script.h"
 #include "fs/file.h"

@@ -136,8 +136,8 @@ bool stat_cache_absent(struct rank *rank, const char *path); /* for libraries on
 long file_reach_host(struct task *task, struct file *file);
 
 /* host/bounce_buffer.c */
-unsigned bounce_generation(uint64_t physical);
-struct mailbox *bounce_mailbox(struct rank *rank, unsigned port); /* NULL after bounce_shut */
+void bounce_generation(uint64_t physical); /* maps it, and opens it */
+void bounce_open(const struct request *request, struct response *response);
 void bounce_shut(const struct request *request, struct response *response);
 /* False if the data must go by the serial port. Otherwise SIZE is cut to what was tried. */
 bool bounce_exchange(struct task *task, struct file *file, char *data, size_t *size, long offset,

@@ -16,6 +16,7 @@
 
 enum { FREE, IN_USE, LOST };
 static atomic_int slots[BOUNCE_SLOTS];
+static atomic_int direct_transfers;
 static char *buffer;
 static atomic_uint generation; /* grows when the buffer is opened or shut, and is odd while it is open */
 
@@ -37,13 +38,19 @@ bool bounce_is_open(void)
     return generation % 2;
 }
 
-unsigned bounce_generation(uint64_t physical)
+void bounce_generation(uint64_t physical)
 {
     pthread_mutex_lock(&lock);
     buffer = buffer ?: pages_map_dimm(physical, BOUNCE_BUFFER_SIZE);
     generation |= 1;
     pthread_mutex_unlock(&lock);
-    return generation;
+}
+
+void bounce_open(const struct request *request, struct response *response)
+{
+    (void)request, (void)response;
+    if (buffer)
+        generation |= 1;
 }
 
 /* Rings that a proxy has yet to let go of still have their token. */
@@ -99,7 +106,7 @@ void bounce_release(struct connection *connection)
 
 static bool is_in_use(void)
 {
-    bool found = false;
+    bool found = direct_transfers;
     pthread_mutex_lock(&lock);
     for (size_t i = 0; i < MOST_RINGS; i++)
         found |= holders[i] && holders[i]->attached && !connection_broken(holders[i]);
@@ -111,7 +118,6 @@ static bool is_in_use(void)
 
 void bounce_shut(const struct request *request, struct response *response)
 {
-    (void)request;
     pthread_mutex_lock(&lock);
     generation += bounce_is_open();
     for (size_t i = 0; i < MOST_RINGS; i++) {
@@ -124,8 +130,10 @@ void bounce_shut(const struct request *request, struct response *response)
     pthread_mutex_unlock(&lock);
     for (int waited = 0; is_in_use() && waited < SHUT_MILLISECONDS; waited++)
         usleep(1000);
-    if (is_in_use())
+    if (is_in_use()) {
+        bounce_open(request, response);
         http_fail(response, 503, "a rank is stopped, or is in a call on the host that does not end");
+    }
 }
 
 static int take_slot(struct connection *connection)
@@ -146,6 +154,13 @@ bool bounce_exchange(struct task *task, struct file *file, char *data, size_t *s
 {
     struct rank *rank = task->rank;
     bool worthwhile = *size >= SMALLEST_TRANSFER && S_ISREG(file->status.st_mode) && !is_local(file->host);
+    if (worthwhile && is_rank_address(data) && rank->connection->attached && rank->connection->rings->proxy_has_ram) {
+        direct_transfers++;
+        bool done = bounce_is_open() && direct_exchange(task, file, (uint64_t)data, size, offset, out, result);
+        direct_transfers--;
+        if (done)
+            return true;
+    }
     int slot = worthwhile ? take_slot(rank->connection) : -1;
     if (slot < 0)
         return false;

@@ -16,6 +16,7 @@ struct pending {
     struct task *task;
     uint32_t tag;
     atomic_bool answered;
+    bool unpins;
     bool spins; /* so it needs no waking */
     long result;
     struct buffer data;
@@ -45,6 +46,14 @@ static void note_ready(struct connection *connection, size_t host, short events)
     wake_pollers(connection);
 }
 
+/* Whoever waits for the pin to go holds the rank's lock, so the caller cannot be the one to drop it. */
+static void unpin(struct connection *connection, struct pending *call)
+{
+    if (call->unpins)
+        connection->rank->memory_pins--;
+    call->unpins = false;
+}
+
 /* These three are called under the connection's lock. */
 static void handle_message(struct connection *connection, const struct wire_message *message, struct buffer *data)
 {
@@ -62,6 +71,7 @@ static void handle_message(struct connection *connection, const struct wire_mess
             call->result = message->value;
             call->data = *data;
             *data = (struct buffer){0};
+            unpin(connection, call);
             call->answered = true;
             if (!call->spins)
                 task_wake(call->task);
@@ -72,8 +82,10 @@ static void handle_message(struct connection *connection, const struct wire_mess
 static void mark_broken(struct connection *connection)
 {
     connection->broken = true;
-    for (struct pending *call = connection->pending; call; call = call->next)
+    for (struct pending *call = connection->pending; call; call = call->next) {
+        unpin(connection, call);
         task_wake(call->task);
+    }
     if (connection->rank->supervisor)
         task_wake(connection->rank->supervisor);
 }
@@ -326,13 +338,17 @@ static void set_spinning(struct connection *connection, struct rings *rings, str
         any = each->spins;
     if (connection->attached && rings == connection->rings)
         rings->messages.listens = any;
+    if (!any) {
+        atomic_thread_fence(memory_order_seq_cst);
+        empty_ring(connection);
+    }
 }
 
 long connection_call(struct task *task, const struct host_call *call)
 {
     struct connection *connection = task->rank->connection;
-    struct pending pending = {.task = task, .result = -EIO};
-    bool cancelled = false, outlives_rank = !task->tid; /* the supervisor, or a helper task */
+    struct pending pending = {.task = task, .result = -EIO, .unpins = call->unpins};
+    bool cancelled = false, outlives_rank = !task->tid || call->unpins; /* no tid: the supervisor, or a helper task */
     while (!(pending.tag = ++connection->last_tag))
         continue;
     bounce_attach(connection);
@@ -340,6 +356,8 @@ long connection_call(struct task *task, const struct host_call *call)
     pthread_mutex_lock(&connection->lock);
     pending.next = connection->pending;
     connection->pending = &pending;
+    if (connection->broken)
+        unpin(connection, &pending);
     struct rings *rings = connection->attached && bounce_is_open() ? connection->rings : NULL;
     if (rings)
         set_spinning(connection, rings, &pending, true);

@@ -17,6 +17,7 @@ struct host_call {
     int trimmed; /* as in struct wire_call */
     struct host_argument arg[6];
     struct stat *opened; /* asks for CALL_OPENS */
+    bool unpins;         /* the proxy uses the rank's memory, which is pinned until it has answered */
 };
 
 #define VALUE(number) {.value = (uint64_t)(number)}

@@ -1,4 +1,4 @@
-/* What connection.c, line.c and bounce_buffer.c share. A line is a serial port to the host. It
+/* What the files of a connection share. A line is a serial port to the host. It
  * carries a connection for a rank, and one for each process that descends from it.
  *
  * Locks are taken in this order: the rank's, the connection's SENDING, a line's, the connection's LOCK. */
@@ -49,3 +49,7 @@ void bounce_attach(struct connection *connection); /* if it has not tried since 
 void bounce_release(struct connection *connection);
 bool bounce_is_open(void);
 uint64_t bounce_place(const struct rings *rings);
+
+/* direct.c: as bounce_exchange, for a proxy that has mapped the guest's RAM. */
+bool direct_exchange(struct task *task, struct file *file, uint64_t address, size_t *size, long offset, bool out,
+                     long *result);

@@ -36,6 +36,7 @@ const struct route persistent_routes[] = {
     {"GET", "/cpu", selftest_describe},
     {"POST", "/disks", add_disk},
     {"DELETE", "/window", bounce_shut},
+    {"PUT", "/window", bounce_open},
     {"POST", "/known", stat_cache_receive},
     {"POST", "/os/date", set_date},
     {0},

@@ -66,6 +66,7 @@ struct region {
     bool anonymous, shared, locked;
     bool read_only; /* mprotect cannot make it writable */
     bool past_end;  /* of a privately mapped file */
+    bool was_code;  /* it has been executable */
     bool small_pages, not_forked, not_dumped, wiped_by_fork;
     struct memory_object *object; /* with neither this nor an attachment, it is private zeros */
     struct attachment *attachment;

@@ -203,8 +203,10 @@ long memory_protect(struct task *task, uint64_t address, uint64_t size, int prot
         address = region_at(rank, address)->start;
     protection = effective(protection);
     struct region *each = region_isolate(rank, done = address, end);
-    for (; done < end && !(protection & PROT_WRITE && each->read_only); done = each++->end)
+    for (; done < end && !(protection & PROT_WRITE && each->read_only); done = each++->end) {
+        each->was_code |= each->protection & PROT_EXEC;
         each->protection = protection;
+    }
     regions_await_unpinned(rank);
     page_table_protect(rank->page_table, address, done, protection);
     regions_join(rank, address, end);

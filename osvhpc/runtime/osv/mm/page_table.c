@@ -138,6 +138,11 @@ uint64_t page_table_entry(struct page_table *table, uint64_t address)
     return is_kernel || !is_rank_address((void *)address) ? 0 : *find_entry(table, address, PAGE_SHIFT);
 }
 
+const uint64_t *page_table_entries(struct page_table *table, uint64_t address)
+{
+    return find_entry(table, address, PAGE_SHIFT);
+}
+
 bool page_table_fits_huge(struct page_table *table, uint64_t address)
 {
     return !*find_entry(table, address, HUGE_SHIFT);

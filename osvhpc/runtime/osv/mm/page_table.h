@@ -40,6 +40,8 @@ void page_table_hide_kernel(struct page_table *table);
 
 /* The entry for an address, or 0. */
 uint64_t page_table_entry(struct page_table *table, uint64_t address);
+/* The place of an entry that is not 0. Those of the next small pages follow, up to a huge page's end. */
+const uint64_t *page_table_entries(struct page_table *table, uint64_t address);
 uint64_t entry_for(uint64_t physical, int protection, uint64_t flags);
 static inline bool entry_allows(uint64_t entry, int access)
 {
