@@ -183,8 +183,8 @@ def test_a_script_for_both_keeps_slurms_ways():
 
 
 def test_a_script_whose_sbatch_lines_come_too_late_is_still_slurms():
-    found = planned("set -e\n#SBATCH -N 2\n#SBATCH -t 5\n")
-    assert (found.words, found.task.folder) == ([], None)
+    found = planned("set -e\n#SBATCH -N 2\n#SBATCH -t 5\n", "-h")
+    assert (found.words, found.task.folder) == (["--hold"], None)
     assert found.notices[0].startswith("job:2,3 is ignored")
 
 

@@ -49,7 +49,7 @@ def _is_slurms(request: Request) -> bool:
     """Whether the script expects Slurm's folder and output file, and not those of PBS."""
     head = request.head
     if not head.slurms:
-        return head.has_unread_slurms and not request.options
+        return head.has_unread_slurms and not head.options
     has_size = any(each.name in sbatch.SIZES for each in head.slurms)
     return has_size or not nodes.is_sized(head.options)
 
