@@ -20,7 +20,7 @@ _LARGEST = 16 << 20
 _MOST_SERVERS, _MOST_CONNECTIONS = 64, 1024
 # After the credential: a plain client and no tool, its namespace, rank and version; how it packs
 # values; that it packs them without their types.
-_CLIENT = re.compile(rb"\0[^\0]+\0.{4}[^\0]+\0(v[0-9]+)\0\1", re.DOTALL)
+_CLIENT = re.compile(rb"\0[^\0]+\0.{4}[^\0]+\0(v[0-9]+)\0\x01", re.DOTALL)
 _WIDE = (b"v20", b"v21", b"v3")
 _ALLOWED = bytes([0, 1, 2, 3, 4, 5, 13, 14])
 """Job data, abort, commit, fence, get, finalize, and registering and deregistering for events."""

@@ -83,7 +83,7 @@ def _require_apart(folder: str) -> None:
         "osvhpc's cache": places.cache(),
         "osvhpc's store": places.store(),
         "osvhpc's settings": places.user_settings(),
-        "osvhpc's records": places.jobs(),
+        "osvhpc's records": os.path.dirname(places.jobs()),
         "osvhpc's sockets": places.running(),
         "osvhpc itself": os.path.dirname(os.path.dirname(__file__)),
         "osvhpc's Python": sys.prefix,

@@ -139,7 +139,8 @@ def test_it_connects_to_its_launcher_alone(guest, launcher, tmp_path):
         fd = guest.call("socket", socket.AF_INET, socket.SOCK_DGRAM, 0)
         assert guest.call("sendto", fd, b"x", 1, 0, inet(other), 16) == -EACCES
         assert guest.call("bind", fd, inet(other), 16) == -EACCES
-        assert guest.call(wire.CALL_INTERFACES, fd, Out(400), 400) == 0
+        assert guest.ask(wire.CALL_INTERFACES, fd, Out(400), 400).data.count(b"lo\0") == 1
+        assert guest.call(wire.CALL_INTERFACES, fd, Out(400), 400) == 40
     assert guest.call("socket", socket.AF_NETLINK, socket.SOCK_RAW, 0) == -EAFNOSUPPORT
     assert connect(socket.AF_INET, inet(launcher)) == 0
 

@@ -13,11 +13,15 @@ from pathlib import Path
 
 import pytest
 import zstandard
+from click.testing import CliRunner
 
+from osvhpc.cli.vmgr import vmgr
 from osvhpc.composer.roots import sources
 from osvhpc.composer.roots.mounted import Mounted
 from osvhpc.core import places
+from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.guests import view
 from tests import roots
 from tests.roots import tar
 
@@ -240,3 +244,22 @@ def test_100_000_files_take_under_200_mib(tmp_path, kind):
     print(f"{kind}: {kib >> 10} MiB")
     assert count == 102_003
     assert kib < 200 << 10
+
+
+def test_a_site_has_a_default_root_and_a_pool(tmp_path, monkeypatch):
+    site = "vm: {root: usual}\nsite: {user_images: false}\ncloud: {image_pool: pool}\n"
+    sources = {f"{name}.tar": tar({name: b""}) for name in ("usual", "other", "own")}
+    roots.write(tmp_path, {"site.yaml": site.encode(), **sources})
+    monkeypatch.setenv("OSVHPC_SITE_CONFIG", str(tmp_path / "site.yaml"))
+    monkeypatch.chdir(tmp_path)
+    for name in ("usual.tar", "other.tar"):
+        CliRunner().invoke(vmgr, ["add", "--root", name], catch_exceptions=False)
+
+    def names(*flags):
+        root = view.root_of(settings.load(None, flags), pytest.fail)  # the pool's need no preparing
+        return root and root.names("/")
+
+    assert (names(), names("root=other"), names("root=/")) == (["usual"], ["other"], None)
+    for flag in ("root=own.tar", "root=package", "root=docker://debian"):
+        with pytest.raises(OsvhpcError, match="allows only"):
+            names(flag)

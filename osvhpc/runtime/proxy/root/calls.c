@@ -275,7 +275,7 @@ long root_syscall(long number, const uint64_t arg[6])
     const struct signature *signature = signature_of(number);
     long node, result;
     if (is_sandbox && (result = sandbox_check(number, arg)))
-        return result;
+        return result == ANSWERED ? 0 : result;
     for (int i = 0; signature && i < 6; i++)
         if (signature->arg[i].kind == PATH)
             return with_paths(number, arg, signature);

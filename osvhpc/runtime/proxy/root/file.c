@@ -45,7 +45,7 @@ const struct entry *entry_at(uint32_t number)
 
 static const char *key_of(uint32_t number, size_t *size)
 {
-    const struct entry *entry = entry_at(number);
+    const struct entry copy = *(const volatile struct entry *)entry_at(number), *entry = &copy; /* the file may change */
     bool fits = entry->key_size < PATH_MAX && entry->key_at >= table_at && entry->key_at <= keys_end &&
                 entry->key_size <= keys_end - entry->key_at;
     *size = fits ? entry->key_size : 0;

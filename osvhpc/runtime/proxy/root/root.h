@@ -67,7 +67,8 @@ extern atomic_long working_node; /* ON_HOST if it is the proxy's own working fol
 /* root/sandbox.c */
 extern bool is_sandbox;
 void sandbox_start(void);
-long sandbox_check(long number, const uint64_t arg[6]);
+#define ANSWERED 1
+long sandbox_check(long number, const uint64_t arg[6]); /* 0 if the call may be made */
 /* Refuses a change to what is read-only, and makes the path one that no link can divert. MORE has
  * the call's arguments after the path. */
 long sandbox_pin(struct place *place, long number, uint64_t *more, enum last_link last);

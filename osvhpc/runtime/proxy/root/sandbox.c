@@ -144,6 +144,29 @@ static bool may_open_socket(int family, int type, int protocol)
                                  (!protocol || protocol == IPPROTO_TCP || protocol == IPPROTO_UDP));
 }
 
+/* Of the host's interfaces there is only the loopback, without which Open MPI does not start. */
+static long check_ioctl(unsigned command, void *data)
+{
+    struct ifreq loopback = {.ifr_name = "lo"};
+    struct ifconf *list = data;
+    switch (command) {
+    case SIOCGIFCONF:
+        memcpy(&loopback.ifr_addr, &(struct sockaddr_in){AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {0}}, sizeof loopback.ifr_addr);
+        if (!list)
+            return -EFAULT;
+        list->ifc_len = !list->ifc_buf || list->ifc_len >= (int)sizeof loopback ? sizeof loopback : 0;
+        if (list->ifc_buf)
+            memcpy(list->ifc_buf, &loopback, list->ifc_len);
+        return ANSWERED;
+    case SIOCGIFFLAGS: case SIOCGIFINDEX: case SIOCGIFADDR: case SIOCGIFNETMASK: case SIOCGIFHWADDR: case SIOCGIFMTU:
+        return data && !strcmp(data, loopback.ifr_name) ? 0 : -ENODEV;
+    case TIOCSPGRP: case TIOCSTI:
+        return -EPERM;
+    default:
+        return _IOC_TYPE(command) == SOCKET_IOCTLS ? -ENODEV : 0;
+    }
+}
+
 static bool names_a_file(const struct signature *signature)
 {
     for (int i = 0; i < 6; i++)
@@ -169,10 +192,7 @@ long sandbox_check(long number, const uint64_t arg[6])
     case SYS_setsockopt:
         return (int)arg[1] == SOL_SOCKET || (int)arg[1] == IPPROTO_TCP ? 0 : -ENOPROTOOPT;
     case SYS_ioctl:
-        if ((unsigned)arg[1] == SIOCGIFCONF && arg[2]) /* room for none of the host's interfaces */
-            *(struct ifconf *)arg[2] = (struct ifconf){.ifc_buf = (char *)arg[2]};
-        return (unsigned)arg[1] == SIOCGIFCONF ? 0 : _IOC_TYPE(arg[1]) == SOCKET_IOCTLS ? -ENODEV
-               : (unsigned)arg[1] == TIOCSPGRP || (unsigned)arg[1] == TIOCSTI ? -EPERM : 0;
+        return check_ioctl(arg[1], (void *)arg[2]);
     case SYS_fcntl:
         return (int)arg[1] == F_SETOWN_EX || ((int)arg[1] == F_SETOWN && !is_itself(arg[2])) ? -EPERM : 0;
     case SYS_fchmod: case SYS_fchown: case SYS_fsetxattr: case SYS_fremovexattr:
