@@ -20,7 +20,7 @@ from osvhpc.core.errors import UsageError
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.proxy import rank_proxy
 
-_TASKS_AND_COMMAND = re.compile(r"^([ \t]*[0-9*][0-9,*-]*[ \t]+)(\S.*)", re.M)
+_TASKS_AND_COMMAND = re.compile(r"(?<!\\\n)^([ \t]*[0-9*][0-9,*-]*[ \t]+)(\S.*)", re.M)
 
 
 def _proxy() -> list[str]:
@@ -30,7 +30,7 @@ def _proxy() -> list[str]:
     return ["/usr/bin/env", *settings, sys.executable, "-I", "-S", rendezvous.ENTRY, "rank"]
 
 
-def _multi_prog(command: list[str], cwd: str) -> list[str] | None:
+def _multi_prog(command: list[str], programs: mpi_programs.Programs) -> list[str] | None:
     """A copy of its file. A node's tasks enter the guests together, so one MPI program takes all
     the others along."""
     try:
@@ -38,7 +38,7 @@ def _multi_prog(command: list[str], cwd: str) -> list[str] | None:
     except OSError:
         return None  # srun says so
     lines = [match[2].split() for match in _TASKS_AND_COMMAND.finditer(text)]
-    if all(mpi_programs.place([word.strip("'") for word in line], cwd) is None for line in lines):
+    if all(programs.place([word.strip("'") for word in line]) is None for line in lines):
         return None
     proxy = shlex.join(_proxy())
     text = _TASKS_AND_COMMAND.sub(lambda match: f"{match[1]}{proxy} {match[2]}", text)
@@ -52,17 +52,17 @@ def _in_guests(part: Part, notify: Callable[[str], None]) -> list[str] | None:
     command, options = part.command, part.options
     if not command or os.path.basename(command[0]) == "osvhpc":
         return None
-    cwd = os.path.abspath(options.get("chdir") or options.get("D") or ".")
+    programs = mpi_programs.of_job(os.path.abspath(options.get("chdir") or options.get("D") or "."))
     if "multi-prog" in options:
-        return _multi_prog(command, cwd)
-    if (index := mpi_programs.place(command, cwd)) is not None:
+        return _multi_prog(command, programs)
+    if (index := programs.place(command)) is not None:
         if "bcast" in options:
             raise UsageError(
                 f"srun --bcast would copy osvhpc's rank proxy, and not {command[index]}",
                 "copy the program with sbcast, and give srun the copy's path",
             )
         return [*command[:index], *_proxy(), *command[index:]]
-    if options.get("mpi", "none") != "none" or mpi_programs.is_wrapper(command, cwd):
+    if options.get("mpi", "none") != "none" or programs.is_wrapper(command):
         notify(
             f"{command[0]} is not linked to MPI, so srun starts it on the hosts; "
             "for the guests, write `osvhpc exec` before it"

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 from mpirun_shim import srun, srun_options
 from osvhpc.core import places
 from osvhpc.core.errors import UsageError
+from osvhpc.job.protocol import rendezvous
+from osvhpc.job.state import ledger
 
 HELP = "      --container-image=PATH   a plug-in's\n      --container-writable   and another\n"
 
@@ -84,6 +87,15 @@ def test_a_step_keeps_its_programs_name(place):
     assert srun.place(["-n2", "./app"], str, print)[:2] == ["--job-name=app", "-n2"]
 
 
+def test_with_a_root_the_programs_are_the_roots(place, built, tmp_path, monkeypatch):
+    (tmp_path / "usr/bin").mkdir(parents=True)
+    shutil.copy(built / "app", tmp_path / "usr/bin/solver")
+    ledger.claim(ledger.Job("7", "job", "alice", ["sh"], "/", 0, vm=[f"root={tmp_path}"]))
+    assert place("solver")[0] == "solver"
+    monkeypatch.setenv(rendezvous.JOB_HAS_ROOT, "1")
+    assert [place(line)[0] for line in ("solver", "hostname")] == ["@ solver", "hostname"]
+
+
 def test_a_broadcast_is_refused(place):
     with pytest.raises(UsageError, match="--bcast"):
         place("--bcast=/tmp/app ./app")
@@ -93,9 +105,9 @@ def test_a_file_of_programs_is_copied_with_proxies(place, tmp_path):
     os.makedirs(Path(places.jobs(), "7"), exist_ok=True)
     (path := tmp_path / "tasks").write_text("# two kinds\n0 hostname\n")
     assert place(f"--multi-prog {path}")[0] == f"--multi-prog {path}"
-    path.write_text("# two kinds\n0 hostname\n1-3,5\t./app %t\n")
+    path.write_text("# two kinds\n0 hostname\n1-3,5\t./app \\\n 7 %t\n")
     text = Path(place(f"--multi-prog {path} more")[0].split()[1]).read_text()
-    expected = "# two kinds\n0 @ hostname\n1-3,5\t@ ./app %t\n"
+    expected = "# two kinds\n0 @ hostname\n1-3,5\t@ ./app \\\n 7 %t\n"
     assert text.replace(shlex.join(srun._proxy()), "@") == expected
 
 

@@ -53,7 +53,7 @@ def _with_proxies(host: str, command: str) -> str:
         if not other and os.environ.get(intel_gtool.VARIABLE):
             return command
         cure = f"leave out {other}" if other else f"keep the job's {intel_gtool.VARIABLE}"
-    elif os.environ.get("OMPI_MCA_odls") == "pspawn":
+    elif os.environ.get("OMPI_MCA_odls") == rendezvous.IN_GUEST_STARTER:
         cure = "leave out orted=guest, which is for Open MPI 4"
     elif _starts_ranks_by_execvp(shlex.split(command)[0]):
         proxy = (sys.executable, "-I", "-S", rendezvous.ENTRY, "rank")
