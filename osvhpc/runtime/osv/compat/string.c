@@ -10,7 +10,7 @@
 /* Without it, the compiler would turn a loop that copies into a call to these very functions. */
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer) : : "memory")
 
-typedef struct { uint64_t words[8]; } __attribute__((packed, may_alias)) block;
+#define BLOCK 64
 
 static bool has_fast_strings(void)
 {
@@ -24,13 +24,14 @@ static bool has_fast_strings(void)
 HIDDEN void *memcpy(void *restrict to, const void *restrict from, size_t size)
 {
     char *next = to;
-    if (size >= 4 * sizeof(block) && has_fast_strings()) {
+    if (size >= 4 * BLOCK && has_fast_strings()) {
         __asm__ volatile("rep movsb" : "+D"(next), "+S"(from), "+c"(size) : : "memory");
         return to;
     }
-    for (; size >= sizeof(block); size -= sizeof(block), next += sizeof(block), from += sizeof(block)) {
-        *(block *)next = *(const block *)from;
-        OPAQUE(next);
+    for (; size >= BLOCK; size -= BLOCK, next += BLOCK, from += BLOCK) {
+        /* Eight words in a row. An emulator takes twice as long with vector registers. */
+        __asm__ volatile(".irp at, 0, 8, 16, 24, 32, 40, 48, 56\n mov \\at(%1), %%rax\n mov %%rax, \\at(%0)\n .endr"
+                         : : "r"(next), "r"(from) : "rax", "memory");
     }
     for (; size >= 8; size -= 8, next += 8, from += 8) {
         __builtin_memcpy(next, from, 8);

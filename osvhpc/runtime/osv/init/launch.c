@@ -3,6 +3,7 @@
 #include "init/boot_script.h"
 #include "fs/local/local.h"
 #include "mm/mm.h"
+#include "net/stream.h"
 #include "routes.h"
 
 static bool inherit_descriptors(struct rank *rank, char **list)
@@ -33,6 +34,9 @@ static bool read_view(struct rank *rank, const struct request *request)
     view->networked = subnet;
     view->subnet = field[0] & field[1];
     view->mask = field[1];
+    uint64_t rings;
+    if (subnet && http_number(request, "rings_at", &rings))
+        queues_attach(rings, field[0] & ~field[1]);
     if (in_image) {
         char full[PATH_MAX];
         view->image_folders = http_list(request, "image_folder");

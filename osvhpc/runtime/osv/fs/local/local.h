@@ -2,6 +2,7 @@
 #pragma once
 
 #include <net/if.h>
+#include <netinet/in.h>
 #include <sys/time.h>
 
 #include "fs/file.h"
@@ -35,6 +36,7 @@ struct local_file {
     char *path;
     struct image_file image;
     void *socket; /* the kernel's object */
+    struct stream *stream; /* which may carry the socket's bytes in its place */
     struct buffer replies;
     short armed;
     bool registered, datagrams, listens;
@@ -67,6 +69,7 @@ long local_add(struct rank *rank, int fd, enum local_kind kind, mode_t type, int
 struct local_file *local_find(int host);
 void local_share(struct local_file *file);
 long local_close(int host);
+void local_wake(int fd); /* whoever waits for that descriptor of OSv's */
 short local_events(struct task *task, struct local_file *file, short events);
 long local_await(struct task *task, struct local_file *file, short events, int64_t deadline);
 
@@ -80,6 +83,7 @@ void local_claim(const char *path);
 
 /* fs/local/files.c, fs/local/streams.c, host/no_proxy.c */
 extern const struct local_call local_file_calls[], local_stream_calls[], local_process_calls[];
+void local_give_address(struct local_args *call, const struct sockaddr_in *address);
 long local_status(struct local_file *file, struct stat *status);
 const struct image_file *local_image(struct local_file *file, const struct stat *status);
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "fs/local/local.h"
+#include "net/stream.h"
 
 #define FD (call->file->fd)
 #define TERMIOS_SIZE 36
@@ -27,6 +28,8 @@ static long move_on_socket(struct local_args *call, char *data, size_t size, boo
 {
     bool plain = call->number == SYS_read || call->number == SYS_write;
     int flags = plain ? 0 : call->arg[3] & PASSED_FLAGS;
+    if (stream_is_carried(call->file->stream))
+        return stream_socket_move(call->file->stream, data, size, flags, out);
     /* OSv fails if it is asked for the sender on a stream. */
     struct sockaddr *address = plain || !call->file->datagrams || !call->arg[5] ? NULL : (void *)call->arg[4];
     if (out)
@@ -119,16 +122,20 @@ static long do_socket(struct local_args *call)
 static long do_connect(struct local_args *call)
 {
     int failure = 0;
-    long error = checked(connect(FD, (void *)call->arg[1], call->arg[2]));
+    long error;
+    if (!stream_socket_connect(call, &error))
+        error = checked(connect(FD, (void *)call->arg[1], call->arg[2]));
     if (!call->blocks || (error != -EINPROGRESS && error != -EALREADY))
         return error;
     if ((error = await(call, POLLOUT)))
         return error == -EAGAIN ? -EINPROGRESS : error;
+    if (stream_is_carried(call->file->stream))
+        return -stream_take_error(call->file->stream);
     getsockopt(FD, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){sizeof failure});
     return -failure;
 }
 
-static void give_address(struct local_args *call, const struct sockaddr_in *address)
+void local_give_address(struct local_args *call, const struct sockaddr_in *address)
 {
     socklen_t *size = (void *)call->arg[2];
     if (call->arg[1] && size)
@@ -137,18 +144,26 @@ static void give_address(struct local_args *call, const struct sockaddr_in *addr
         *size = sizeof *address;
 }
 
+static long try_accept(struct local_args *call, struct sockaddr_in *peer)
+{
+    int flags = O_RDWR | (call->number == SYS_accept4 ? call->arg[3] & SOCK_NONBLOCK : 0);
+    long result;
+    if (stream_socket_accept(call, flags, peer, &result))
+        return result;
+    result = checked(accept(FD, (void *)peer, &(socklen_t){sizeof *peer}));
+    return result < 0 ? result : add_stream(call, result, LOCAL_SOCKET, S_IFSOCK, flags);
+}
+
 static long do_accept(struct local_args *call)
 {
     struct sockaddr_in peer = {0};
-    long fd;
-    while ((fd = checked(accept(FD, (void *)&peer, &(socklen_t){sizeof peer}))) == -EAGAIN && call->blocks)
-        if ((fd = await(call, POLLIN)))
+    long result;
+    while ((result = try_accept(call, &peer)) == -EAGAIN && call->blocks)
+        if ((result = await(call, POLLIN)))
             break;
-    if (fd < 0)
-        return fd;
-    give_address(call, &peer);
-    int flags = call->number == SYS_accept4 ? call->arg[3] & SOCK_NONBLOCK : 0;
-    return add_stream(call, fd, LOCAL_SOCKET, S_IFSOCK, O_RDWR | flags);
+    if (result >= 0)
+        local_give_address(call, &peer);
+    return result;
 }
 
 static long do_socket_call(struct local_args *call)
@@ -156,6 +171,9 @@ static long do_socket_call(struct local_args *call)
     const uint64_t *arg = call->arg;
     struct sockaddr_in address = {0};
     socklen_t size = sizeof address;
+    long result;
+    if (stream_socket_call(call, &result))
+        return result;
     if (call->number == SYS_shutdown && call->file->type == S_IFSOCK)
         return checked(shutdown(FD, arg[1]));
     if (call->file->kind != LOCAL_SOCKET)
@@ -170,13 +188,14 @@ static long do_socket_call(struct local_args *call)
         if (listen(FD, arg[1]))
             return -errno;
         call->file->listens = true;
+        stream_socket_listen(call);
         return 0;
     case SYS_getsockname:
     case SYS_getpeername:
         if (call->number == SYS_getsockname ? getsockname(FD, (void *)&address, &size)
                                             : getpeername(FD, (void *)&address, &size))
             return -errno;
-        give_address(call, &address);
+        local_give_address(call, &address);
         return 0;
     case SYS_getsockopt:
     case SYS_setsockopt:
@@ -196,6 +215,10 @@ static long do_ioctl(struct local_args *call)
 {
     unsigned code = call->arg[1];
     char terminal[128] = {0}; /* OSv fills in glibc's struct, which is longer than Linux's */
+    if (code == FIONREAD && stream_is_carried(call->file->stream)) {
+        *(int *)call->arg[2] = stream_unread(call->file->stream);
+        return 0;
+    }
     if (code == FIONREAD && call->file->kind == LOCAL_SOCKET) {
         local_events(call->task, call->file, POLLIN); /* takes in the packets that wait */
         return checked(ioctl(FD, FIONREAD, call->arg[2]));

@@ -7,6 +7,7 @@
 
 #include "compat/descriptors.h"
 #include "fs/local/local.h"
+#include "net/stream.h"
 
 #define MOST_LOCAL 0x4000 /* OSv's own limit */
 #define ALWAYS_READY (POLLIN | POLLOUT | POLLRDNORM | POLLWRNORM)
@@ -55,6 +56,14 @@ static void wake(struct local_file *file)
         processes_wake_pollers();
 }
 
+void local_wake(int fd)
+{
+    pthread_mutex_lock(&lock);
+    if (table[fd])
+        wake(table[fd]);
+    pthread_mutex_unlock(&lock);
+}
+
 long local_close(int host)
 {
     struct local_file *file = local_find(host);
@@ -65,6 +74,8 @@ long local_close(int host)
     pthread_mutex_unlock(&lock);
     if (!is_last)
         return 0;
+    if (file->stream)
+        stream_close(file->stream);
     if (file->registered)
         epoll_ctl(watcher, EPOLL_CTL_DEL, file->fd, NULL);
     if (file->socket)
@@ -121,11 +132,14 @@ short local_events(struct task *task, struct local_file *file, short events)
     struct pollfd entry = {.fd = file->fd};
     entry.events = (events & (POLLIN | POLLRDNORM) ? POLLIN : 0) | (events & POLLPRI) |
                    (events & (POLLOUT | POLLWRNORM) ? POLLOUT : 0) | POLLHUP | POLLERR;
-    if (file->socket)
-        entry.revents = socket_poll(file->socket, entry.events);
-    else
+    bool is_carried = false;
+    if (file->stream)
+        entry.revents = stream_events(file->stream, entry.events | (events & POLLRDHUP), task->polling, &is_carried);
+    if (!file->socket)
         poll(&entry, 1, 0);
-    if (!entry.revents && task->polling)
+    else if (!is_carried)
+        entry.revents |= socket_poll(file->socket, entry.events);
+    if (!entry.revents && task->polling && !is_carried)
         arm(file, entry.events);
     return entry.revents | (entry.revents & POLLIN ? POLLRDNORM : 0) |
            (entry.revents & POLLOUT ? POLLWRNORM : 0);
