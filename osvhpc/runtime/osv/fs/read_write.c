@@ -6,6 +6,7 @@
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "net/stream.h"
 #include "routes.h"
 
 #define LARGEST_TRANSFER 0x7ffff000UL /* Linux's own limit */
@@ -115,9 +116,12 @@ static long transfer_plain(struct task *task, const uint64_t *arg, long offset, 
     size_t size = LESSER(arg[2], LARGEST_TRANSFER);
     if (!file)
         return -EBADF;
+    long result;
+    if (offset == AT_POSITION && stream_shortcut(task, file, arg[1], size, false, out, &result))
+        return result;
     if (!region_allows(task->rank, arg[1], size, out ? PROT_READ : PROT_WRITE))
         return -EFAULT;
-    long result = file_transfer(task, file, (char *)arg[1], size, offset, out);
+    result = file_transfer(task, file, (char *)arg[1], size, offset, out);
     file_count(task->rank, file, result, out);
     return result;
 }
@@ -155,7 +159,10 @@ long vector_copy(struct task *task, uint64_t vector, uint64_t count, size_t skip
 static long transfer_vector(struct task *task, const uint64_t *arg, long offset, bool out)
 {
     struct file *file = file_get(task, arg[0]);
-    long size = file ? vector_size(task, arg[1], arg[2]) : -EBADF, done = 0, part, got;
+    long done = 0, part, got;
+    if (file && offset == AT_POSITION && stream_shortcut(task, file, arg[1], arg[2], true, out, &got))
+        return got;
+    long size = file ? vector_size(task, arg[1], arg[2]) : -EBADF;
     if (size < 0)
         return size;
     char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));

@@ -6,6 +6,7 @@
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
+#include "net/stream.h"
 #include "net/ancillary.h"
 #include "sys/timer.h"
 
@@ -30,6 +31,14 @@ static long message_size(struct task *task, const struct msghdr *message, const 
                  : message->msg_iovlen > IOV_MAX ? -EMSGSIZE : vector_size(task, (uint64_t)message->msg_iov, message->msg_iovlen);
 }
 
+static bool took_shortcut(struct task *task, struct file *file, const struct msghdr *message,
+                          const struct iovec *plain, int flags, bool out, long *result)
+{
+    return !(flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE)) &&
+           stream_shortcut(task, file, (uint64_t)(plain ? plain->iov_base : message->msg_iov),
+                           plain ? plain->iov_len : message->msg_iovlen, !plain, out, result);
+}
+
 static long send_message(struct task *task, int fd, const struct msghdr *message,
                          const struct iovec *plain, int flags)
 {
@@ -39,6 +48,8 @@ static long send_message(struct task *task, int fd, const struct msghdr *message
     long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
     if (size < 0 || copy_in(task, &address, (uint64_t)message->msg_name, address_size))
         return size < 0 ? size : -EFAULT;
+    if (took_shortcut(task, file, message, plain, flags, true, &got))
+        return got;
     char *data = resize(NULL, LESSER(size, WIRE_MAX_DATA));
     file->changes++;
     do {
@@ -69,6 +80,10 @@ static long receive_message(struct task *task, int fd, struct msghdr *message,
     long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
     if (size < 0)
         return size;
+    if (took_shortcut(task, file, message, plain, flags, false, &got)) {
+        message->msg_namelen = message->msg_controllen = message->msg_flags = 0;
+        return got;
+    }
     file->changes++;
     if (!plain && file->kind == FILE_HOST && !is_local(file->host) && (size <= WIRE_MAX_DATA || !(flags & MSG_WAITALL))) {
         got = ancillary_receive(task, file, message, LESSER(size, WIRE_MAX_DATA), flags, blocking(file, flags));

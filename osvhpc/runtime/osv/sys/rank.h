@@ -11,6 +11,7 @@
  *   3. the lock of one mapped file (mm/page_cache.h). A task gives up its rank's lock to wait for it
  *   4. rank->lock. Of two ranks' locks, the newer rank's comes first, and so a child's before its
  *      parent's
+ *      After it may come the lock of one of the network's queues (net/queue.h)
  *   5. the lock of the serial ports (host/virtio_serial.c), or of the table of the guest's own
  *      files (fs/local/table.c), or ipc_lock
  *   6. process_lock (sys/process.h)
