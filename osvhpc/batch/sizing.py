@@ -92,10 +92,15 @@ def keeps_node_whole(settings: Settings) -> bool:
     return vm.vms_per_node == 1 and not apart and not _is_mapped(settings)
 
 
-def shares_memory(settings: Settings) -> bool:
-    """Whether a node's guests, if it has several, are given a block of memory in common."""
-    by_default = keeps_node_whole(settings) and limits.allows(settings, "unclot", True)
-    return settings.vm.unclot or by_default
+def shares_memory(settings: Settings, *, one_shot: bool = False) -> bool:
+    """Whether a node's guests, if it has several, are given a block of memory in common.
+
+    By default they are where that costs nothing. A ONE_SHOT job's launcher takes them for one node
+    in any case, and they cannot move; but a user who names a network wants it used."""
+    vm = settings.vm
+    costs_nothing = one_shot and vm.unclot is None and not (vm.vrdma or vm.fabric)
+    by_default = costs_nothing or keeps_node_whole(settings)
+    return vm.unclot or (by_default and limits.allows(settings, "unclot", True))
 
 
 def shared_block(slots: int, memory: int, settings: Settings) -> int:

@@ -11,7 +11,7 @@ from osvhpc.guests import toolchain
 from osvhpc.guests.osv import osv_guest
 
 
-@pytest.mark.parametrize("kind", ["osv", "linux", "host", "boot", "switch"])
+@pytest.mark.parametrize("kind", ["osv", "linux", "host", "boot", "switch", "preload"])
 def test_the_runtime_builds_without_a_warning(kind, tmp_path):
     sources = [path for path in toolchain.files_of(kind) if path.suffix != ".h"]
     flags = osv_guest.FLAGS if kind == "osv" else ("-shared", "-fPIC")

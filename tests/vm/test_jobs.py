@@ -20,13 +20,22 @@ def job_run(kind, folder, script, *arguments, vm="", **env):
     return run(words, folder, kind.environment(**env))
 
 
-def boots(folder):
-    """The kinds of guest that the job in FOLDER booted."""
+def events(folder):
+    """Those of the job that ran in FOLDER."""
     jobs = Path(places.jobs()).glob("*/job.json")
     (job,) = [path.parent for path in jobs if json.loads(path.read_text())["cwd"] == str(folder)]
     texts = [path.read_text() for path in job.glob("events/*")]
-    events = [json.loads(line) for text in texts for line in text.splitlines()]
-    return [event["kind"] for event in events if event.get("phase") == "boot"]
+    return [json.loads(line) for text in texts for line in text.splitlines()]
+
+
+def boots(folder):
+    """The kinds of guest that the job in FOLDER booted."""
+    return [event["kind"] for event in events(folder) if event.get("phase") == "boot"]
+
+
+def bytes_through_switch(folder):
+    ends = [event for event in events(folder) if event["event"] == "qemu-end"]
+    return sum(event.get("received_bytes", 0) for event in ends)
 
 
 def test_one_boot_serves_every_mpirun(quick_guest, programs, tmp_path):
@@ -68,10 +77,14 @@ def test_open_mpi_sees_a_node_for_each_guest(quick_guest, programs, tmp_path):
     assert (result.status, lines(result.stdout)) == (0, lines(expected)), result.stderr
 
 
-def test_ranks_of_one_daemon_in_two_guests(osv, programs, tmp_path):
+@pytest.mark.parametrize(("vm", "transport"), [("", "vader"), ("unclot=false", "tcp")])
+def test_ranks_of_one_daemon_in_two_guests(quick_guest, programs, tmp_path, vm, transport):
+    """Unless the user declines, they share memory, so they need no TCP."""
     words = (programs / "ranks", "sum")
-    command = ["mpirun", "-np", 2, *osv.command("exec", *words, vm="vms_per_node=2")]
-    result = run(command, tmp_path, osv.environment())
+    ranks = quick_guest.command("exec", *words, vm=f"vms_per_node=2,ram=384M,{vm}")
+    command = ["mpirun", "--mca", "btl", f"self,{transport}", "-np", 2, *ranks]
+    result = run(command, tmp_path, quick_guest.environment())
+    assert bool(bytes_through_switch(tmp_path)) == (transport == "tcp")
     assert lines(result.stdout) == lines(run(["mpirun", "-np", 2, *words], tmp_path).stdout)
     assert len(boots(tmp_path)) == 2
 

@@ -15,7 +15,7 @@ from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import UsageError
 from osvhpc.core.files import is_within
 from osvhpc.guests import view
-from osvhpc.guests.linux import host_files, linux_guest
+from osvhpc.guests.linux import host_files, linux_guest, node_shm
 from osvhpc.guests.plan import Field, GuestPlan, GuestRequest
 from osvhpc.net import addresses
 from osvhpc.packages.kernels import linux_kernels
@@ -152,18 +152,21 @@ def prepare(request: GuestRequest) -> GuestPlan:
     network = linux_guest.has_network(request)
     adapters = [linux_kernels.NETWORK] if network or request.machine.lan else []
     drivers = (*linux_kernels.VIRTIO, *host_files.DRIVERS[sharing], *adapters)
+    block = node_shm.block(request, by_fuse=lifecycle.has_file_proxy)
+    files = linux_guest.runtime_files() | (node_shm.library() if block else {})
     machine = linux_guest.machine(request)._replace(
+        shared_memory=block,
         boot=DirectBoot(
             linux_boot.kernel_file(kernel, pvh=capabilities.of(request.machine.qemu).pvh),
             " ".join(_command_line(request.machine.accel)),
-            linux_boot.initramfs(kernel, drivers, linux_guest.runtime_files()),
+            linux_boot.initramfs(kernel, drivers, files),
         ),
         shares=tuple(Share(tag, "/") for tag in _TAGS if sharing == "9p"),
         ports=min(request.machine.ports + lifecycle.has_file_proxy, MOST_PORTS),
         bounce_buffer=wire.BOUNCE_BUFFER_SIZE if lifecycle.has_file_proxy else 0,
         network=UserNetwork(outbound=True) if network else None,
     )
-    ranks = linux_guest.ranks(request, host_rights=lifecycle.host_rights)
+    ranks = linux_guest.ranks(request, host_rights=lifecycle.host_rights, shares_memory=bool(block))
     return GuestPlan(
         f"Linux {kernel.version}",
         machine,

@@ -15,6 +15,7 @@ from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import mpi, toolchain
+from osvhpc.guests.linux import node_shm
 from osvhpc.guests.plan import (
     Field,
     GuestLifecycle,
@@ -54,7 +55,7 @@ def runtime_files() -> dict[str, str]:
 
 def machine(request: GuestRequest) -> MachineSpec:
     """QEMU announces all ports to Linux at once, and drops what does not fit a queue of 32."""
-    return request.machine._replace(ports_at_boot=_PORTS_AT_BOOT, shared_memory=None)
+    return request.machine._replace(ports_at_boot=_PORTS_AT_BOOT, shared_memory=None, rings=False)
 
 
 def has_network(request: GuestRequest) -> bool:
@@ -81,16 +82,20 @@ def _tunnel_pmix(env: dict[str, str], pid: int) -> list[Field]:
     return [("tunnel", tunnel) for tunnel in sorted(tunnels)]
 
 
-def ranks(request: GuestRequest, *, host_rights: bool) -> tuple[tuple[Field, ...], ...]:
+def ranks(
+    request: GuestRequest, *, host_rights: bool, shares_memory: bool = False
+) -> tuple[tuple[Field, ...], ...]:
     result = []
     for rank, seat in zip(request.ranks, request.layout.bindings, strict=True):
-        env = mpi.environment(rank.env, request, linked=False)
+        segments = node_shm.segment_folder(request, rank) if shares_memory else ""
+        env = mpi.environment(rank.env, request, linked=False, segments=segments)
+        sharing = node_shm.offer(request, segments, env)
         tunnels = _tunnel_pmix(env, rank.pid)
         process = (
             *process_fields(rank, rank.argv, env),
             *_user_fields(rank, host_rights=host_rights),
         )
-        process += (("ram_mib", request.machine.ram // MIB),)
+        process += (("ram_mib", request.machine.ram // MIB), *sharing)
         result.append(
             (*rank_fields(rank, seat), *process, *tunnels, ("launched", int(rank.launched)))
         )

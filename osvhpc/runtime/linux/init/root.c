@@ -7,6 +7,7 @@
 #include <sys/mount.h>
 #include <sys/stat.h>
 
+#include "fs/node_shm.h"
 #include "guest.h"
 
 /* guests/linux/builtin.py knows these names. Both mounts are the host's root. The first passes every
@@ -103,6 +104,7 @@ void boot_as_init(void)
     tune("/proc/sys/vm/dirty_expire_centisecs", "100\n");
     tune("/proc/sys/vm/dirty_writeback_centisecs", "100\n");
     load_modules();
+    node_shm_install();
     raise_interface("lo", INADDR_LOOPBACK, IN_CLASSA_NET, 0);
     awaits_set_up = true;
 }

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <sys/wait.h>
 
+#include "fs/node_shm.h"
 #include "guest.h"
 
 struct rank {
@@ -181,6 +182,7 @@ void rank_launch(struct rank_record *record, const struct request *request,
         http_fail(response, 400, "a field is missing or out of range");
         return;
     }
+    node_shm_offer(request);
     int port = port_open(number);
     if (port < 0 || !port_await_host(port)) {
         close(port);
