@@ -7,11 +7,12 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from osvhpc.bench import foam
-from osvhpc.bench.bed import LINUX, OSV, Bed, Subject
+from osvhpc.bench.bed import BARE, LINUX, OSV, Bed, Subject
 from osvhpc.bench.figures import Figure
 from osvhpc.core.errors import OsvhpcError
 
 _RAM = "ram=1G"
+_BY_TCP = ("--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo")
 _STEPS = 6
 _MOST_SOLVER_RUNS = 3
 
@@ -25,23 +26,27 @@ def printed(
         yield Figure(measure, unit, subject, [float(value) for key, value in pairs if key == name])
 
 
-def _messages(bed: Bed, subject: Subject, name: str, where: str, vm: str) -> Iterator[Figure]:
+def _messages(
+    bed: Bed, subject: Subject, name: str, where: str, vm: str, options: Sequence[str] = ()
+) -> Iterator[Figure]:
     names = {
         "latency": (f"latency {where}, 8 bytes", "µs"),
         "bandwidth": (f"bandwidth {where}, 1 MiB", "MB/s"),
     }
-    command = subject.mpirun(2, [bed.program("messages"), str(bed.runs)], f"{_RAM},{vm}")
+    command = subject.mpirun(2, [*options, bed.program("messages"), str(bed.runs)], f"{_RAM},{vm}")
     return printed(bed, command, name, names)
 
 
 def messages(bed: Bed) -> Iterator[Figure]:
     for subject in bed.subjects:
         yield from _messages(bed, subject, subject.name, "inside a guest", "")
-    ways = ((OSV, "TCP", ""), (OSV, "unclot", "unclot=true"), (LINUX, "TCP", ""))
-    for subject, way, vm in ways:
+    yield from _messages(bed, BARE, f"{BARE.name}, TCP", "between guests", "", _BY_TCP)
+    for subject, (way, unclot) in itertools.product(
+        (OSV, LINUX), (("TCP", "no"), ("unclot", "yes"))
+    ):
         if subject in bed.subjects:
-            name = f"{subject.name}, {way}"
-            yield from _messages(bed, subject, name, "between guests", f"vms_per_node=2,{vm}")
+            name, vm = f"{subject.name}, {way}", f"vms_per_node=2,unclot={unclot}"
+            yield from _messages(bed, subject, name, "between guests", vm)
 
 
 def files(bed: Bed) -> Iterator[Figure]:
