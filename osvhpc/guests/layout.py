@@ -20,10 +20,17 @@ class Layout(msgspec.Struct, frozen=True):
     bindings: tuple[Binding, ...]
     crowded: bool
     """Ranks outnumber the cores, so they must yield while they wait."""
+    pinned: tuple[int, ...] = ()
+    """The host CPU of each vCPU, if each keeps to one of its own."""
 
 
 def plan(
-    bindings: Sequence[Sequence[int]], vcpus: int, host: Sequence[int], *, crowded: bool = False
+    bindings: Sequence[Sequence[int]],
+    vcpus: int,
+    host: Sequence[int],
+    *,
+    crowded: bool = False,
+    pinned: bool = False,
 ) -> Layout:
     """BINDINGS are the ranks' host CPUs. With one vCPU for each HOST CPU, the guest keeps them."""
     mirrored = vcpus == len(host) and all(set(each) <= set(host) for each in bindings)
@@ -35,4 +42,9 @@ def plan(
         load[home] += 1
         in_guest.append(Binding(allowed, home))
     crowded = crowded or max(load.values()) > 1 or len(bindings) > len(host)
-    return Layout(vcpus, tuple(in_guest), crowded)
+    return Layout(
+        vcpus,
+        tuple(in_guest),
+        crowded,
+        tuple(host[:vcpus]) if pinned and vcpus <= len(host) else (),
+    )

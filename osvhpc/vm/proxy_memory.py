@@ -23,7 +23,7 @@ def _has_huge_pages(setting: str) -> bool:
 def may_share_ram(spec: MachineSpec) -> bool:
     """Whether the guest loses nothing if its RAM is a file that its proxies map. Under KVM it must
     not lose huge pages, which most hosts give only to private memory."""
-    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < spec.ram:
+    if spec.huge_pages or 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < spec.ram:
         return False
     return spec.accel != "kvm" or _has_huge_pages("shmem_enabled") or not _has_huge_pages("enabled")
 

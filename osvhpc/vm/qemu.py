@@ -185,6 +185,8 @@ def _memory(spec: MachineSpec, given: Given) -> Iterator[str]:
     kind = "memfd,share=on" if by_others else "ram"
     if spec.shares_ram:
         kind = f"file,mem-path=/proc/self/fd/{given.ram},share=on"
+    if spec.huge_pages:
+        kind = f"memfd,hugetlb=on,hugetlbsize=2M,share={'on' if by_others else 'off'}"
     near = "" if spec.numa_node is None else f",host-nodes={spec.numa_node},policy=preferred"
     yield from ("-object", f"memory-backend-{kind},id=ram,size={spec.ram // MIB}M{near}")
     yield from ("-machine", "memory-backend=ram")
@@ -196,6 +198,10 @@ def _memory(spec: MachineSpec, given: Given) -> Iterator[str]:
 
 def _cpu(spec: MachineSpec) -> str:
     words = ["host" if spec.accel == "kvm" else _EMULATED_CPU]
+    if spec.accel == "kvm":
+        words.append("host-cache-info=on")  # libraries size their blocks by what CPUID says
+    if spec.dedicated:  # MWAIT would come and go with keeps_cores, and guests idle without it
+        words += ["kvm-hint-dedicated=on", "-monitor"]
     if spec.most_address_bits:
         words.append(f"host-phys-bits-limit={spec.most_address_bits}")
     return ",".join((*words, *(f"-{feature}" for feature in spec.hidden_features)))
@@ -238,6 +244,8 @@ def arguments(spec: MachineSpec, given: Given) -> list[str]:
         *_network(spec.network),
         *_lan(spec.lan, given),
     ]
+    if spec.keeps_cores:
+        result += ["-overcommit", "cpu-pm=on"]
     if spec.rings:  # every QEMU has this device, which rings both ways with one port access
         result += ["-chardev", f"socket,id=doorbell,fd={given.doorbell}"]
         result += ["-device", "isa-serial,chardev=doorbell,index=1"]

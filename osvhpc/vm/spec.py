@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MOST_PORTS = 510
+UNPLACED: dict[str, Any] = {"numa_node": None, "keeps_cores": False}
+"""What changes for a guest that is loaded on cores which it may have to share."""
 _STORED_BOUNCE_BUFFER = "window"  # that field's key in saves
 
 
@@ -86,6 +88,13 @@ class MachineSpec(NamedTuple):
     """The PCI address of a device of the host's."""
     io_threads: int = 0
     numa_node: int | None = None
+    huge_pages: bool = False
+    """Its RAM comes from the host's pool of them."""
+    dedicated: bool = False
+    """Under KVM: it is told that its cores are its own."""
+    keeps_cores: bool = False
+    """Under KVM: a dedicated vCPU does not leave the guest to idle or to spin. This alone can
+    change when the guest is loaded elsewhere."""
     most_address_bits: int = 0
     """Of physical addresses under KVM, for a kernel that cannot take all of the host's."""
     hidden_features: tuple[str, ...] = ()

@@ -37,6 +37,7 @@ class VmOptions(NamedTuple):
     vcpu_pinning: str = "auto"
     """Or "on", "off", or the path of a mapping file."""
     fs_type: str | None = None
+    huge_pages: bool = False
     iocm: bool = False
     iocm_min_cores: int = 1
     iocm_max_cores: int = 1
@@ -286,6 +287,7 @@ SECTIONS: dict[str, dict[str, Reader]] = {
         "vms_per_node": _single(_guests),
         "vcpu_pinning": _pinning,
         "fs_type": _single(values.one_of("sharedfs", "ramdisk")),
+        "huge_pages": _single(values.boolean),
         "iocm": _single(values.boolean),
         "iocm_min_cores": _single(values.count),
         "iocm_max_cores": _single(values.count),

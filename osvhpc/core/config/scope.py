@@ -98,7 +98,7 @@ RULES = (
         commands=_LAUNCHES,
     ),
     Rule(
-        "vms_per_node fabric vrdma unclot_shmem iocm iocm_min_cores iocm_max_cores",
+        "vms_per_node fabric vrdma unclot_shmem huge_pages iocm iocm_min_cores iocm_max_cores",
         _RUN_ALONE,
         _USE_IMG,
         commands=_LAUNCHES,
@@ -189,9 +189,9 @@ RULES = (
     ),
     Rule(
         "unclot unclot_shmem",
-        "Linux guests share no memory with each other",
-        "give --guest osv or vms_per_node=1",
-        kinds=_ON_OSV,
+        "guests that boot a cloud disk share no memory with each other",
+        "leave img= out, or give vms_per_node=1",
+        kinds=(*_ON_OSV, BUILTIN),
         when=lambda s: s.vm.unclot and s.vm.vms_per_node != 1,
     ),
     # Keys that depend on another

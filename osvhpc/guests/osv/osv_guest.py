@@ -130,7 +130,7 @@ def bare_machine(request: GuestRequest, kernel: Kernel, options: str = "") -> Ma
 def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, ...], ...]:
     """LINKED says for each rank whether its program uses Open MPI."""
     layout, place, shared = request.layout, request.place, request.machine.shared_memory
-    redirects = sysfs.write(request.folder / "hardware", layout.vcpus)
+    redirects = sysfs.write(request.folder / "hardware", layout, request.machine.ram)
     common: list[Field] = [("redirect", path) for pair in redirects.items() for path in pair]
     if place.number:
         common.append(("subnet", f"{addresses.BASE + place.number} {addresses.MASK_BITS}"))

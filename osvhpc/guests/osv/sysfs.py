@@ -4,57 +4,38 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from osvhpc.guests.layout import Layout
+from osvhpc.guests.osv.topology import Topology
+
 # The host's own would lead a program to hardware that the guest cannot reach.
 _HIDDEN = ("/dev/infiniband", "/dev/hfi1", "/dev/ipath", "/dev/knem", "/dev/xpmem", "/dev/dri")
 # UCX takes its candidates from /sys, and then asks which of them exist.
 _INTERFACES = ("lo", "eth0", "eth1")
 
 
-def _mask(bits: int) -> str:
-    text = f"{bits:08x}"
-    return f"{text[:-8]},{text[-8:]}" if len(text) > 8 else text
-
-
-def describe(vcpus: int) -> dict[str, str]:
-    """The files under /sys/devices/system/cpu: one package, and one thread to a core."""
-    span, everyone = f"0-{vcpus - 1}" if vcpus > 1 else "0", _mask((1 << vcpus) - 1)
-    files = dict.fromkeys(("online", "possible", "present"), span) | {"kernel_max": "63"}
-    for cpu in range(vcpus):
-        topology = {
-            "physical_package_id": "0",
-            "core_id": str(cpu),
-            "core_cpus": _mask(1 << cpu),
-            "thread_siblings": _mask(1 << cpu),
-            "thread_siblings_list": str(cpu),
-            "package_cpus": everyone,
-            "core_siblings": everyone,
-        }
-        files |= {f"cpu{cpu}/topology/{name}": text for name, text in topology.items()}
-    return files
-
-
-def _cpuinfo(vcpus: int) -> str:
+def _cpuinfo(topology: Topology) -> str:
     """The host's model, as many times as the guest has vCPUs."""
     first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     kept = ("vendor_id", "cpu family", "model", "stepping", "cpu MHz", "cache size", "flags")
     model = "".join(f"{line}\n" for line in first.splitlines() if line.startswith(kept))
     return "".join(
-        f"processor\t: {cpu}\n{model}physical id\t: 0\ncore id\t\t: {cpu}\ncpu cores\t: {vcpus}\n\n"
-        for cpu in range(vcpus)
+        f"processor\t: {cpu}\n{model}physical id\t: {topology.package_id(cpu)}\n"
+        f"core id\t\t: {topology.cores[cpu][0]}\n"
+        f"cpu cores\t: {len({topology.cores[other] for other in package})}\n\n"
+        for cpu, package in enumerate(topology.packages)
     )
 
 
-def write(folder: Path, vcpus: int) -> dict[str, str]:
+def write(folder: Path, layout: Layout, ram: int) -> dict[str, str]:
     """Writes the description in FOLDER; returns paths in the guest and what stands for each."""
-    files = {
-        f"sys/devices/system/cpu/{name}": f"{text}\n" for name, text in describe(vcpus).items()
-    }
     if not (folder / "cpuinfo").exists():  # earlier ranks may be reading
+        topology = Topology(layout.vcpus, layout.pinned)
+        files = {f"sys/devices/system/{n}": f"{text}\n" for n, text in topology.files(ram).items()}
         (folder / "sys/class/net").mkdir(parents=True, exist_ok=True)
         for name in _INTERFACES:
             (folder / "sys/devices/virtual/net" / name).mkdir(parents=True)
             (folder / "sys/class/net" / name).symlink_to(f"../../devices/virtual/net/{name}")
-        for name, text in {**files, "cpuinfo": _cpuinfo(vcpus)}.items():
+        for name, text in {**files, "cpuinfo": _cpuinfo(topology)}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
     shown = {"/sys": "sys", "/proc/cpuinfo": "cpuinfo"} | dict.fromkeys(_HIDDEN, "absent")

@@ -47,7 +47,13 @@ async def assign(
     request = GuestRequest(
         tuple(ranks),
         node.settings._replace(guest=setting or node.settings.guest),
-        layout.plan([rank.cpus for rank in ranks], shape.vcpus, shape.cpus, crowded=crowded),
+        layout.plan(
+            [rank.cpus for rank in ranks],
+            shape.vcpus,
+            shape.cpus,
+            crowded=crowded,
+            pinned=shape.pinned,
+        ),
         provision.machine,
         provision.place,
         slot.folder,

@@ -17,7 +17,7 @@ from osvhpc.core.descriptors import memory_file
 from osvhpc.core.errors import OsvhpcError, UsageError
 from osvhpc.guests import choose
 from osvhpc.guests.plan import Place
-from osvhpc.job.node import network
+from osvhpc.job.node import network, tuning
 from osvhpc.job.node.context import Context
 from osvhpc.net import addresses, switch
 from osvhpc.runtime.abi.wire import REST_PORT
@@ -81,11 +81,12 @@ def size(settings: Settings, bare: MachineSpec, plan: Callable[[int], tuple[Shap
 def wired(context: Context, machine: MachineSpec, number: int, index: int) -> MachineSpec:
     """MACHINE on the job's network, as the node's INDEXth guest."""
     vm, prepared, mac = context.settings.vm, context.prepared, addresses.mac(number).hex(":")
+    switched = machine._replace(lan=Lan(mac, mtu=switch.MTU), rings=vm.fabric != "host")
     if network.verbs_adapter(context.settings):
         if vm.fabric == "tap":
             raise UsageError("with fabric=tap, no message would cross RDMA", "leave fabric out")
         network.require_verbs(context)
-        return machine._replace(lan=Lan(mac, mtu=switch.MTU))
+        return switched
     if vm.vrdma:
         if index >= len(devices := context.settings.site.vrdma_devices):
             raise UsageError(
@@ -103,7 +104,7 @@ def wired(context: Context, machine: MachineSpec, number: int, index: int) -> Ma
                 "the site's prologue makes them; fabric=switch needs none",
             )
         return machine._replace(lan=Lan(mac, "tap", prepared.taps[index], prepared.mtu))
-    return machine._replace(lan=Lan(mac, mtu=switch.MTU))
+    return switched._replace(passed_through=machine.passed_through)
 
 
 def suits(booted: MachineSpec, wanted: MachineSpec, settings: Settings) -> bool:
@@ -118,9 +119,11 @@ def suits(booted: MachineSpec, wanted: MachineSpec, settings: Settings) -> bool:
     return is_near and is_allowed and booted == wanted._replace(ram=booted.ram)
 
 
-def _shared_memory(settings: Settings, guests: Sequence[Shape]) -> tuple[str, int] | None:
+def _shared_memory(
+    settings: Settings, guests: Sequence[Shape], *, one_shot: bool
+) -> tuple[str, int] | None:
     """It has no name of its own, so it ends with the job, and only its user can open it."""
-    if len(guests) < 2 or not sizing.shares_memory(settings):
+    if len(guests) < 2 or not sizing.shares_memory(settings, one_shot=one_shot):
         return None
     slots, memory = sum(each.slots for each in guests), sum(each.ram for each in guests)
     length = sizing.shared_block(slots, memory, settings)
@@ -147,6 +150,9 @@ def plan(
             ports=most if place.persistent else REST_PORT + shape.slots,
             io_threads=len(shape.io_cpus),
             numa_node=shape.numa_node,
+            huge_pages=vm.huge_pages,
+            dedicated=dedicated,
+            keeps_cores=dedicated,
         )
         if networked:
             return Provision(
@@ -154,8 +160,13 @@ def plan(
             )
         return Provision(place.number, shape, replace(place, number=0), machine)
 
-    sharing = bare._replace(shared_memory=_shared_memory(context.settings, sizing.guests))
+    block = _shared_memory(context.settings, sizing.guests, one_shot=not places[0].persistent)
+    sharing = bare._replace(shared_memory=block)
     vm, asked = context.settings.vm, context.settings.asked
+    owned = tuning.owns_cores(context, sizing.guests, persistent=places[0].persistent)
+    dedicated = owned and bare.accel == "kvm"
+    if vm.huge_pages:
+        tuning.require_huge_pages(context, sizing.guests)
     # A job's only guest needs no adapter, unless the user asks for a device.
     wants_device = (vm.vrdma and "vrdma" in asked) or (vm.fabric == "tap" and "fabric" in asked)
     networked = spans_nodes or len(sizing.guests) > 1 or wants_device

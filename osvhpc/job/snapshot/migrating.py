@@ -257,7 +257,7 @@ async def receive(node: Node, control: Connection, request: ReceiveGuest) -> Non
             found = await assign(
                 node, slot, given, script, request.setting, lambda _: None, idle=True
             )
-            here = {"qemu": given.machine.qemu, "lan": given.machine.lan, "numa_node": None}
+            here = {"qemu": given.machine.qemu, "lan": given.machine.lan, **spec.UNPLACED}
             ends = {port: end for port, end in held.items() if port is not None}
             process = transfer.waiting_process(described, slot.folder, ends, **here)
             guest = slot.adopt(found.request, found.plan, process)

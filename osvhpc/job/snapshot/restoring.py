@@ -20,6 +20,7 @@ from osvhpc.job.snapshot import state_files
 from osvhpc.job.state import saves
 from osvhpc.job.state.saves import Save
 from osvhpc.runtime.abi.wire import REST_PORT
+from osvhpc.vm import spec
 
 _AS_BEFORE = "submit the job as before, with restore= added"
 
@@ -55,7 +56,7 @@ async def _load(slot: GuestSlot, request: GuestRequest, plan: GuestPlan) -> None
         for number, disk in enumerate(planned.disks):
             if file := entry["files"].get(str(number)):
                 await in_thread(partial(shutil.copyfile, save.folder / file["name"], disk.path))
-        here = {"qemu": planned.qemu, "disks": planned.disks, "lan": planned.lan, "numa_node": None}
+        here = {"qemu": planned.qemu, "disks": planned.disks, "lan": planned.lan, **spec.UNPLACED}
         ends, to_script = {}, None
         for port in set(entry["ports"]) - {REST_PORT}:
             to_script, ends[port] = socket.socketpair()

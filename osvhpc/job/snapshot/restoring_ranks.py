@@ -124,6 +124,7 @@ def _machine(
     if saved.shared_memory and shared:
         os.truncate(shared[0], max(shared[1], saved.shared_memory[1]))
         saved = saved._replace(shared_memory=(shared[0], saved.shared_memory[1]))
+    saved = saved._replace(keeps_cores=saved.dedicated and planned.keeps_cores)
     return saved._replace(qemu=planned.qemu, lan=planned.lan, numa_node=planned.numa_node)
 
 
