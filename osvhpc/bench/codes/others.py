@@ -23,7 +23,7 @@ from osvhpc.bench.codes.case import (
 from osvhpc.core import tools
 from osvhpc.core.errors import OsvhpcError
 
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _MELT = "/usr/share/lammps/examples/melt/in.melt"
 _FOAM_STEPS = 3
 # HPC Challenge reads one value from each line, by its place.
@@ -52,13 +52,41 @@ _DYNAMICS = {
     "rcoulomb": 0.7,
     "rvdw": 0.7,
 }
+_MOLECULE = """\
+start water
+permanent_dir .
+scratch_dir .
+memory total 200 mb
+geometry
+  O 0 0 0.12
+  H 0 0.76 -0.47
+  H 0 -0.76 -0.47
+end
+basis
+  * library 6-31g
+end
+task scf energy
+"""
+_PSEUDOPOTENTIAL = Path("/usr/share/espresso/pseudo/Si.pz-vbc.UPF")
+_CRYSTAL = f"""\
+&control outdir='.', pseudo_dir='{_PSEUDOPOTENTIAL.parent}' /
+&system ibrav=2, celldm(1)=10.26, nat=2, ntyp=1, ecutwfc=10 /
+&electrons conv_thr=1e-9 /
+ATOMIC_SPECIES
+Si 28.085 {_PSEUDOPOTENTIAL.name}
+ATOMIC_POSITIONS alat
+Si 0 0 0
+Si 0.25 0.25 0.25
+K_POINTS automatic
+2 2 2 1 1 1
+"""
 _ENERGIES = ("LJ (SR)", "Coulomb (SR)", "Coul. recip.", "Potential", "Kinetic En.")
 _COLUMN = 15
 
 
 def _hpcc(folder: Path) -> Command:
     (folder / "hpccinf.txt").write_text("".join(f"{value}\n" for value in _HPCC_INPUT))
-    return Command((installed("hpcc", "hpcc"),), _ONE_THREAD)
+    return Command((installed("hpcc", "hpcc"),), ONE_THREAD)
 
 
 def read_hpcc(output: Output) -> Results:
@@ -89,7 +117,7 @@ def _lammps(folder: Path) -> Command:
     if not os.path.exists(_MELT):
         raise NotInstalledError("the melt example was not found (Debian: lammps-examples)")
     shutil.copyfile(_MELT, folder / "in.melt")
-    return Command((program, "-in", "in.melt"), _ONE_THREAD)
+    return Command((program, "-in", "in.melt"), ONE_THREAD)
 
 
 def read_lammps(output: Output) -> Results:
@@ -106,7 +134,7 @@ def _gromacs(folder: Path) -> Command:
     (folder / "topol.top").write_text(_WATER)
     (folder / "grompp.mdp").write_text("".join(f"{k} = {v}\n" for k, v in _DYNAMICS.items()))
     tools.run([shutil.which("gmx") or program, "grompp", "-c", water], "gromacs", cwd=folder)
-    return Command((program, "mdrun", "-ntomp", "1", "-reprod", "-pin", "off"), _ONE_THREAD)
+    return Command((program, "mdrun", "-ntomp", "1", "-reprod", "-pin", "off"), ONE_THREAD)
 
 
 def read_gromacs(output: Output) -> Results:
@@ -119,6 +147,25 @@ def read_gromacs(output: Output) -> Results:
                 if (name := head[place * _COLUMN :][:_COLUMN].strip()) in _ENERGIES:
                     results[f"{name} in table {number + 1}"] = float(value)
     return results
+
+
+def _nwchem(folder: Path) -> Command:
+    program = shutil.which("nwchem.openmpi") or installed("nwchem", "nwchem-openmpi")
+    (folder / "water.nw").write_text(_MOLECULE)
+    return Command((program, "water.nw"), ONE_THREAD)
+
+
+def _espresso(folder: Path) -> Command:
+    program = installed("pw.x", "quantum-espresso")
+    if not _PSEUDOPOTENTIAL.exists():
+        raise NotInstalledError(f"{_PSEUDOPOTENTIAL} was not found (Debian: quantum-espresso-data)")
+    (folder / "silicon.in").write_text(_CRYSTAL)
+    return Command((program, "-in", "silicon.in"), ONE_THREAD)
+
+
+def read_energy(pattern: str, output: Output) -> Results:
+    found = re.search(pattern, output.stdout, re.MULTILINE)
+    return {"total energy": float(found[1])} if found else {}
 
 
 def _foam(solver: str, folder: Path) -> Command:
@@ -144,6 +191,10 @@ CASES = (
     Case("lammps", _lammps, read_lammps),
     # It starts from the CPU's estimate of 1/sqrt(x), whose last bits differ between CPUs.
     Case("gromacs", _gromacs, read_gromacs, tolerance=1e-4),
+    Case("nwchem", _nwchem, partial(read_energy, r"Total SCF energy = +(\S+)"), tolerance=1e-9),
+    Case(
+        "espresso", _espresso, partial(read_energy, r"^! +total energy += +(\S+)"), tolerance=1e-9
+    ),
     *(
         Case(solver, partial(_foam, solver), read_foam)
         for solver in ("icoFoam", "pimpleFoam", "rhoSimpleFoam")

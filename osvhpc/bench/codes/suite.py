@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpirun_shim import kinds, launch
-from osvhpc.bench.codes import others, own
+from osvhpc.bench.codes import interpreters, others, own
 from osvhpc.bench.codes.case import (
     RANKS,
     Case,
@@ -59,7 +59,7 @@ def _absent(label: str) -> Case:
 
 def choose(names: Sequence[str], prefixes: Sequence[Path]) -> list[Case]:
     """A name is a case's, or the kind of MPI with which several begin."""
-    cases = [*others.CASES, *own.cases()]
+    cases = [*others.CASES, *interpreters.CASES, *own.cases()]
     cases += [case for prefix in prefixes for case in own.cases(prefix.absolute())]
     present = {case.name.partition("/")[0] for case in cases}
     cases += [

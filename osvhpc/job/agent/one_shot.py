@@ -8,13 +8,16 @@ import os
 import signal
 import socket
 import time
+import zlib
 from functools import partial
 from pathlib import Path
 
 from osvhpc.batch import hardware, sizing
 from osvhpc.core.config import scope, settings
 from osvhpc.core.config.options import Settings
+from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.processes import JOB_SIGNALS
+from osvhpc.core.ranks import RankRequest
 from osvhpc.guests import abilities
 from osvhpc.guests.plan import Place
 from osvhpc.job.agent.preboot import Preboot
@@ -33,11 +36,39 @@ from osvhpc.net.connections import Connection, Fields
 _FIRST_RANK_SECONDS = 120
 
 
+def _is_spawned(rank: RankRequest) -> bool:
+    """Whether MPI_Comm_spawn started it."""
+    return "OMPI_PARENT_PORT" in rank.env or rank.env.get("PMI_SPAWNED") == "1"
+
+
+def _job_id(proxy: RankProxy) -> str:
+    """Spawned ranks are a job of their own, whose id begins with their launch's."""
+    if not _is_spawned(proxy.rank):
+        return proxy.job
+    world = proxy.rank.env.get("PMIX_NAMESPACE") or str(proxy.rank.pid)
+    return f"{proxy.job}.{zlib.crc32(os.fsencode(world)):08x}"
+
+
+def _require_reachable_parents(
+    proxy: RankProxy, plan: provision.NodePlan, chosen: Settings
+) -> None:
+    """A guest on a job's network cannot be reached from another job."""
+    if not _is_spawned(proxy.rank) or chosen.vm.fabric == "host":
+        return
+    if plan.slots[0].place.number or len(Ledger.of(proxy.job).guests()) > 1:
+        raise OsvhpcError(
+            "MPI_Comm_spawn cannot add ranks to a one-shot job that has several guests",
+            "put `osvhpc job run` before a plain mpirun, or give --vm fabric=host",
+        )
+
+
 def _open_ledger(group: ProxyGroup, run_folder: RunFolder) -> tuple[Job, Ledger]:
     proxy = group.all[0]
     rank, (guest, vm, _) = proxy.rank, proxy.flags
     name = os.path.basename(rank.argv[0])
-    job = Job(proxy.job, name, ledger.user(), rank.argv, rank.cwd, time.time(), guest=guest, vm=vm)
+    job = Job(
+        _job_id(proxy), name, ledger.user(), rank.argv, rank.cwd, time.time(), guest=guest, vm=vm
+    )
     job_ledger = Ledger.of(job.id)
     try:
         job_ledger.create()
@@ -122,7 +153,9 @@ async def _run(
     context = Context(socket.gethostname(), job, job_ledger, chosen, run_folder.folder)
     node = Node(context, run_folder, _serve, tcp=spans_nodes, preboot=preboot.guess)
     try:
-        node.open_slots(_plan(context, group, spans_nodes=spans_nodes))
+        plan = _plan(context, group, spans_nodes=spans_nodes)
+        _require_reachable_parents(first, plan, chosen)
+        node.open_slots(plan)
         await _launch(node, group, run_folder)
         guest = node.slots[0].guest if len(node.slots) == 1 else None
         await node.vacate(orderly=True)
