@@ -8,11 +8,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import shutil
 import socket
 import struct
+import subprocess
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from osvhpc.core.errors import OsvhpcError
+from osvhpc.core.tasks import in_thread
 from osvhpc.guests.freezer import pmix_server
 from osvhpc.job.protocol.snapshot import NotYetError
 from osvhpc.job.snapshot.launcher.conversation import HALFWAY, Streams, spawned, streams
@@ -89,7 +94,9 @@ class _History:
         if not replies:  # the first is full of the old job's nodes, and cannot be translated
             raise NotYetError("it is in the middle of MPI_Init")
         end = _GREETING.size + _GREETING.unpack_from(said.sent)[1]
-        self.greeting = said.sent[_GREETING.size : end]
+        proof = said.sent[_GREETING.size : end].partition(b"\0")[2]
+        self.greeting = proof[4 + int.from_bytes(proof[:4], "big") :]
+        """What follows the credential."""
         self.requests, self.half_sent = _split(said.sent[end:])
         self.answered = {tag for tag, _ in replies}
         fitting = [c for c in (_Compact(), _Wide()) if self.requests[0][1] == c.one + b"\0"]
@@ -136,6 +143,17 @@ def _in_blobs(coding: _Compact, body: bytes, change: Callable[[bytes], bytes]) -
     return b"".join(parts) if at == len(body) else change(body)
 
 
+def _credential(offered: str) -> bytes:
+    """A greeting's start: one of the OFFERED ways to prove who calls, and the proof. The rank's own
+    will not do, since MUNGE takes a credential only once."""
+    way, proof = b"native", struct.pack("<II", os.geteuid(), os.getegid())
+    if "munge" in offered.split(",") and (munge := shutil.which("munge")):
+        made = subprocess.run([munge, "--no-input"], capture_output=True, stdin=subprocess.DEVNULL)
+        if not made.returncode:
+            way, proof = b"munge", made.stdout.strip() + b"\0"
+    return way + b"\0" + len(proof).to_bytes(4, "big") + proof
+
+
 class Translator:
     """Between a rank that had OLD_ENV, and the launcher that gave its new proxy NEW_ENV."""
 
@@ -143,15 +161,17 @@ class Translator:
         self, said: Conversation, old_env: Mapping[str, str], new_env: Mapping[str, str]
     ) -> None:
         self._history, self._server = _History(said), pmix_server(new_env)
+        self._security = new_env.get("PMIX_SECURITY_MODE", "")
         self._names = [env.get("PMIX_NAMESPACE", "").encode() for env in (old_env, new_env)]
         self._old, self._new = map(self._history.coding.string, self._names)
         self._index, self._gets = b"", set[int]()
 
     async def connect(self) -> Streams:
         assert self._server
+        credential = await in_thread(partial(_credential, self._security))
         reader, writer = await streams(socket.create_connection(self._server))
         old, new = (name + b"\0" for name in self._names)
-        body = self._history.greeting.replace(old, new, 1)
+        body = credential + self._history.greeting.replace(old, new, 1)
         writer.write(_GREETING.pack(b"\xff" * 8, len(body)) + body)
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             if not any(await reader.readexactly(4)):
