@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from osvhpc.bench import peers
 from osvhpc.core import places, tools
 from osvhpc.core.config import settings
 from osvhpc.core.errors import OsvhpcError
@@ -30,8 +32,9 @@ MARK = "OSVHPC_BENCH"
 class Subject(NamedTuple):
     name: str
     flags: tuple[str, ...]
-    """None at all for bare metal."""
+    """None at all for bare metal and for a peer."""
     is_image: bool = False
+    peer: peers.Peer | None = None
 
     def command(self, verb: Sequence[str], vm: str) -> list[str]:
         """VERB is that of `osvhpc`. An image's own system needs the memory that it needs."""
@@ -40,7 +43,8 @@ class Subject(NamedTuple):
 
     def mpirun(self, ranks: int, words: Sequence[str | Path], vm: str) -> list[str]:
         start = self.command(["mpirun"], vm) if self.flags else [real_mpirun()]
-        return [*start, "-np", str(ranks), *map(str, words)]
+        inside = self.peer.words if self.peer else ()
+        return [*start, "-np", str(ranks), *inside, *map(str, words)]
 
     def job(self, words: Sequence[str | Path], vm: str) -> list[str]:
         return [*(self.command(["job", "run"], vm) if self.flags else ()), *map(str, words)]
@@ -74,6 +78,19 @@ class Bed:
             self.subjects.append(Subject("cloud image", ("--vm", named), is_image=True))
         self.env = os.environ | {"OSVHPC_ACCEL": self.accel, MARK: str(folder)}
         self.env.setdefault("OMPI_MCA_rmaps_base_oversubscribe", "1")
+
+    @functools.cached_property
+    def with_peers(self) -> list[Subject]:
+        """The subjects, and then each peer that can run a program here."""
+        found = []
+        for peer in peers.installed(self.folder):
+            subject = Subject(peer.name, (), peer=peer)
+            try:
+                self.timed_lines(subject.mpirun(1, ["true"], ""))
+                found.append(subject)
+            except OsvhpcError as error:
+                self.notify(f"{peer.name} is left out: {error.message.strip()}")
+        return [*self.subjects, *found]
 
     @property
     def quickest(self) -> Subject:

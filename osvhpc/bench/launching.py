@@ -53,8 +53,9 @@ def in_turns(bed: Bed, subjects: list[Subject]) -> dict[Subject, list[float]]:
 
 
 def launch(bed: Bed) -> Iterator[Figure]:
-    times = in_turns(bed, bed.subjects)
-    for subject in bed.subjects:
+    subjects = [each for each in bed.with_peers if not each.peer or each.peer.runs_mpi]
+    times = in_turns(bed, subjects)
+    for subject in subjects:
         yield Figure("two-rank job, whole process", "s", subject.name, times[subject])
     for subject in bed.subjects:
         yield Figure("two-rank job, peak host memory", "MiB", subject.name, [_memory(bed, subject)])

@@ -33,10 +33,10 @@ def _printing(bed: Bed, subject: Subject) -> float:
 
 def calls(bed: Bed) -> Iterator[Figure]:
     names = {"write": ("a write of 64 bytes to a file", "µs"), "stat": ("a stat of it", "µs")}
-    for subject in bed.subjects:
+    for subject in bed.with_peers:
         command = subject.mpirun(1, [bed.program("calls"), str(bed.runs)], _RAM)
         yield from printed(bed, command, subject.name, names)
-    for subject in bed.subjects:
+    for subject in bed.with_peers:
         samples = [_printing(bed, subject) for _ in range(min(bed.runs, _MOST_LONG_RUNS))]
         yield Figure(f"printing {_LINES:,} lines under mpirun", "s", subject.name, samples)
 

@@ -55,14 +55,14 @@ def files(bed: Bed) -> Iterator[Figure]:
         "read": ("reading it", "MB/s"),
         "small": ("writing, reading and removing 1,000 small files", "files/s"),
     }
-    for subject in bed.subjects:
+    for subject in bed.with_peers:
         command = subject.mpirun(1, [bed.program("files"), str(bed.runs)], _RAM)
         yield from printed(bed, command, subject.name, names)
 
 
 def children(bed: Bed) -> Iterator[Figure]:
     names = {"child": ("fork, exec and wait", "ms")}
-    for subject in bed.subjects:
+    for subject in bed.with_peers:
         command = subject.mpirun(1, [bed.program("children"), str(bed.runs)], _RAM)
         yield from printed(bed, command, subject.name, names)
 

@@ -22,6 +22,7 @@ from osvhpc.bench import (
     proxying,
     rooted,
     telemetry,
+    virtualizing,
     working,
 )
 from osvhpc.bench.bed import Bed
@@ -41,6 +42,8 @@ _MEASURES: dict[str, tuple[str, Measure]] = {
     "calls": ("Time small calls on a file, and lines of output.", proxying.calls),
     "children": ("Time fork, exec and wait.", working.children),
     "checkpoint": ("Time saves, and weigh what they write.", checkpointing.checkpoint),
+    "compute": ("Under KVM: arithmetic, memory bandwidth and noise.", virtualizing.compute),
+    "exits": ("Under KVM: exits for a call, a message and a second.", virtualizing.exits),
     "pause": ("Time suspending, resuming and moving.", pausing.pause),
 }
 
