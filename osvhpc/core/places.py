@@ -33,6 +33,11 @@ def logs() -> str:
     return _folder("XDG_STATE_HOME", "~/.local/state", "logs")
 
 
+def starters() -> str:
+    """Programs that start ranks. Like the jobs' folders, all nodes see them."""
+    return os.path.join(os.path.dirname(jobs()), "starters")
+
+
 def jobs() -> str:
     """A folder for each job, which all its nodes must see."""
     return os.path.join(_folder("XDG_STATE_HOME", "~/.local/state", ""), "jobs")

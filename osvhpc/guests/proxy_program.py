@@ -31,6 +31,15 @@ def build() -> Path:
     return program if os.access(program, os.X_OK) else _copy_in_memory(program)
 
 
+def confiner(qemu: str) -> tuple[str, ...]:
+    """For MachineSpec.confiner. A QEMU that is not the system's may have its libraries anywhere."""
+    from osvhpc.composer.check.compatibility import check
+
+    real = os.path.realpath(qemu)
+    loaded = None if real.startswith("/usr/") else check(real, dict(os.environ), "/").closure
+    return str(build()), *(f"read={each.path}" for each in (loaded.members if loaded else ()))
+
+
 def install_starter(path: Path) -> None:
     """Launches work without it, so a failure is no error."""
     with contextlib.suppress(OSError, OsvhpcError), replacing(path) as partial:

@@ -25,7 +25,7 @@ from osvhpc.core.errors import UsageError
 from osvhpc.core.files import is_within, write_text
 from osvhpc.core.filesystem import HOST
 from osvhpc.core.ranks import RankRequest
-from osvhpc.guests import launcher_filter, root_ranks, view
+from osvhpc.guests import launcher_filter, proxy_program, root_ranks, view
 from osvhpc.guests.plan import GuestRequest
 from osvhpc.guests.view import PASSED, View
 
@@ -84,6 +84,7 @@ def _require_apart(folder: str) -> None:
         "osvhpc's store": places.store(),
         "osvhpc's settings": places.user_settings(),
         "osvhpc's records": os.path.dirname(places.jobs()),
+        "osvhpc's starters": places.starters(),
         "osvhpc's sockets": places.running(),
         "osvhpc itself": os.path.dirname(os.path.dirname(__file__)),
         "osvhpc's Python": sys.prefix,
@@ -209,4 +210,5 @@ def confine(request: GuestRequest) -> GuestRequest:
     if own_root and not request.idle:
         confined = root_ranks.adapt(confined, own_root, seen.files)
     seen = seen._replace(launcher_port=min(ports, default=0))
-    return replace(request, ranks=confined, view=seen)
+    machine = request.machine._replace(confiner=proxy_program.confiner(request.machine.qemu))
+    return replace(request, ranks=confined, view=seen, machine=machine)

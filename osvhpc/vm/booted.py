@@ -35,7 +35,7 @@ async def keep(spec: MachineSpec, folder: Path, path: Path) -> None:
     from osvhpc.vm import state
     from osvhpc.vm.machine import Machine
 
-    machine = Machine(Process(spec, folder))
+    machine = Machine(Process(spec._replace(confiner=()), folder))  # it runs no job's code
     try:
         await machine.attach()
         while not any(

@@ -12,7 +12,7 @@ from osvhpc.core.descriptors import memory_file
 from osvhpc.core.files import Identity
 from osvhpc.core.processes import JOB_SIGNALS, die_with_parent
 from osvhpc.runtime.abi.wire import REST_PORT
-from osvhpc.vm import capabilities, qemu, ram_file
+from osvhpc.vm import capabilities, confinement, qemu, ram_file
 from osvhpc.vm.proxy_memory import ProxyMemory
 from osvhpc.vm.rings import Rings
 from osvhpc.vm.spec import MachineSpec
@@ -59,12 +59,14 @@ class Process:
         self.proxy_memory = proxy_memory or ProxyMemory(spec)
         self.rings = Rings(spec.vcpus) if spec.rings else None
         self.children: list[subprocess.Popen[bytes]] = []
+        node = spec.shared_memory
         with (
             its_monitor,
             its_lan,
             self.rings.qemus_end if self.rings else contextlib.nullcontext(),
             open(memory_file("secret"), "wb", buffering=0) as hidden,
             (folder / QEMU_LOG).open("wb") as log,
+            open(node[0], "r+b") if node else contextlib.nullcontext() as node_memory,
             booted.open("rb") if booted else contextlib.nullcontext() as state,
         ):
             hidden.write(self.secret.encode())
@@ -84,6 +86,9 @@ class Process:
                 memory, doorbell = self.rings.memory.fileno(), self.rings.qemus_end.fileno()
                 given = given._replace(rings=memory, doorbell=doorbell)
                 passed += [memory, doorbell]
+            if node and node_memory:  # a confined QEMU could not reach it through the agent's /proc
+                passed.append(fd := node_memory.fileno())
+                spec = spec._replace(shared_memory=(f"/proc/self/fd/{fd}", node[1]))
             incoming = ["-S", "-incoming", "defer"] if secret else []
             if state:
                 ram_file.load(state.fileno(), shared.ram)
@@ -92,7 +97,7 @@ class Process:
                 incoming = ["-S", "-incoming", f"{scheme}{state.fileno()}"]
                 passed.append(state.fileno())
             self.qemu = subprocess.Popen(
-                [*qemu.arguments(spec, given), *incoming],
+                [*confinement.command(spec, booted), *qemu.arguments(spec, given), *incoming],
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

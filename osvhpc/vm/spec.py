@@ -84,6 +84,8 @@ class MachineSpec(NamedTuple):
     """They map all of its RAM too, so that large reads and writes need no second copy."""
     rings: bool = False
     """It has rings in memory that it shares with the switch, and a doorbell for them."""
+    confiner: tuple[str, ...] = ()
+    """In a sandbox, the command that confines QEMU, with what it must be able to read."""
     passed_through: str = ""
     """The PCI address of a device of the host's."""
     io_threads: int = 0
@@ -137,6 +139,7 @@ def from_json(data: dict[str, Any]) -> MachineSpec:
         "network": data["network"] and UserNetwork(**data["network"]),
         "lan": data["lan"] and Lan(**data["lan"]),
         "hidden_features": tuple(data.get("hidden_features", ())),
+        "confiner": tuple(data.get("confiner", ())),
         "late_disks": tuple(data["late_disks"]),
         "shared_memory": shared and tuple(shared),
     }

@@ -177,8 +177,8 @@ def test_a_call_past_the_limit_ends_the_proxy_with_a_message(program, tmp_path):
 def test_a_forked_proxy_inherits_and_then_goes_its_own_way(guest, tmp_path):
     (tmp_path / "below").mkdir()
     fd = create(guest)
-    child = guest.call(wire.CALL_FORK, 5, True)
-    assert guest.call(wire.CALL_FORK, 6, True, channel=5) > 0
+    child = guest.call(wire.CALL_FORK, 5)
+    assert guest.call(wire.CALL_FORK, 6, channel=5) > 0
     assert guest.call("getppid", channel=6) == child
     assert guest.call("chdir", "below", channel=5) == 0
     for channel in (5, 0, 6):
@@ -189,7 +189,7 @@ def test_a_forked_proxy_inherits_and_then_goes_its_own_way(guest, tmp_path):
 
 
 def test_a_forked_proxys_locks_are_gone_when_its_exit_returns(guest, tmp_path):
-    guest.call(wire.CALL_FORK, 1, True)
+    guest.call(wire.CALL_FORK, 1)
     assert guest.call("flock", create(guest, channel=1), fcntl.LOCK_EX, channel=1) == 0
     assert guest.call(wire.CALL_EXIT, 0, channel=1) == 0
     assert guest.call("flock", create(guest), fcntl.LOCK_EX | fcntl.LOCK_NB) == 0
@@ -199,7 +199,7 @@ def test_a_forked_proxys_locks_are_gone_when_its_exit_returns(guest, tmp_path):
 
 def test_a_stopped_or_killed_proxy_harms_no_other(guest):
     fd = create(guest)
-    child = guest.call(wire.CALL_FORK, 1, True)
+    child = guest.call(wire.CALL_FORK, 1)
     os.kill(child, signal.SIGSTOP)
     for _ in range(8):
         guest.send("write", fd, bytes(wire.WIRE_MAX_DATA), wire.WIRE_MAX_DATA, channel=1)
@@ -211,7 +211,7 @@ def test_a_stopped_or_killed_proxy_harms_no_other(guest):
 
 def test_a_forked_proxy_outlives_its_parent_but_not_the_guest(program, tmp_path):
     with playing(program, tmp_path, stdout=subprocess.PIPE) as guest:
-        guest.call(wire.CALL_FORK, 1, True)
+        guest.call(wire.CALL_FORK, 1)
         guest.call(wire.CALL_EXIT, 0)
         assert guest.process.wait() == 0
         assert guest.call("write", 1, b"still here", 10, channel=1) == 10

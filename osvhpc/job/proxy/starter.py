@@ -16,10 +16,10 @@ _FIRST_OF_RANK = 6
 
 
 def place() -> str:
-    """Beside the jobs' folders, which all nodes see. An agent puts it there."""
+    """An agent puts it there."""
     with open(_SOURCE, "rb") as file:
         name = f"{zlib.crc32(file.read()):08x}{_SUFFIX}"
-    return os.path.join(os.path.dirname(places.jobs()), "starters", name)
+    return os.path.join(places.starters(), name)
 
 
 def put_first(env: dict[str, str]) -> dict[str, str]:

@@ -7,27 +7,6 @@
 
 uint32_t own_channel;
 static int switch_control = -1;
-static struct buffer children; /* the pids of those that may not have been waited for */
-
-static void forget_reaped(void)
-{
-    pid_t *pids = (pid_t *)children.data;
-    siginfo_t info;
-    size_t count = children.size / sizeof *pids;
-    for (size_t i = count; i--;)
-        if (waitid(P_PID, pids[i], &info, WEXITED | WNOHANG | WNOWAIT) && errno == ECHILD)
-            pids[i] = pids[--count];
-    children.size = count * sizeof *pids;
-}
-
-bool has_children(void)
-{
-    pthread_mutex_lock(&lock);
-    forget_reaped();
-    bool any = children.size;
-    pthread_mutex_unlock(&lock);
-    return any;
-}
 
 /* Gives a proxy's end of a new socket, whose other end the switch then has as CHANNEL. */
 static int open_channel(int control, uint32_t channel)
@@ -107,21 +86,15 @@ long proxy_fork(struct call *call)
 {
     if (!call->arg[0] || call->arg[0] > UINT32_MAX)
         return -EINVAL;
-    if (call->arg[1]) /* the guest keeps its processes' statuses itself, so the kernel may reap them */
-        signal(SIGCHLD, SIG_IGN);
     pthread_mutex_lock(&lock);
     int socket = switch_control >= 0 || start_switch() ? open_channel(switch_control, call->arg[0]) : -1;
+    signal(SIGCHLD, SIG_IGN); /* the guest keeps its processes' statuses itself, so the kernel may reap them */
     pid_t pid = socket < 0 ? -1 : fork();
-    if (pid > 0 && !call->arg[1]) {
-        forget_reaped();
-        buffer_add(&children, &pid, sizeof pid);
-    }
     pthread_mutex_unlock(&lock);
     if (pid) {
         close(socket);
         return pid < 0 ? -EAGAIN : pid;
     }
-    children.size = 0;
     own_channel = call->arg[0];
     agent_forget();
     workers_forget();

@@ -1,8 +1,10 @@
 /* A rank's proxy is started with agent=FD, and gets the rest from that socket. The rank's own
- * command follows "--". A Linux guest's file proxy is started with connection=FD, and ends when that closes. */
+ * command follows "--". A Linux guest's file proxy is started with connection=FD, and ends when that closes.
+ * With read=PATH and write=PATH, it only confines the command after "--". */
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
+#include "root/root.h"
 #include "saving.h"
 
 const char *program_name = "a rank";
@@ -45,12 +47,16 @@ int main(int count, char **words)
     } else if (option("connection", 0)) {
         start_file_proxy(option_number("connection", -1));
         freeze_start(option_number("freeze", -1), option_number("transcript", -1));
+    } else if (option("read", 0) && next + 1 < count) {
+        confine_and_run(words + next + 1);
     } else {
         proxy_fail("use `osvhpc mpirun` or `osvhpc exec`", "%s is not for starting by hand", words[0]);
     }
     descriptors_inherit();
     shorten_scheduler_slice();
     spin_start(option_number("launcher", 0));
+    if (option("sandbox", 0) && root_is_in_use())
+        confine_proxy();
     serve_start();
     serve();
 }

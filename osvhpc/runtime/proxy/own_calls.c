@@ -95,12 +95,6 @@ static long get_groups(struct call *call)
     return call->arg[0] > call->size[1] / sizeof(gid_t) ? -EINVAL : host_syscall(SYS_getgroups, call->arg);
 }
 
-/* The agent may be a child of the proxy's too, and the rank must not wait for that one. */
-static long wait_for_child(struct call *call)
-{
-    return has_children() ? host_syscall(call->wire.number, call->arg) : -ECHILD;
-}
-
 #define N {NUMBER, 0}
 #define FD {DESCRIPTOR, 0}
 #define FIXED(type) {UPDATES, sizeof(type)}
@@ -127,8 +121,6 @@ static const struct own_call calls[] = {
     ROW(SYS_fstatfs, NULL, 0, FD, FIXED(struct statfs)),
     ROW(SYS_kill, NULL, 0, N),
     ROW(SYS_rt_sigqueueinfo, NULL, 0, N, N, FIXED(siginfo_t)),
-    ROW(SYS_wait4, wait_for_child, 0, N, FIXED(int), N, FIXED(struct rusage)),
-    ROW(SYS_waitid, wait_for_child, 0, N, N, FIXED(siginfo_t), N, FIXED(struct rusage)),
     ROW(SYS_getgroups, get_groups, 0, N, ANY),
     ROW(SYS_clock_gettime, NULL, 0, N, FIXED(struct timespec)),
     ROW(SYS_timerfd_settime, NULL, 0, FD, N, FIXED(struct itimerspec), FIXED(struct itimerspec)),

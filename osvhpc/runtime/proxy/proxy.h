@@ -165,9 +165,12 @@ bool attempt(struct call *call, long *result);
 void attempts_pause(void);
 void attempts_forget(void);
 
+/* confine.c */
+void confine_proxy(void); /* before it has other threads */
+_Noreturn void confine_and_run(char **words);
+
 /* fork.c */
 long proxy_fork(struct call *call); /* gives 0 in the new proxy */
-bool has_children(void);
 
 /* switch.c: shares the guest's socket among a rank's proxies. CONTROL brings each one's channel. */
 _Noreturn void switch_run(int port, int control, const struct buffer *unread);
