@@ -21,7 +21,8 @@ SOURCE = Path(__file__).parent / "programs" / "selftest.c"
 _COUNT = 4096  # as in the program
 _SECONDS = 600
 _HYPERVISORS = {"KVMKVMKVM": "kvm", "TCGTCGTCGTCG": "tcg"}
-_LINE = re.compile(r"rank=(\d+) hypervisor=(.*) ring=(\d) boot=(\S+)")
+_OSV_SEGMENT = "73"  # USER_CS in the runtime
+_LINE = re.compile(r"rank=(\d+) hypervisor=(.*) segment=(\w+) boot=(\S+)")
 # The two ranks may share a core, and root may ask what a host lacks.
 _PERMISSIONS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -42,8 +43,9 @@ class Place(NamedTuple):
 
 def places_of_ranks(output: str, host_boot_id: str) -> list[Place]:
     found = []
-    for _, hypervisor, ring, boot_id in sorted(_LINE.findall(output)):
-        system = "osv" if ring == "0" else "host" if boot_id == host_boot_id else "linux"
+    for _, hypervisor, segment, boot_id in sorted(_LINE.findall(output)):
+        linux = "host" if boot_id == host_boot_id else "linux"
+        system = "osv" if segment == _OSV_SEGMENT else linux
         found.append(Place(system, _HYPERVISORS.get(hypervisor, hypervisor)))
     return found
 

@@ -80,7 +80,7 @@ static void test_files(void)
     require(file && fprintf(file, "%.0f\n", sums[COUNT - 1]) > 0 && !fclose(file), "files");
 }
 
-/* OSv runs programs in ring 0. A Linux guest runs them in ring 3, and has a boot id of its own. */
+/* On OSv, a rank's code segment is not Linux's. A Linux guest has a boot id of its own. */
 static void say_where(void)
 {
     unsigned highest, name[4] = {0};
@@ -91,8 +91,8 @@ static void say_where(void)
     FILE *file = fopen("/proc/sys/kernel/random/boot_id", "r");
     if (file)
         require(fscanf(file, "%39s", boot) == 1 && !fclose(file), "/proc");
-    printf("rank=%d hypervisor=%s ring=%d boot=%s\n", rank, highest ? (char *)name : "none",
-           selector & 3, boot);
+    printf("rank=%d hypervisor=%s segment=%x boot=%s\n", rank, highest ? (char *)name : "none",
+           selector, boot);
 }
 
 int main(void)
