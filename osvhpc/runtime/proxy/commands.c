@@ -7,6 +7,8 @@
 #include "ioctls.h"
 #include "proxy.h"
 
+#define LAST_LEVEL 300 /* of socket options, with room to spare */
+
 static long check_ioctl(struct call *call)
 {
     const struct forwarded_ioctl *known = forwarded_ioctl(call->wire.value[1]);
@@ -31,6 +33,7 @@ static long check_fcntl(struct call *call)
         return 0;
     case F_GETFL: case F_SETFL: case F_GETOWN: case F_SETOWN: case F_GETSIG: case F_SETSIG: case F_NOTIFY:
     case F_GETLEASE: case F_SETLEASE: case F_GETPIPE_SZ: case F_SETPIPE_SZ: case F_ADD_SEALS: case F_GET_SEALS:
+    case 1028: /* F_CREATED_QUERY */
         return 0;
     default:
         return -EINVAL;
@@ -78,8 +81,11 @@ long command_check(struct call *call)
     case SYS_sysfs:
         call->signature.arg[1] = (struct argument){(int)value[0] == 1 ? STRING : NUMBER, 0};
         return 0;
-    case SYS_setsockopt:
     case SYS_getsockopt:
+        if ((unsigned)value[1] > LAST_LEVEL)
+            return -EOPNOTSUPP;
+        /* fall through */
+    case SYS_setsockopt:
         return is_plain_option(value[1], value[2], call->wire.number == SYS_setsockopt) ? 0 : -ENOPROTOOPT;
     default:
         return 0;

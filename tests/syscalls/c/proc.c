@@ -3,7 +3,12 @@
 
 #include <dirent.h>
 #include <sched.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 static FILE *open_in_proc(int pid, const char *name)
@@ -78,4 +83,33 @@ CASE(descriptors_end_at_their_limit)
     close(first), setrlimit(RLIMIT_NOFILE, &(struct rlimit){first + 1, old.rlim_max});
     TRY(pipe(ends)), CHECK(open("/", O_RDONLY) == first), TRY(open("/", O_RDONLY));
     close(first), TRY(setrlimit(RLIMIT_NOFILE, &old));
+}
+
+CASE(each_kind_of_descriptor_gives_its_own_error)
+{
+    int epoll = epoll_create1(0), counter = eventfd(0, 0), null = open("/dev/null", O_RDWR), path = open("/dev/null", O_PATH);
+    struct epoll_event event = {.events = EPOLLIN};
+    TRY(epoll_ctl(epoll, EPOLL_CTL_ADD, null, &event)), TRY(epoll_ctl(epoll, EPOLL_CTL_ADD, path, &event));
+    TRY(listen(counter, 1)), TRY(send(counter, "", 1, 0)), TRY(fsync(counter)), TRY(fchdir(epoll)), TRY(isatty(path) - 1);
+    TRY(readv(null, &(struct iovec){&event, -1}, 1)), TRY(chroot("/dev/null"));
+    close(epoll), close(counter), close(null), close(path);
+}
+
+CASE(a_signal_for_input_names_its_descriptor)
+{
+    int ends[2];
+    CHECK(!pipe(ends) && dup2(ends[0], 77) == 77 && !close(ends[0]));
+    sigprocmask(SIG_BLOCK, only(SIGRTMIN), NULL);
+    fcntl(77, F_SETOWN, getpid()), fcntl(77, F_SETSIG, SIGRTMIN), fcntl(77, F_SETFL, O_ASYNC);
+    SHOW(write(ends[1], "x", 1)), TRY(sigwaitinfo(only(SIGRTMIN), &last_caught)), SHOW(last_caught.si_fd);
+    close(77), close(ends[1]);
+}
+
+CASE(a_child_inherits_its_default_slack)
+{
+    int status;
+    prctl(PR_SET_TIMERSLACK, 77L);
+    if (!fork())
+        prctl(PR_SET_TIMERSLACK, 0L), _exit(prctl(PR_GET_TIMERSLACK));
+    wait(&status), SHOW(WEXITSTATUS(status)), prctl(PR_SET_TIMERSLACK, 0L);
 }

@@ -133,17 +133,24 @@ static bool any_nests_too_deep(const struct rank *rank)
     return epoll;
 }
 
+/* /dev/null, /dev/zero, /dev/full and /dev/urandom. Event loops find out so that they cannot watch one. */
+static bool is_always_ready(const struct stat *status)
+{
+    unsigned device = S_ISCHR(status->st_mode) ? status->st_rdev : 0;
+    return device == 0x103 || device == 0x105 || device == 0x107 || device == 0x109;
+}
+
 long syscall_epoll_ctl(struct task *task, const uint64_t *arg)
 {
     struct file *epoll = file_get(task, arg[0]), *file = file_get(task, arg[2]);
     int operation = arg[1], fd = arg[2];
     struct epoll_event event;
-    if (!epoll || !file)
+    if (!epoll || !file || file->flags & O_PATH)
         return -EBADF;
     if (epoll->kind != FILE_EPOLL || epoll == file ||
         (operation != EPOLL_CTL_ADD && operation != EPOLL_CTL_MOD && operation != EPOLL_CTL_DEL))
         return -EINVAL;
-    if (file->kind == FILE_HOST && !file_can_wait(file))
+    if (file->kind == FILE_HOST && (!file_can_wait(file) || is_always_ready(&file->status)))
         return -EPERM;
     if (operation != EPOLL_CTL_DEL) {
         if (copy_in(task, &event, arg[3], sizeof event))

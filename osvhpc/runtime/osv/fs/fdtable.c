@@ -7,6 +7,8 @@
 #define MAX_DESCRIPTORS (1 << 20)
 #define FEW_DESCRIPTORS 128
 #define CHANGEABLE_FLAGS (O_APPEND | O_NONBLOCK)
+#define IS_DUPLICATE 1027 /* F_DUPFD_QUERY, which older headers lack */
+#define WAS_CREATED 1028  /* F_CREATED_QUERY */
 #define CLOSE_RANGE_ALONE 2 /* CLOSE_RANGE_UNSHARE */
 #define CLOSE_RANGE_ON_EXEC 4
 
@@ -14,7 +16,7 @@ struct file *file_create(enum file_kind kind, int flags)
 {
     struct file *file = allocate(sizeof *file);
     *file = (struct file){.kind = kind, .references = 1, .host = -1,
-                          .flags = flags & (O_ACCMODE | CHANGEABLE_FLAGS)};
+                          .flags = flags & (O_ACCMODE | O_PATH | CHANGEABLE_FLAGS)};
     return file;
 }
 
@@ -201,6 +203,8 @@ long syscall_fcntl(struct task *task, const uint64_t *arg)
         if (!is_within_limit(task, arg[2]))
             return -EINVAL;
         return duplicate_from(task, fd, arg[2], command == F_DUPFD_CLOEXEC);
+    case IS_DUPLICATE:
+        return file_peek(task->rank, arg[2]) ? file_peek(task->rank, arg[2]) == file : -EBADF;
     case F_GETFD:
         return task->rank->descriptors[fd].close_on_exec;
     case F_SETFD:
@@ -226,6 +230,7 @@ long syscall_fcntl(struct task *task, const uint64_t *arg)
         /* fall through */
     case F_GETOWN: case F_SETOWN: case F_GETSIG: case F_SETSIG: case F_GETLEASE: case F_SETLEASE:
     case F_GETPIPE_SZ: case F_SETPIPE_SZ: case F_ADD_SEALS: case F_GET_SEALS: case F_NOTIFY:
+    case WAS_CREATED:
         return HOST(task, SYS_fcntl, VALUE(file->host), VALUE(command), VALUE(arg[2]));
     default:
         return -EINVAL;

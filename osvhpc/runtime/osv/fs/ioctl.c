@@ -23,7 +23,7 @@ long syscall_ioctl(struct task *task, const uint64_t *arg)
 {
     struct file *file = file_get(task, arg[0]);
     unsigned code = arg[1];
-    if (!file)
+    if (!file || file->flags & O_PATH)
         return -EBADF;
     if (code == FIONBIO || code == FIOCLEX || code == FIONCLEX)
         return descriptor_control(task, file, arg);

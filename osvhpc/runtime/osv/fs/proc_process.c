@@ -124,6 +124,8 @@ bool proc_describe(const struct proc_place *place, struct buffer *out)
         buffer_add(out, rank->auxiliary, auxiliary_size(rank));
     else if (!strcmp(name, "/comm"))
         buffer_print(out, "%.15s\n", summarize(rank, task).name);
+    else if (!strcmp(name, "/timerslack_ns") && task)
+        buffer_print(out, "%lu\n", task->timer_slack ?: DEFAULT_TIMER_SLACK);
     else if (!strcmp(name, "/status"))
         describe_status(rank, task, out);
     else if (!strcmp(name, "/stat"))

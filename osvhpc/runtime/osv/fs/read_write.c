@@ -134,6 +134,8 @@ long vector_size(struct task *task, uint64_t vector, uint64_t count)
     for (struct iovec part; count--; vector += sizeof part) {
         if (copy_in(task, &part, vector, sizeof part))
             return -EFAULT;
+        if ((long)part.iov_len < 0)
+            return -EINVAL;
         total += LESSER(part.iov_len, LARGEST_TRANSFER);
     }
     return LESSER(total, LARGEST_TRANSFER);

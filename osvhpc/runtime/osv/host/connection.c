@@ -405,6 +405,8 @@ bool connection_take_signal(struct connection *connection, siginfo_t *info)
         info->si_uid = from.ssi_uid;
         if (from.ssi_signo == SIGCHLD && from.ssi_code > 0)
             info->si_status = from.ssi_status;
+        else if (from.ssi_band)
+            info->si_band = from.ssi_band, info->si_fd = from.ssi_fd;
         else
             info->si_ptr = (void *)from.ssi_ptr;
     }

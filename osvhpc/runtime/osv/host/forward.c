@@ -14,6 +14,8 @@ static const struct signature signatures[] = {EACH_FORWARDED_CALL(SIGNATURE)};
 struct scratch {
     char strings[2][PATH_MAX];
     int string_count;
+    bool bad_address; /* Linux finds that out last */
+    bool not_the_hosts; /* a descriptor is one of the runtime's own */
 };
 
 static bool forwards(uint64_t number)
@@ -39,6 +41,7 @@ static long describe(struct task *task, const struct signature *signature, const
     if (argument.kind == DESCRIPTOR && (int)value != AT_FDCWD) {
         struct file *file = file_get(task, value);
         value = file && !file_reach_host(task, file) ? file->host : -1;
+        scratch->not_the_hosts |= file && file->kind != FILE_HOST;
         if (file && call->number == SYS_flock)
             file->locked = true;
         if (file && signature->traits & WAITS && file_blocks(file))
@@ -57,6 +60,8 @@ static long describe(struct task *task, const struct signature *signature, const
     }
     if (argument.kind == ADDRESS && copy_in(task, &size, arg[argument.size], sizeof size))
         return -EFAULT;
+    if (argument.kind == ADDRESS && call->opened && !region_allows(task->rank, value, size, PROT_WRITE))
+        return scratch->bad_address = true, 0;
     if (argument.kind == READS_SIZED || argument.kind == FILLS)
         size = LESSER(arg[argument.size], UINT32_MAX);
     if (size > WIRE_MAX_DATA && argument.kind != FILLS)
@@ -87,6 +92,14 @@ static long adopt_two(struct task *task, uint64_t address, int flags, bool is_pi
     return -EMFILE;
 }
 
+/* What Linux gives for an eventfd, an epoll and their like. */
+static long error_for_no_file(int number, const struct signature *signature)
+{
+    if ((number >= SYS_connect && number <= SYS_getsockopt) || number == SYS_accept4)
+        return -ENOTSOCK;
+    return signature->arg[1].kind == PATH || number == SYS_fchdir || number == SYS_getdents64 ? -ENOTDIR : -EINVAL;
+}
+
 long forward(struct task *task, int number, const uint64_t *arg)
 {
     const struct signature *signature = &signatures[number];
@@ -94,13 +107,15 @@ long forward(struct task *task, int number, const uint64_t *arg)
     struct scratch scratch;
     struct host_call call = {.number = number, .flags = signature->traits & ALWAYS_WAITS ? CALL_BLOCKS : 0,
                              .opened = signature->traits & OPENS ? &status : NULL};
-    long result = scratch.string_count = 0;
+    long result = scratch.string_count = scratch.bad_address = scratch.not_the_hosts = 0;
     for (int i = 0; i < 6 && !result; i++)
         result = describe(task, signature, arg, i, &call, &scratch);
     if (call.trimmed)
         call.arg[signature->arg[call.trimmed - 1].size].value = call.arg[call.trimmed - 1].output_size;
     if (result || (result = host_call(task, &call)) < 0)
-        return result;
+        return result == -EBADF && scratch.not_the_hosts ? error_for_no_file(number, signature) : result;
+    if (scratch.bad_address)
+        return HOST(task, CALL_CLOSE, VALUE(result)) ?: -EFAULT;
 
     int flags = signature->open_flags ? arg[signature->open_flags - 1] & (O_CLOEXEC | O_NONBLOCK) : 0;
     if (signature->traits & OPENS)

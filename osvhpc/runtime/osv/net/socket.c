@@ -10,6 +10,11 @@
 #include "net/ancillary.h"
 #include "sys/timer.h"
 
+static long check_socket(const struct file *file)
+{
+    return !file ? -EBADF : file->kind != FILE_HOST && !S_ISSOCK(file->status.st_mode) ? -ENOTSOCK : 0;
+}
+
 static int blocking(struct file *file, int flags)
 {
     return file_blocks(file) && !(flags & MSG_DONTWAIT) ? CALL_BLOCKS : 0;
@@ -45,7 +50,7 @@ static long send_message(struct task *task, int fd, const struct msghdr *message
     struct file *file = file_get(task, fd);
     struct sockaddr_storage address;
     socklen_t address_size = message->msg_name ? LESSER(message->msg_namelen, sizeof address) : 0;
-    long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
+    long size = check_socket(file) ?: message_size(task, message, plain), done = 0, part, got;
     if (size < 0 || copy_in(task, &address, (uint64_t)message->msg_name, address_size))
         return size < 0 ? size : -EFAULT;
     if (took_shortcut(task, file, message, plain, flags, true, &got))
@@ -77,7 +82,7 @@ static long receive_message(struct task *task, int fd, struct msghdr *message,
     struct file *file = file_get(task, fd);
     struct sockaddr_storage address;
     socklen_t address_size;
-    long size = file ? message_size(task, message, plain) : -EBADF, done = 0, part, got;
+    long size = check_socket(file) ?: message_size(task, message, plain), done = 0, part, got;
     if (size < 0)
         return size;
     if (took_shortcut(task, file, message, plain, flags, false, &got)) {

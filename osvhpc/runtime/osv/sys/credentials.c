@@ -3,6 +3,7 @@
 #include <linux/capability.h>
 #include <sys/personality.h>
 
+#include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
 
@@ -59,6 +60,17 @@ long syscall_setfsgid(struct task *task, const uint64_t *arg)
 {
     keep_id(task, arg, 1, task->rank->gid);
     return (unsigned)task->rank->gid;
+}
+
+/* Linux looks at the path before it asks who may do this. */
+long syscall_chroot(struct task *task, const uint64_t *arg)
+{
+    char path[PATH_MAX];
+    struct stat status;
+    return copy_string(task, path, arg[0], sizeof path) ?: path_for_host(task, path)
+           ?: HOST(task, SYS_stat, TEXT(path), OUTPUT(&status, sizeof status))
+           ?: !S_ISDIR(status.st_mode) ? -ENOTDIR : HOST(task, SYS_access, TEXT(path), VALUE(X_OK))
+           ?: task->rank->uid ? -EPERM : rank_refuse(task->rank, "chroot");
 }
 
 /* Gives how many bytes of capabilities the header's version has. */

@@ -58,6 +58,7 @@ static void inherit(struct rank *child, struct task *task)
     child->stack_size = parent->stack_size;
     child->affinity = task->affinity;
     child->asked_for_tiles = parent->asked_for_tiles;
+    child->gains_no_privileges = parent->gains_no_privileges;
     child->barriers = parent->barriers;
     child->undumpable = parent->undumpable;
     child->supervisor->blocked = task->blocked;

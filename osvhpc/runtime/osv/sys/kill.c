@@ -1,5 +1,6 @@
 /* Signals from one process to another. Within the guest they are queued before the call returns, as
  * on Linux. Any other process is the host's, or has a proxy there that passes the signal on. */
+#include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
 #include "sys/process.h"
@@ -27,8 +28,14 @@ static bool is_echo(const siginfo_t *info)
 
 void signal_from_proxy(struct rank *rank, const siginfo_t *info)
 {
+    siginfo_t own = *info;
+    bool names_descriptor = info->si_code == SI_SIGIO ||
+                            (info->si_code >= POLL_IN && info->si_code <= POLL_HUP && info->si_signo != SIGCHLD);
+    for (int fd = rank->descriptor_count; names_descriptor && fd--;)
+        if (file_peek(rank, fd) && file_peek(rank, fd)->host == info->si_fd)
+            own.si_fd = fd;
     if (!is_echo(info))
-        signal_send(rank, NULL, info);
+        signal_send(rank, NULL, &own);
 }
 
 static long on_host(struct task *task, int pid, int number)
@@ -162,7 +169,7 @@ long syscall_pidfd_send_signal(struct task *task, const uint64_t *arg)
     if ((unsigned)arg[3])
         return -EINVAL;
     if (!target)
-        return -EBADF;
+        return forward(task, SYS_pidfd_send_signal, arg);
     if (arg[2] && !copy_in(task, &info, arg[2], sizeof info) && info.si_signo != (int)arg[1])
         return -EINVAL;
     long error = arg[2] ? read_info(task, target->pid, arg[1], arg[2], &info) : 0;

@@ -1,4 +1,4 @@
-/* OSv has no descriptors for processes. These refer to those of the guest. */
+/* OSv has no descriptors for processes. These refer to those of the guest; any other is the host's. */
 #include <poll.h>
 
 #include "fs/file.h"
@@ -46,13 +46,21 @@ long pidfd_add(struct task *task, struct rank *process, int flags)
     return descriptor_add(task, file_for_object(&operations, rank_hold(process), O_RDWR | flags), 0, true);
 }
 
+static long open_on_host(struct task *task, const uint64_t *arg)
+{
+    long fd = connection_has_proxy(task->rank->connection) ? forward(task, SYS_pidfd_open, arg) : -ESRCH;
+    if (fd >= 0)
+        task->rank->descriptors[fd].close_on_exec = true;
+    return fd;
+}
+
 long syscall_pidfd_open(struct task *task, const uint64_t *arg)
 {
     if ((int)arg[0] <= 0 || (unsigned)arg[1] & ~O_NONBLOCK)
         return -EINVAL;
     struct rank *process = rank_find(arg[0]);
-    if (!process) /* for one on the host, callers have their way for kernels that lack this call */
-        return HOST(task, SYS_kill, VALUE(arg[0]), VALUE(0)) == -ESRCH ? -ESRCH : -ENOSYS;
+    if (!process)
+        return open_on_host(task, arg);
     long fd = pidfd_add(task, process, arg[1]);
     rank_put(process);
     return fd;

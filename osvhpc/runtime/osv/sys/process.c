@@ -8,9 +8,9 @@
 #include "mm/mm.h"
 #include "sys/process.h"
 
-#define DEFAULT_TIMER_SLACK 50000
 #define TILE_DATA_COMPONENT 18
 
+enum { GET_CPUID = 0x1011, SET_CPUID };
 enum { GET_OFFERED_XSTATE = 0x1021, GET_PERMITTED_XSTATE, REQUEST_XSTATE }; /* new in Linux 5.16 */
 
 long syscall_getpid(struct task *task, const uint64_t *arg)
@@ -44,6 +44,10 @@ long syscall_arch_prctl(struct task *task, const uint64_t *arg)
         return copy_out(task, arg[1], &task->cpu.fs, sizeof task->cpu.fs);
     case ARCH_SET_GS:
         return rank_refuse(task->rank, "arch_prctl(ARCH_SET_GS)");
+    case GET_CPUID: /* whether the instruction is allowed, which cannot be changed */
+        return 1;
+    case SET_CPUID:
+        return -ENODEV;
     case GET_OFFERED_XSTATE:
     case GET_PERMITTED_XSTATE: {
         bool all = arg[0] == GET_OFFERED_XSTATE || task->rank->asked_for_tiles;
@@ -95,10 +99,24 @@ long syscall_prctl(struct task *task, const uint64_t *arg)
     case PR_GET_PDEATHSIG:
         return copy_out(task, arg[1], &rank->parent_death_signal, sizeof(int));
     case PR_SET_TIMERSLACK: /* it allows a later wake-up, and OSv never makes use of that */
-        task->timer_slack = arg[1];
+        task->timer_slack = arg[1] ?: task->first_timer_slack;
         return 0;
     case PR_GET_TIMERSLACK:
         return task->timer_slack ?: DEFAULT_TIMER_SLACK;
+    case PR_SET_NO_NEW_PRIVS: /* execve refuses a program that would give any */
+        if (arg[1] != 1 || arg[2] || arg[3] || arg[4])
+            return -EINVAL;
+        rank->gains_no_privileges = true;
+        return 0;
+    case PR_GET_NO_NEW_PRIVS:
+        return arg[1] || arg[2] || arg[3] || arg[4] ? -EINVAL : rank->gains_no_privileges;
+    case PR_GET_TSC:
+        return copy_out(task, arg[1], &(int){PR_TSC_ENABLE}, sizeof(int));
+    case PR_SET_TSC:
+        return arg[1] == PR_TSC_ENABLE ? 0 : arg[1] == PR_TSC_SIGSEGV ? rank_refuse(rank, "prctl to forbid rdtsc") : -EINVAL;
+    case PR_SET_SECUREBITS:
+    case PR_CAPBSET_DROP:
+        return rank->uid ? -EPERM : rank_refuse(rank, "prctl that changes capabilities");
     case PR_CAPBSET_READ:
         return HOST(task, SYS_prctl, VALUE(arg[0]), VALUE(arg[1]));
     default:

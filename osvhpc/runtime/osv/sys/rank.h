@@ -39,6 +39,7 @@
 #define ROUND_DOWN(value, unit) ((value) & ~((unit) - 1))
 #define NEVER INT64_MAX
 #define BILLION 1000000000L
+#define DEFAULT_TIMER_SLACK 50000
 #define SIGNAL_COUNT 64
 #define SIGNAL_BIT(number) (1UL << ((number) - 1))
 
@@ -69,7 +70,7 @@ struct task {
     uint64_t affinity, applied_affinity;
     uint64_t tid_to_set, tid_to_clear, robust_list;
     int policy;           /* as sched_getscheduler gives it */
-    uint64_t timer_slack; /* 0 for the default */
+    uint64_t timer_slack, first_timer_slack; /* 0 for DEFAULT_TIMER_SLACK */
     atomic_bool in_rank_code;
     bool exiting;
     bool in_vfork; /* it waits while a child runs in its memory */
@@ -151,7 +152,7 @@ struct rank {
      * are the arguments. */
     struct stack { uint64_t bottom, base; } stack;
     uint64_t auxiliary[36]; /* the vector that its program was started with */
-    bool undumpable, debugged;
+    bool undumpable, debugged, gains_no_privileges;
     struct crash *crash; /* for its core file */
     unsigned barriers;   /* the kinds of membarrier that it has registered for */
     int parent_death_signal, nice; /* nice is kept here only if there is no proxy */

@@ -118,7 +118,8 @@ static long set_policy(struct task *task, int tid, int policy, uint64_t paramete
 
 long syscall_sched_setscheduler(struct task *task, const uint64_t *arg)
 {
-    return (int)arg[1] < 0 ? -EINVAL : set_policy(task, arg[0], arg[1], arg[2]);
+    enum { LAST_POLICY = 7 };
+    return ((unsigned)arg[1] & ~SCHED_RESET_ON_FORK) > LAST_POLICY ? -EINVAL : set_policy(task, arg[0], arg[1], arg[2]);
 }
 
 long syscall_sched_setparam(struct task *task, const uint64_t *arg)

@@ -216,7 +216,7 @@ struct task *task_copy(struct task *task, struct rank *rank, int tid, const uint
     child->blocked = task->blocked;
     child->affinity = task->affinity;
     child->policy = task->policy & ~SCHED_RESET_ON_FORK;
-    child->timer_slack = task->timer_slack;
+    child->timer_slack = child->first_timer_slack = task->timer_slack;
     return child;
 }
 

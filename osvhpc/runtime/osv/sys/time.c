@@ -182,6 +182,14 @@ long syscall_gettimeofday(struct task *task, const uint64_t *arg)
     return arg[0] ? copy_out(task, arg[0], &now, sizeof now) : 0;
 }
 
+long syscall_settimeofday(struct task *task, const uint64_t *arg)
+{
+    struct timeval date = {0};
+    if (arg[0] && copy_in(task, &date, arg[0], sizeof date))
+        return -EFAULT;
+    return date.tv_sec < 0 || (unsigned long)date.tv_usec >= BILLION / 1000 ? -EINVAL : -EPERM;
+}
+
 long syscall_time(struct task *task, const uint64_t *arg)
 {
     time_t now = read_clock(task, CLOCK_REALTIME) / BILLION;
@@ -194,6 +202,8 @@ long syscall_clock_nanosleep(struct task *task, const uint64_t *arg)
     struct clock clock;
     struct timespec time;
     bool absolute = arg[1] & TIMER_ABSTIME;
+    if ((int)arg[0] == CLOCK_THREAD_CPUTIME_ID)
+        return -EOPNOTSUPP;
     long error = clock_to_wait_on(task, arg[0], &clock) ?: copy_in(task, &time, arg[2], sizeof time);
     if (error)
         return error;

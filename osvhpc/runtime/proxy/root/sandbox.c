@@ -197,6 +197,8 @@ long sandbox_check(long number, const uint64_t arg[6])
         return (int)arg[1] == F_SETOWN_EX || ((int)arg[1] == F_SETOWN && !is_itself(arg[2])) ? -EPERM : 0;
     case SYS_fchmod: case SYS_fchown: case SYS_fsetxattr: case SYS_fremovexattr:
         return owns(arg[0]) ? 0 : -EROFS;
+    case SYS_pidfd_send_signal:
+        return -EBADF;
     case SYS_kill: case SYS_rt_sigqueueinfo:
         return (pid_t)arg[0] == getpid() ? 0 : -ESRCH;
     case SYS_getpgid: case SYS_getsid: case SYS_prlimit64:
