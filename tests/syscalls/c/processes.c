@@ -209,6 +209,27 @@ CASE(many_children_in_turn_and_at_once)
     SHOW(failures);
 }
 
+CASE(mappings_that_grow_move_or_are_locked)
+{
+    char *room = mmap(NULL, 1024 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *top = room + 1023 * PAGE;
+    unsigned char resident;
+    munmap(room, 1023 * PAGE);
+    TRY(mmap(top, PAGE, WRITABLE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_GROWSDOWN, -1, 0));
+    SHOW(status_of(IN_CHILD(top[-3 * PAGE] = 1, TRY(msync(top - 2 * PAGE, PAGE, MS_ASYNC)))));
+    munmap(top, PAGE);
+
+    char *page = mmap(NULL, PAGE, WRITABLE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    TRY(mlock(page, PAGE)), mincore(page, PAGE, &resident), SHOW(resident & 1), munlock(page, PAGE);
+    *page = 7;
+    char *moved = (char *)syscall(SYS_mremap, page, PAGE, PAGE, MREMAP_MAYMOVE | 4 /* DONTUNMAP */, 0);
+    SHOW(*moved), SHOW(*page), munmap(page, PAGE), munmap(moved, PAGE);
+
+    int zero = open("/dev/zero", O_RDONLY);
+    page = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, zero, 0);
+    TRY(mprotect(page, PAGE, WRITABLE)), TRY(mmap(NULL, PAGE, WRITABLE, MAP_SHARED, zero, 0));
+    munmap(page, PAGE), close(zero);
+}
+
 CASE(limits_on_memory_hold)
 {
     SHOW(status_of(IN_CHILD(

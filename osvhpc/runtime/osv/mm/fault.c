@@ -3,6 +3,7 @@
 #include "mm/page_table.h"
 
 #define FAULT_AROUND (16 * PAGE) /* a read maps this much of an object, where its pages are at hand */
+#define GROWTH_GAP (1UL << 20)   /* which a region that grows down leaves below itself, as on Linux */
 #define TRIM_EVERY 256           /* small pages */
 
 static void *new_page(void)
@@ -117,10 +118,21 @@ static bool bring_in(struct rank *rank, struct region *region, uint64_t address,
     return true;
 }
 
+static struct region *grow_down_to(struct rank *rank, uint64_t address)
+{
+    struct region *above = region_after(rank, address), *below = above > rank->regions ? above - 1 : NULL;
+    if (above == rank->regions + rank->region_count || !above->grows_down || above->end - address > rank->stack_size ||
+        !space_may_have(address, above->end - address) || (address < KERNEL_END && above->start >= KERNEL_START) ||
+        (below && below->protection && address - below->end < GROWTH_GAP))
+        return NULL;
+    above->start = address;
+    return above;
+}
+
 enum fault memory_fault(struct rank *rank, uint64_t address, int access)
 {
     WITH_OWNER_OF_MEMORY(rank);
-    struct region *region = region_at(rank, address);
+    struct region *region = region_at(rank, address) ?: grow_down_to(rank, ROUND_DOWN(address, PAGE));
     if (!region || (region->protection & access) != access)
         return region ? FAULT_DENIED : FAULT_UNMAPPED;
     return bring_in(rank, region, ROUND_DOWN(address, PAGE), access, true) ? FAULT_HANDLED : FAULT_PAST_END;

@@ -1,4 +1,4 @@
-/* OSv never swaps, so locking memory has nothing to do. But programs test the limit with it, and
+/* OSv never swaps, so locking memory only brings it in. But programs test the limit with it, and
  * Linux treats locked memory differently in madvise and msync. So its checks are made here. */
 #include <sys/resource.h>
 
@@ -16,12 +16,14 @@ uint64_t memlock_limit(struct task *task)
     return limit.rlim_cur;
 }
 
-static uint64_t locked_outside(struct rank *rank, uint64_t start, uint64_t end)
+/* The size of the regions outside a range: of all, or of the locked ones. The first thread's stack
+ * does not count, since all of it is mapped here, and on Linux only the part in use. */
+static uint64_t size_outside(struct rank *rank, uint64_t start, uint64_t end, bool all)
 {
     uint64_t total = 0;
-    for (struct region *each = rank->regions; each < rank->regions + rank->region_count; each++) {
+    for (struct region *each = rank->regions; each < rank->regions + rank->region_count && each->start < MAPPINGS_END; each++) {
         uint64_t from = GREATER(start, each->start), to = LESSER(end, each->end);
-        total += each->locked ? each->end - each->start - (from < to ? to - from : 0) : 0;
+        total += all || each->locked ? each->end - each->start - (from < to ? to - from : 0) : 0;
     }
     return total;
 }
@@ -40,13 +42,15 @@ static long change(struct task *task, const uint64_t *arg, bool locked, bool pop
     uint64_t limit = locked ? memlock_limit(task) : RLIM_INFINITY;
     if (!limit)
         return -EPERM;
-    if (limit != RLIM_INFINITY && (size > limit || size + locked_outside(rank, start, start + size) > limit))
+    if (limit != RLIM_INFINITY && (size > limit || size + size_outside(rank, start, start + size, false) > limit))
         return -ENOMEM;
     if (start + size < start)
         return -EINVAL;
     if (!region_allows(rank, start, size, PROT_NONE))
         return -ENOMEM;
     set_locked(rank, start, start + size, locked);
+    if (populates)
+        memory_populate(rank, start, start + size);
     return populates && !region_allows(rank, start, size, PROT_READ) ? -ENOMEM : 0;
 }
 
@@ -73,7 +77,7 @@ long syscall_mlockall(struct task *task, const uint64_t *arg)
     uint64_t limit = memlock_limit(task);
     if (!limit)
         return -EPERM;
-    if (flags & MCL_CURRENT && region_total(task->rank) > limit)
+    if (flags & MCL_CURRENT && size_outside(task->rank, 0, 0, true) > limit)
         return -ENOMEM;
     if (flags & MCL_CURRENT)
         set_locked(task->rank, 0, UINT64_MAX, true);

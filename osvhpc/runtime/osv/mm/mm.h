@@ -67,7 +67,7 @@ struct region {
     bool read_only; /* mprotect cannot make it writable */
     bool past_end;  /* of a privately mapped file */
     bool was_code;  /* it has been executable */
-    bool small_pages, not_forked, not_dumped, wiped_by_fork;
+    bool small_pages, grows_down, not_forked, not_dumped, wiped_by_fork;
     struct memory_object *object; /* with neither this nor an attachment, it is private zeros */
     struct attachment *attachment;
     uint64_t offset;
@@ -175,6 +175,7 @@ long memory_map(struct task *task, uint64_t address, uint64_t size, int protecti
 /* Maps REGION, whose start is the address and whose end is ignored. If that fails, it releases the
  * region's attachment. The caller keeps its reference to the object. */
 long memory_map_region(struct task *task, struct region region, uint64_t size, int flags);
+void memory_populate(struct rank *rank, uint64_t start, uint64_t end); /* unless memory is short */
 long memory_protect(struct task *task, uint64_t address, uint64_t size, int protection);
 uint64_t memory_total(void);
 uint64_t memory_free(void);

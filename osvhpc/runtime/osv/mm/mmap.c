@@ -7,6 +7,8 @@
 #define SMALL_HEAP (1UL << 20)
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define KNOWN_PROTECTION (READ_WRITE | PROT_EXEC | PROT_GROWSDOWN | 8 /* PROT_SEM */)
+#define ZERO_DEVICE 0x105 /* /dev/zero */
+#define LEAVES_MAPPED 4   /* MREMAP_DONTUNMAP, which older headers lack */
 #define MAP_KIND 0xf
 #define VALIDATED 3 /* MAP_SHARED_VALIDATE */
 #define VALID_FLAGS 0xfc17f9f3 /* those that it accepts on a file system without DAX */
@@ -147,11 +149,13 @@ static long find_pages(struct task *task, struct region *region, struct file *fi
     return error;
 }
 
-static void populate(struct rank *rank, uint64_t start, uint64_t end, int access)
+void memory_populate(struct rank *rank, uint64_t start, uint64_t end)
 {
+    if (end - start > memory_free() / 2)
+        return;
     for (size_t size; start < end; start += size) {
         size = end - start;
-        if (!memory_span(rank, start, &size, access))
+        if (!memory_span(rank, start, &size, PROT_READ))
             return;
     }
 }
@@ -165,9 +169,12 @@ long memory_map(struct task *task, uint64_t address, uint64_t size, int protecti
         .start = address, .protection = effective(protection), .anonymous = !file, .shared = flags & MAP_SHARED,
         .read_only = file && flags & MAP_SHARED && (file->flags & O_ACCMODE) != O_RDWR,
         .locked = flags & MAP_LOCKED || rank->locks_new_memory, .offset = offset,
-        .small_pages = flags & MAP_STACK}; /* a stack is mostly unused, so huge pages would waste memory */
+        .grows_down = flags & MAP_GROWSDOWN,
+        .small_pages = flags & (MAP_STACK | MAP_GROWSDOWN)}; /* a stack is mostly unused, so huge pages would waste memory */
     if (!size || offset % PAGE || (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) && address % PAGE) || !kind ||
         kind > (file ? VALIDATED : MAP_PRIVATE))
+        return -EINVAL;
+    if (region.grows_down && (file || region.shared))
         return -EINVAL;
     if (size >> AREA_SHIFT)
         return -ENOMEM;
@@ -184,8 +191,8 @@ long memory_map(struct task *task, uint64_t address, uint64_t size, int protecti
     if (start > 0 && file && !region.shared && !file->image && !(flags & MAP_DENYWRITE))
         watch_for_growth(task, region, size, file);
     object_put(region.object);
-    if (start > 0 && flags & (MAP_POPULATE | MAP_LOCKED) && protection && size < memory_free() / 2)
-        populate(rank, start, start + size, PROT_READ);
+    if (start > 0 && flags & (MAP_POPULATE | MAP_LOCKED))
+        memory_populate(rank, start, start + size);
     return start;
 }
 
@@ -216,11 +223,18 @@ long memory_protect(struct task *task, uint64_t address, uint64_t size, int prot
 long syscall_mmap(struct task *task, const uint64_t *arg)
 {
     struct file *file = arg[3] & MAP_ANONYMOUS ? NULL : file_get(task, arg[4]);
-    if (!(arg[3] & MAP_ANONYMOUS) && !file)
+    if (!(arg[3] & MAP_ANONYMOUS) && (!file || file->flags & O_PATH))
         return -EBADF;
-    if (file && S_ISCHR(file->status.st_mode) && file->status.st_rdev == 0x105) /* /dev/zero */
-        file = NULL;
-    return memory_map(task, arg[0], arg[1], arg[2], arg[3], file, arg[5]);
+    if (!file || !S_ISCHR(file->status.st_mode) || file->status.st_rdev != ZERO_DEVICE)
+        return memory_map(task, arg[0], arg[1], arg[2], arg[3], file, arg[5]);
+    bool read_only = arg[3] & MAP_SHARED && (file->flags & O_ACCMODE) != O_RDWR;
+    if ((file->flags & O_ACCMODE) == O_WRONLY || (read_only && arg[2] & PROT_WRITE))
+        return -EACCES;
+    long start = memory_map(task, arg[0], arg[1], arg[2], arg[3], NULL, arg[5]);
+    struct region *region = start > 0 && read_only ? region_at(task->rank, start) : NULL;
+    if (region)
+        region->read_only = true;
+    return start;
 }
 
 long syscall_munmap(struct task *task, const uint64_t *arg)
@@ -257,14 +271,15 @@ long syscall_mremap(struct task *task, const uint64_t *arg)
 {
     struct rank *rank = task->rank;
     uint64_t from = arg[0], old_size = ROUND_UP(arg[1], PAGE), size = ROUND_UP(arg[2], PAGE);
-    bool fixed = arg[3] & MREMAP_FIXED;
-    if (from % PAGE || !size || size >> 47 || arg[3] & ~(MREMAP_MAYMOVE | MREMAP_FIXED))
+    bool fixed = arg[3] & MREMAP_FIXED, leaves = arg[3] & LEAVES_MAPPED, must_move = fixed || leaves;
+    if (from % PAGE || !size || size >> 47 || arg[3] & ~(MREMAP_MAYMOVE | MREMAP_FIXED | LEAVES_MAPPED) ||
+        (leaves && (!(arg[3] & MREMAP_MAYMOVE) || size != old_size)))
         return -EINVAL;
     if (fixed && (!(arg[3] & MREMAP_MAYMOVE) || arg[4] % PAGE || (arg[4] < from + old_size && from < arg[4] + size)))
         return -EINVAL;
     if (!region_at(rank, from) || !region_allows(rank, from, old_size, PROT_NONE))
         return -EFAULT;
-    if (size <= old_size && !fixed) {
+    if (size <= old_size && !must_move) {
         region_remove(task, from + size, from + old_size);
         return from;
     }
@@ -278,7 +293,7 @@ long syscall_mremap(struct task *task, const uint64_t *arg)
     old.end = from + old_size;
     if (size >> AREA_SHIFT || (is_data(&old) && size > old_size && size - old_size > memory_total()))
         return -ENOMEM;
-    bool has_room = !fixed && space_may_have(from, size) && space_is_free(rank, old.end, size - old_size) &&
+    bool has_room = !must_move && space_may_have(from, size) && space_is_free(rank, old.end, size - old_size) &&
                     (from > MAPPINGS_END || from + size <= MAPPINGS_END);
     if (!has_room && !(arg[3] & MREMAP_MAYMOVE))
         return -ENOMEM;
@@ -291,7 +306,7 @@ long syscall_mremap(struct task *task, const uint64_t *arg)
         return start < 0 ? start : (long)from;
     }
     long to = move_region(task, old, fixed ? arg[4] : 0, size, fixed);
-    if (to > 0 && old_size)
+    if (to > 0 && old_size && !leaves)
         region_remove(task, from, from + old_size);
     return to;
 }
