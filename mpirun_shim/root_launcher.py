@@ -133,12 +133,12 @@ def _find(programs: _Programs, name: str, arguments: list[str]) -> tuple[str, st
 def prepare(
     chosen: Settings, name: str, arguments: list[str], notify: Callable[[str], None]
 ) -> tuple[str, str, list[str]]:
-    """The launcher's path and kind, and its arguments. It is the host's if a setting names one, or
-    if the root has none."""
+    """The launcher's path and kind, and its arguments. It is the host's if a setting names one, if
+    the root has none, or in a sandbox, whose code must not run on the host."""
     root = view.root_of(chosen, notify)
     assert root
     programs = _Programs(root, chosen)
-    if chosen.mpirun or not (found := _find(programs, name, arguments)):
+    if chosen.mpirun or chosen.vm.sandbox or not (found := _find(programs, name, arguments)):
         real = launch.find_real(name, chosen.mpirun)
         found = real, kinds.identify(real)
     return *found, _admit(programs, arguments)

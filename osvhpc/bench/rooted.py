@@ -1,5 +1,5 @@
-"""A warm launch with `root=`, beside one without. The root holds the host's own MPI and launcher,
-so that only the way to the files differs."""
+"""A warm launch with `root=`, and one with `sandbox=true`, beside a plain one. The root holds the
+host's own MPI and launcher, so that only the way to the files differs."""
 
 from __future__ import annotations
 
@@ -62,5 +62,6 @@ def launch(bed: Bed) -> Iterator[Figure]:
     for plain in bed.subjects[1:]:
         if not plain.is_image:
             rooted = Subject(f"{plain.name} with root=", (*plain.flags, *flags))
-            for subject, times in launching.in_turns(bed, [plain, rooted]).items():
+            confined = Subject(f"{plain.name} in a sandbox", (*plain.flags, "--vm", "sandbox=true"))
+            for subject, times in launching.in_turns(bed, [plain, rooted, confined]).items():
                 yield Figure(f"warm launch on {plain.name}", "s", subject.name, times)

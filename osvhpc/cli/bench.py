@@ -34,7 +34,7 @@ _FORMAT = 1
 _OWN_OUTPUT = ("codes", "compose", "telemetry")
 _MEASURES: dict[str, tuple[str, Measure]] = {
     "launch": ("Time a two-rank job, and measure its memory.", launching.launch),
-    "root": ("Time a warm launch with root=, beside one without.", rooted.launch),
+    "root": ("Time a warm launch with root=, and one in a sandbox.", rooted.launch),
     "second": ("Time a job's later mpirun, with its guests up.", launching.second),
     "solver": ("Time simpleFoam's start-up and steps.", working.solver),
     "messages": ("Measure latency and bandwidth, in and between guests.", working.messages),

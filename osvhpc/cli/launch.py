@@ -62,7 +62,7 @@ def _with_jobs_root(chosen: Settings) -> Settings:
 
 
 def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) -> None:
-    from mpirun_shim import guest_commands, kinds, launch
+    from mpirun_shim import guest_commands, kinds, launch, openmpi
     from osvhpc.core.config import scope, settings
     from osvhpc.guests import abilities
 
@@ -79,13 +79,15 @@ def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) ->
             vm, chosen = flags, settings.load(guest, flags)
     env = launch.environment(kind, guest, vm)
     env |= dict(os.environ.items() - before.items())  # such as a PATH that has gained stubs
+    if chosen.vm.sandbox:
+        env |= openmpi.passed_variables(arguments)
     words = launch.command_line(kind, chosen, real, arguments, env)
     if launch.needs_a_job(kind, chosen, arguments):
         import shutil
 
         from osvhpc.cli import job
 
-        if has_root:  # the job's shim comes back here
+        if has_root or chosen.vm.sandbox:  # the job's shim comes back here
             job.lead(["mpirun", *typed], guest, vm)
         by_name = shutil.which(base := os.path.basename(real)) == real
         plain = [base if by_name else real, *arguments]

@@ -80,6 +80,10 @@ def _on_osv(request: GuestRequest) -> GuestPlan | tuple[str, str]:
 
 
 def _with_view(request: GuestRequest) -> GuestRequest:
+    if request.settings.vm.sandbox:
+        from osvhpc.guests import sandbox
+
+        return sandbox.confine(request)
     seen = view.of_ranks(request.settings, request.ranks, request.folder, request.notify)
     if seen.root and not request.idle:
         from osvhpc.guests import root_ranks
@@ -137,7 +141,9 @@ def prepare(request: GuestRequest) -> GuestPlan:
     if vm.distro and wanted != "auto" and (vm.distro == "osv") != (wanted == "osv"):
         raise UsageError(f"distro={vm.distro} contradicts --guest {wanted}", "leave one out")
     lacking = not request.idle and all(r.not_found or is_stub(r.program) for r in request.ranks)
-    if (path := _osv_image(request.settings)) or (lacking and not (vm.img or vm.root)):
+    if (path := _osv_image(request.settings)) or (
+        lacking and not (vm.img or vm.root or vm.sandbox)
+    ):
         from osvhpc.guests.osv import image_ranks
 
         if path := path or image_ranks.from_store(request):

@@ -84,7 +84,6 @@ def _require_apart(folder: str) -> None:
         "osvhpc's store": places.store(),
         "osvhpc's settings": places.user_settings(),
         "osvhpc's records": os.path.dirname(places.jobs()),
-        "osvhpc's starters": places.starters(),
         "osvhpc's sockets": places.running(),
         "osvhpc itself": os.path.dirname(os.path.dirname(__file__)),
         "osvhpc's Python": sys.prefix,

@@ -13,7 +13,7 @@ from osvhpc.core.config import scope, settings
 from osvhpc.core.config.options import SECTIONS
 from osvhpc.core.errors import UsageError
 from osvhpc.core.ranks import RankRequest
-from osvhpc.guests import abilities, choose, layout
+from osvhpc.guests import abilities, choose, layout, sandbox
 from osvhpc.guests.cloud import cloud_guest
 from osvhpc.guests.linux import builtin
 from osvhpc.guests.osv import image_guest, image_ranks, osv_guest
@@ -39,6 +39,7 @@ GRID = [
     ("huge_pages=yes", LAUNCHES, ANY),
     ("vms_per_node=2,unclot=yes", LAUNCHES, "osv image builtin"),
     ("fabric=host", LAUNCHES, "osv image"),
+    ("sandbox=yes", LAUNCHES, "osv builtin"),
     ("root=/a", LAUNCHES, "osv builtin"),
     ("share_by=9p", LAUNCHES, "builtin cloud"),
     ("vm_prologue=/a", LAUNCHES, "builtin cloud"),
@@ -75,6 +76,7 @@ def planners(monkeypatch, home):
             module, "prepare", lambda request, *_, kind=kind: GuestPlan(kind, request.machine, ())
         )
     monkeypatch.setattr(choose.view, "root_of", lambda *_: None)
+    monkeypatch.setattr(sandbox, "confine", lambda request: request)
     monkeypatch.setattr(osv_kernels, "choose", lambda _: "a kernel")
     monkeypatch.setattr(choose.vector_support, "obstacle", lambda *_: None)
     monkeypatch.setattr(image_guest, "named", lambda s: s.vm.img == "/composed" and Path("/"))
@@ -136,6 +138,10 @@ def test_a_default_fails_no_job(text, commands, kinds, file):
     lines = "{" + ", ".join(map(": ".join, pairs(text))) + "}"
     Path(file()).write_text(lines if pairs(text)[0][0] in SECTIONS[""] else f"vm: {lines}")
     for command, kind, guest, img, acts in cells(text, commands, kinds):
+        if text == "sandbox=yes" and not acts:  # but for this one, which is never dropped
+            with pytest.raises(UsageError, match="sandbox=true cannot act here"):
+                start(command, guest, [img])
+            continue
         chosen, notices = start(command, guest, [img])
         assert (chosen, bool(notices)) == (kind, not acts and file is places.user_settings)
 
@@ -159,6 +165,7 @@ def test_a_key_that_needs_linux_chooses_it(vm, env):
 @pytest.mark.parametrize("command", LAUNCHES.split())
 def test_a_key_that_needs_osv_is_refused_at_a_fallback(command, monkeypatch):
     monkeypatch.setattr(choose.view, "root_of", lambda *_: None)
+    monkeypatch.setattr(sandbox, "confine", lambda request: request)
     monkeypatch.setattr(osv_kernels, "choose", lambda _: None)
     with pytest.raises(UsageError, match="fabric=host cannot act"):
         start(command, None, ["fabric=host"])

@@ -28,6 +28,7 @@ class VmOptions(NamedTuple):
     distro: str | None = None
     share: tuple[str, ...] = ()
     share_by: str | None = None
+    sandbox: bool = False
     metadata: str | None = None
     disk: str | None = None
     vm_prologue: str | None = None
@@ -277,6 +278,7 @@ SECTIONS: dict[str, dict[str, Reader]] = {
         "vcpus": _single(values.count),
         "img": _image,
         "root": _root,
+        "sandbox": _single(values.boolean),
         "distro": _single(values.one_of(*LINUX_DISTROS, "osv")),
         "share": _paths,
         "share_by": _single(values.one_of("9p", "virtiofs", "fuse", "none")),

@@ -61,6 +61,13 @@ def _lacks_unclot(settings: Settings) -> bool:
     return is_off and "unclot" not in settings.site.features_off
 
 
+_NOT_IN_A_SANDBOX: tuple[tuple[str, str, Callable[[Settings], object]], ...] = (
+    ("checkpoint restore", "cannot be saved", lambda s: s.vm.sandbox),
+    ("orted", "keeps the launcher outside", lambda s: s.vm.sandbox),
+    ("share_by", "has its files by FUSE", lambda s: s.vm.sandbox and s.vm.share_by != "fuse"),
+    ("network", "reaches no network", lambda s: s.vm.sandbox and s.network == "outbound"),
+    ("fabric", "has no socket on the host", lambda s: s.vm.sandbox and s.vm.fabric == "host"),
+)
 _RUN_ALONE = "`osvhpc run` boots one guest, outside any job"
 _USE_IMG = "use `osvhpc exec --vm img=IMAGE` or `osvhpc mpirun --vm img=IMAGE`"
 _USE_LINUX = "give --guest linux, or a cloud disk as img="
@@ -171,6 +178,13 @@ RULES = (
         commands=_LAUNCHES,
         kinds=(OSV, BUILTIN),
     ),
+    Rule(
+        "sandbox",
+        "only ranks on OSv or in the built-in Linux guest can be confined",
+        "leave out img= and distro=",
+        commands=_LAUNCHES,
+        kinds=(OSV, BUILTIN),
+    ),
     Rule("share_by", "it is for Linux guests", _USE_LINUX, kinds=_ON_LINUX),
     Rule(
         "vm_prologue vm_epilogue",
@@ -195,6 +209,10 @@ RULES = (
         when=lambda s: s.vm.unclot and s.vm.vms_per_node != 1,
     ),
     # Keys that depend on another
+    *(
+        Rule(keys, f"a sandbox {reason}", "give sandbox=false", commands=_NOWHERE, when=when)
+        for keys, reason, when in _NOT_IN_A_SANDBOX
+    ),
     Rule(
         "share_by",
         "a root's files reach a Linux guest by FUSE",
@@ -273,7 +291,7 @@ def apply(
         apply(other._replace(chunks=()), command, kinds, lambda _: None)
     while found := next(_broken(settings, command, kinds), None):
         key, rule = found
-        if key in settings.asked:
+        if key in settings.asked or key == "sandbox":  # a default that protects is never dropped
             raise UsageError(_words(settings, key, rule), f"leave it out, or {rule.cure}")
         if key in settings.users_defaults:
             notify(f"your config.yaml's {_words(settings, key, rule)}")

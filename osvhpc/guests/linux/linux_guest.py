@@ -59,7 +59,7 @@ def machine(request: GuestRequest) -> MachineSpec:
 
 
 def has_network(request: GuestRequest) -> bool:
-    wanted = request.settings.network
+    wanted = "none" if request.settings.vm.sandbox else request.settings.network
     return wanted == "outbound" or (wanted == "auto" and not settings.offline())
 
 

@@ -73,7 +73,7 @@ def environment(
     unbound = dict.fromkeys(
         ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"
     )
-    path, has_root = given.get("PATH", os.defpath), abilities.uses_root(chosen)
+    path, has_root = given.get("PATH", os.defpath), abilities.uses_root(chosen) or chosen.vm.sandbox
     has_spares = bool(chosen.vm.spare_nodes) and not inside
     shims = _shims(ledger.folder / "shims", job, path, has_root=has_root, has_spares=has_spares)
     mapping = (

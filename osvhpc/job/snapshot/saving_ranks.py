@@ -37,6 +37,7 @@ def obstacle(node: Node) -> str | None:
     is_split = any(s.state is State.GONE for each in launches.running() for s in each.blocks)
     obstacles = (
         (vm.img, "its ranks run in a composed image"),
+        (vm.sandbox, "with sandbox=true, its proxies may keep no journal of its files"),
         (vm.orted == "guest", "with orted=guest, its guests hold the launcher's own daemons"),
         (vm.fabric == "host", "with fabric=host, its ranks' connections belong to their nodes"),
         (is_split, "one of its guests has moved, and left its ranks' proxies behind"),
