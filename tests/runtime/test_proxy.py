@@ -46,6 +46,13 @@ def test_a_file_is_written_and_read(guest, tmp_path):
     assert (tmp_path / "file").read_bytes() == b"hello"
 
 
+def test_buffers_are_aligned_for_direct_io(guest):
+    if (fd := create(guest, flags=os.O_RDWR | os.O_DIRECT)) == -EINVAL:
+        pytest.skip("this file system has no O_DIRECT")
+    assert guest.call("write", fd, b"x" * PAGE, PAGE) == PAGE
+    assert guest.ask("pread64", fd, Out(PAGE), PAGE, 0).data == b"x" * PAGE
+
+
 def test_calls_may_arrive_in_any_pieces(guest):
     fd = create(guest)
     for byte in record("write", fd, b"abc", 3, tag=77):

@@ -3,7 +3,8 @@
 #include "proxy.h"
 #include "syscall_table.h"
 
-#define ALIGNED(size) (((size_t)(size) + 15) & ~15UL)
+#define SECTOR 512
+#define PAGE 4096
 
 static const struct signature forwarded[] = {EACH_FORWARDED_CALL(SIGNATURE)};
 
@@ -26,20 +27,29 @@ size_t call_size(const struct wire_call *wire)
     return size;
 }
 
+/* A file that is open with O_DIRECT takes whole sectors, from a buffer that starts on a page. */
+static size_t alignment(uint32_t size)
+{
+    return size && size % SECTOR == 0 ? PAGE : 16;
+}
+
 struct call *call_copy(const struct wire_call *wire, const char *input)
 {
-    size_t total = ALIGNED(sizeof(struct call));
-    for (int i = 0; i < 6; i++)
-        total += ALIGNED(GREATER(wire->input[i], wire->output[i]) + 1);
-    struct call *call = allocate(total);
-    char *room = (char *)call + ALIGNED(sizeof *call);
+    size_t total = sizeof(struct call);
+    for (int i = 0; i < 6; i++) {
+        uint32_t size = GREATER(wire->input[i], wire->output[i]);
+        total += alignment(size) + size + 1;
+    }
+    struct call *call = allocate(total + 16);
+    char *room = (char *)(call + 1);
     call->wire = *wire;
     for (int i = 0; i < 6; i++) {
         if (!(call->size[i] = GREATER(wire->input[i], wire->output[i])))
             continue;
+        room += -(uintptr_t)room % alignment(call->size[i]);
         call->buffer[i] = memcpy(room, input, wire->input[i]);
         input += wire->input[i];
-        room += ALIGNED(call->size[i] + 1);
+        room += call->size[i] + 1;
     }
     return call;
 }
