@@ -92,3 +92,17 @@ CASE(bad_arguments)
     TRY(syscall(SYS_rt_sigpending, only(1), 9)), TRY(syscall(SYS_rt_sigsuspend, only(1), 4));
     TRY(syscall(SYS_rt_sigtimedwait, only(1), NULL, NULL, 4));
 }
+
+CASE(a_long_queue_keeps_its_order)
+{
+    sigset_t both = *only(SIGRTMIN);
+    int in_order = 0;
+    sigaddset(&both, SIGRTMIN + 1);
+    sigprocmask(SIG_BLOCK, &both, NULL);
+    for (int i = 0; i < 200; i++)
+        sigqueue(getpid(), SIGRTMIN + 1 - i % 2, (union sigval){.sival_int = i});
+    for (int i = 0; i < 200; i++) /* the odd ones have the lower number */
+        in_order += sigwaitinfo(&both, &last_caught) > 0 && last_caught.si_int == 2 * (i % 100) + (i < 100);
+    SHOW(in_order), TRY(sigtimedwait(&both, NULL, &(struct timespec){0}));
+    TRY(sigaltstack(&(stack_t){.ss_flags = SS_DISABLE | SS_ONSTACK}, NULL));
+}

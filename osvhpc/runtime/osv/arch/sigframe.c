@@ -110,7 +110,7 @@ long syscall_sigaltstack(struct task *task, const uint64_t *arg)
             return -EFAULT;
         if (on_signal_stack(task))
             return -EPERM;
-        if (wanted.ss_flags & ~(SS_DISABLE | SS_ONSTACK))
+        if (wanted.ss_flags && wanted.ss_flags != SS_DISABLE && wanted.ss_flags != SS_ONSTACK)
             return -EINVAL;
         wanted.ss_flags &= SS_DISABLE;
         if (wanted.ss_flags & SS_DISABLE)

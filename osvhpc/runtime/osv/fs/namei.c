@@ -33,7 +33,8 @@ static long name_proxys_file(struct task *task, const char *path, struct buffer 
     uint64_t fd;
     if (!proc_enter(task, path, &place))
         return 0;
-    const char *rest = parse_number(after(place.rest, "/fd/"), &fd);
+    const char *folder = after(place.rest, "/fdinfo/") ? "/fdinfo/" : "/fd/";
+    const char *rest = parse_number(after(place.rest, folder), &fd);
     struct file *file = rest && !place.rank->ending && fd <= INT_MAX ? file_peek(place.rank, fd) : NULL;
     long error = (rest && !file) || (place.tid && !task_find(place.rank, place.tid)) ? -ENOENT : 0;
     bool is_hosts = !file || (file->kind == FILE_HOST && file->host >= 0 && !is_local(file->host));
@@ -44,9 +45,9 @@ static long name_proxys_file(struct task *task, const char *path, struct buffer 
     else if (place.rank != task->rank)
         buffer_print(changed, "/proc/%d%s", place.rank->host_pid, rest ? "" : place.rest);
     if (file)
-        buffer_print(changed, "/fd/%d%s", file->host, rest);
+        buffer_print(changed, "%s%d%s", folder, file->host, rest);
     proc_leave(task, &place);
-    return error ?: is_hosts ? 0 : rank_refuse(task->rank, "open on another process's descriptor that is not the host's");
+    return error ?: is_hosts ? 0 : strcmp(folder, "/fd/") ? -ENOENT : rank_refuse(task->rank, "open on another process's descriptor that is not the host's");
 }
 
 long path_for_host(struct task *task, char path[PATH_MAX])

@@ -21,8 +21,10 @@
 #define SYSCALL_SIZE 2
 #define CONTINUED 0xffff /* as a status */
 
+/* A queue has its newest signal first, and that one describes the whole queue. */
 struct queued_signal {
     struct queued_signal *next;
+    uint64_t set, length;
     siginfo_t info;
     struct timer *timer; /* that waits for it to be taken, or NULL */
 };
@@ -34,10 +36,24 @@ struct signal_action *signal_default_actions(void)
 
 static uint64_t queued(const struct queued_signal *queue)
 {
-    uint64_t set = 0;
-    for (; queue; queue = queue->next)
-        set |= SIGNAL_BIT(queue->info.si_signo);
-    return set;
+    return queue ? queue->set : 0;
+}
+
+static uint64_t length_of(const struct queued_signal *queue)
+{
+    return queue ? queue->length : 0;
+}
+
+static void remove_from(struct queued_signal **queue, struct queued_signal **slot)
+{
+    struct queued_signal *removed = *slot;
+    uint64_t set = 0, length = 0;
+    *slot = removed->next;
+    free(removed);
+    for (const struct queued_signal *each = *queue; each; each = each->next, length++)
+        set |= SIGNAL_BIT(each->info.si_signo);
+    if (*queue)
+        (*queue)->set = set, (*queue)->length = length;
 }
 
 static bool take_from(struct queued_signal **queue, uint64_t set, siginfo_t *info)
@@ -46,14 +62,14 @@ static bool take_from(struct queued_signal **queue, uint64_t set, siginfo_t *inf
         return false;
     if (set & SYNCHRONOUS) /* a fault goes first, so that its frame shows where it happened */
         set &= SYNCHRONOUS;
-    while ((*queue)->info.si_signo != __builtin_ffsl(set))
-        queue = &(*queue)->next;
-    struct queued_signal *found = *queue;
-    *info = found->info;
-    *queue = found->next;
-    if (found->timer)
-        timer_signal_taken(found->timer, info);
-    free(found);
+    struct queued_signal **oldest = queue;
+    for (struct queued_signal **slot = queue; *slot; slot = &(*slot)->next)
+        oldest = (*slot)->info.si_signo == __builtin_ffsl(set) ? slot : oldest;
+    struct timer *timer = (*oldest)->timer;
+    *info = (*oldest)->info;
+    remove_from(queue, oldest);
+    if (timer)
+        timer_signal_taken(timer, info);
     return true;
 }
 
@@ -75,7 +91,11 @@ static void discard(struct queued_signal **queue, uint64_t set)
 
 void signal_forget(struct queued_signal **queue)
 {
-    discard(queue, ~0UL);
+    for (struct queued_signal *each; (each = *queue); free(each)) {
+        *queue = each->next;
+        if (each->timer)
+            timer_signal_taken(each->timer, &each->info);
+    }
 }
 
 static void discard_everywhere(struct rank *rank, uint64_t set)
@@ -87,15 +107,13 @@ static void discard_everywhere(struct rank *rank, uint64_t set)
 
 static void withdraw_from(struct queued_signal **queue, const struct timer *timer)
 {
-    while (*queue && (*queue)->timer != timer)
-        queue = &(*queue)->next;
-    struct queued_signal *found = *queue;
-    if (found && found->info.si_code == SI_TIMER) {
-        *queue = found->next;
-        free(found);
-    } else if (found) { /* the signal of alarm or setitimer stays pending, as on Linux */
-        found->timer = NULL;
-    }
+    struct queued_signal **slot = queue;
+    while (*slot && (*slot)->timer != timer)
+        slot = &(*slot)->next;
+    if (*slot && (*slot)->info.si_code == SI_TIMER)
+        remove_from(queue, slot);
+    else if (*slot) /* the signal of alarm or setitimer stays pending, as on Linux */
+        (*slot)->timer = NULL;
 }
 
 void signal_withdraw(struct rank *rank, const struct timer *timer)
@@ -174,10 +192,9 @@ bool signal_send_for_timer(struct rank *rank, struct task *target, struct task *
     }
     if (number < FIRST_REALTIME && !(timer && info->si_code == SI_TIMER) && queued(*queue) & bit)
         return false;
-    while (*queue)
-        queue = &(*queue)->next;
-    *queue = allocate(sizeof **queue);
-    **queue = (struct queued_signal){.info = *info, .timer = timer};
+    struct queued_signal *added = allocate(sizeof *added);
+    *added = (struct queued_signal){*queue, queued(*queue) | bit, length_of(*queue) + 1, *info, timer};
+    *queue = added;
     if (taker && accepts(taker, bit))
         task_interrupt(taker);
     else
@@ -198,14 +215,6 @@ bool signal_stops(int number)
 bool signal_is_counted(const siginfo_t *info)
 {
     return info->si_signo >= FIRST_REALTIME && info->si_signo <= SIGNAL_COUNT && info->si_code != SI_USER;
-}
-
-static uint64_t length_of(const struct queued_signal *queue)
-{
-    uint64_t length = 0;
-    for (; queue; queue = queue->next)
-        length++;
-    return length;
 }
 
 long signal_queue(struct rank *rank, int tid, const siginfo_t *info, rlim_t most)
