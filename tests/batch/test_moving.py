@@ -108,6 +108,7 @@ def test_guests_leave_a_failing_node_by_themselves(running):
     assert_ends_whole(cluster, job)
 
 
+@pytest.mark.long
 def test_a_launch_that_cannot_be_restored_on_its_new_node_goes_back(running):
     cluster, job = running
     cluster.shell("mount -t tmpfs none /srv/programs", "n3")
@@ -118,6 +119,7 @@ def test_a_launch_that_cannot_be_restored_on_its_new_node_goes_back(running):
     assert (refused.returncode, "the job goes on at n2" in refused.stderr) == (125, True)
     assert guests_on(cluster) == [1, 1, 0]
     assert_ends_whole(cluster, job)
+    assert "/srv/programs/steady is missing" in job.stderr
 
 
 def test_a_live_move_that_fails_leaves_the_guest_running(running):

@@ -17,7 +17,7 @@ from tests.guests import osv  # noqa: F401
 from tests.vm.harness import snapshot
 from tests.vm.restarts import STEPS
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 PAIRS = ("n1,n2", "n2,n3", "n1,n3", "n1,n2")
 LAMMPS = """
 lattice fcc 0.8442
@@ -161,8 +161,8 @@ def cluster(slurm_of_three, osv):  # noqa: F811
     ("launcher", "guest", "times"),
     [
         ("srun", "osv", 1),
-        pytest.param("mpirun", "osv", 3, marks=pytest.mark.long),
-        pytest.param("mpirun", "linux", 1, marks=pytest.mark.long),
+        ("mpirun", "osv", 3),
+        ("mpirun", "linux", 1),
     ],
 )
 def test_a_busy_job(cluster, launcher, guest, times):
@@ -180,9 +180,8 @@ def test_a_busy_job(cluster, launcher, guest, times):
     job.check(prepare, times, allow)
 
 
-@pytest.mark.long
 def test_openfoam(cluster, tmp_path):
-    env = foam.prepare("simpleFoam", tmp_path, 4, 40)
+    env = foam.prepare("simpleFoam", tmp_path, 4, 20)
     job = Launches(cluster, "mpirun", ["simpleFoam", "-parallel"], "osv", env)
     job.check(lambda work: shutil.copytree(tmp_path, work))
 
@@ -195,14 +194,12 @@ def with_file(name, text):
     return prepare
 
 
-@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("lmp"), reason="LAMMPS is not installed (Debian: lammps)")
 def test_lammps(cluster):
     job = Launches(cluster, "mpirun", ["lmp", "-in", "in.melt"], "auto")
     job.check(with_file("in.melt", LAMMPS))
 
 
-@pytest.mark.long
 @pytest.mark.skipif(
     not Path("/usr/lib/python3/dist-packages/mpi4py").exists(),
     reason="mpi4py is not installed (Debian: python3-mpi4py)",

@@ -28,6 +28,8 @@ def test_the_last_good_save_stays_until_the_next_is_whole(home):
     assert waiting.exists(), "another save was under way"
     assert [(save.folder, save.size) for save in saves.listed()] == [(second, 5)]
     assert not first.exists()
+    saves.clear_unfinished("21.server")
+    assert (waiting.exists(), second.exists()) == (False, True)
     saves.delete("21")
     with pytest.raises(UsageError, match="no saved state"):
         saves.find("21")

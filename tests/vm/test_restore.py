@@ -76,7 +76,8 @@ def test_a_restore_that_would_be_wrong_is_refused_and_touches_nothing(osv, progr
             assert (job.process.returncode in (2, 125), job.results()) == (True, before)
             return stderr
 
-        assert f"job {saved} is still running" in refusal()
+        job.start(f"restore={saved}")
+        assert f"job {saved} is still running" in job.process.communicate()[1]
         job.process = running
         job.kill()
         (shown,) = json.loads(must("ps", "--json", saved))

@@ -11,6 +11,11 @@ from pathlib import Path
 import pytest
 
 from osvhpc.core import places
+from osvhpc.job.protocol.common import Done
+from osvhpc.job.protocol.snapshot import Checked, SaveGuests, StopGuests
+from osvhpc.job.state import saves
+from osvhpc.job.state.ledger import Ledger
+from osvhpc.net import messages
 from osvhpc.vm import qemu, state
 from osvhpc.vm.machine import Machine
 from osvhpc.vm.process import Process
@@ -84,10 +89,15 @@ def test_a_damaged_save_is_refused_and_can_be_put_back(osv, programs, tmp_path):
 
 
 def test_a_kill_during_a_save_costs_nothing(osv, programs, tmp_path):
+    async def vanish_once_all_has_stopped(phase):
+        (agent,) = Ledger.of(job.id).agents().values()
+        with await messages.call(agent, SaveGuests(phase, saves.begin(job.id))) as connection:
+            await messages.receive(connection, Checked)
+            await messages.ask(connection, StopGuests(disks=False), Done)
+
     with Steady(osv, programs, tmp_path) as job:
-        with subprocess.Popen([*OSVHPC, "suspend", job.id]) as suspend:
-            wait_until(lambda: list(job.saves.glob("*/*.state")))
-            suspend.send_signal(signal.SIGKILL)
+        for phase in ("suspend", "stop"):
+            asyncio.run(vanish_once_all_has_stopped(phase))
         job.progress()
         wait_until(lambda: not list(job.saves.glob("*")))
         job.assert_ends_whole()

@@ -94,7 +94,8 @@ async def _turn(ledger: Ledger) -> AsyncIterator[None]:
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
             except OSError:  # the file system has no locks
-                pass
+                break
+            saves.clear_unfinished(ledger.job().id)
             break
         yield
 

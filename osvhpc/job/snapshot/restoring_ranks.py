@@ -236,7 +236,9 @@ class _Restore:
             if (stdout := loader.first_stdout()) is not None:
                 load = partial(state_files.load_file, self.save.folder)
                 await in_thread(partial(outputs.print_again, host.outputs, ours, stdout, load))
-            if notice := await in_thread(partial(_put_files_back, self.save, host.outputs, ours)):
+            # After a move, all that follows the save in the output is about that move.
+            printed = {} if self.save.job == self.node.context.job.id else host.outputs
+            if notice := await in_thread(partial(_put_files_back, self.save, printed, ours)):
                 self.group.notify(notice)
             self.meeting.go()
         await self._until(self.meeting.may_go)

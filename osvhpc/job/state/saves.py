@@ -136,6 +136,14 @@ def abandon(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def clear_unfinished(job: str) -> None:
+    """Removes what killed saves have left. No other save of the job may be under way."""
+    home = _home(job)
+    if (kept := committed(home)) or not (home / _RECORD).exists():
+        for folder in {*home.glob("*-*")} - {kept}:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def _open(home: Path) -> Save:
     what = f"the save in {home}"
     with records.reading(what, f"`vmgr delete suspended {home.name}` removes it"):
