@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 
@@ -84,18 +85,13 @@ def test_the_switch_alone(boot, guest_home):  # noqa: F811
 
 
 def test_netpipe_finds_every_byte_right(quick_guest, boot, guest_home, tmp_path):  # noqa: F811
-    bare = subprocess.run(
-        ["mpirun", "-np", "2", *NETPIPE],
-        cwd=tmp_path,
-        env=os.environ | kvm.MPI,
-        capture_output=True,
-    )
+    """NetPIPE stops early once a message takes a second, as large ones can in the lab."""
     fill_caches(quick_guest, [NETPIPE[0], "-h"], guest_home, tmp_path)
     done, packets = boot().run(launch(quick_guest, NETPIPE), tmp_path, quick_guest.env)
     print(f"{packets} packets")
-    assert done.stderr.count(b"check passed") == bare.stderr.count(b"check passed") > 0
-    assert b"check failed" not in done.stderr
-    sizes = [int(line.split()[0]) for line in (tmp_path / "np.out").read_text().splitlines()]
+    checks = re.findall(rb"(\d+) bytes .*Integrity check (\w+)", done.stderr)
+    sizes = [int(size) for size, _ in checks]
+    assert ({verdict for _, verdict in checks}, max(sizes) >= 2**17) == ({b"passed"}, True)
     assert packets > 2 * sum(sizes) / LARGEST_PACKET
 
 
