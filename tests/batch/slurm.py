@@ -133,6 +133,8 @@ class ConfinedSlurm(Slurm):
             (self.cgroup / "cgroup.subtree_control").write_text("+cpu +cpuset +memory +pids")
         enter = ("sh", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"')
         before = [*enter, own, "unshare", "--cgroup", *enter, own / "init.scope"]
+        # slurmd does not start beside a mount from outside its namespace, even a covered one.
+        before += ["unshare", "--mount", "sh", "-ec", 'umount -alt cgroup2; exec "$@"', "sh"]
         return before, "mount -t cgroup2 none /sys/fs/cgroup"
 
     def start_slurmd(self, node):
