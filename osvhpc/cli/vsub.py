@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from osvhpc.batch.requeue import queueing
 from osvhpc.batch.submit import qsub, script, submission, systems, to_openpbs
 from osvhpc.batch.submit.submission import PIPED, Request, Submission
 from osvhpc.batch.submit.to_slurm.plan import for_slurm
@@ -154,6 +155,9 @@ def submit(arguments: list[str]) -> int:
         plan = to_openpbs.plan(program, request, flags, chosen)
     else:
         plan = submission.for_torque(program, request, flags, chosen)
+    if flags is not None and chosen.vm.requeue:
+        queueing.vet(request, system)
+        plan = queueing.prepare(plan, request, system)
     _notify(*plan.notices)
     if words.dry_run:
         text = f"{shlex.join([*plan.command, request.name])}\n{plan.wrapper}"

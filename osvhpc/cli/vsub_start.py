@@ -8,13 +8,17 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from osvhpc.batch import allocation, installation, openpbs
+from osvhpc.batch.requeue import statements
 from osvhpc.batch.submit import script, submission, wrapper
 from osvhpc.batch.submit.to_slurm import outputs, running, variables
 from osvhpc.cli.main import guarded
 from osvhpc.core import places
+from osvhpc.job.protocol.snapshot import StoppedError
 from osvhpc.job.proxy import rank_proxy
 from osvhpc.job.state.ledger import Ledger
 
@@ -22,6 +26,10 @@ _KEEP_ALIVE = """\
 "$@"
 echo "osvhpc: the script ended with status $?; its guests stay until you delete the job" >&2
 while sleep 3600; do :; done"""
+
+
+def _notify(text: str) -> None:
+    print(f"osvhpc: {text}", file=sys.stderr, flush=True)
 
 
 def _unpack(task: wrapper.Task, folder: Path, arguments: list[str]) -> list[str]:
@@ -43,7 +51,8 @@ def _as_under_torque(nodes: allocation.Allocation, folder: Path) -> dict[str, st
 
 
 def _start(path: str, arguments: list[str]) -> None:
-    task = wrapper.read(os.fsdecode(Path(path).read_bytes()))
+    task = wrapper.read(text := os.fsdecode(Path(path).read_bytes()))
+    run: Callable[[list[str], dict[str, str]], int | None] | None = None
     os.environ.update(task.env)
     env = rank_proxy.given_environment() | task.env
     env.pop("OSVHPC_VM", None)  # it is among the flags, with its paths made absolute
@@ -58,9 +67,20 @@ def _start(path: str, arguments: list[str]) -> None:
         ledger = Ledger.of(nodes.id)
         ledger.create()
         command = _unpack(task, folder := ledger.folder, arguments)
-        if submission.load(task.flags).vm.keep_alive:
+        flags, vm = task.flags, submission.load(task.flags).vm
+        if vm.requeue:
+            from osvhpc.job.leader import requeueing
+
+            allocation_run = requeueing.Run(nodes, task, _notify)
+            copy = folder / "script" / task.name
+            flags = [*flags, *allocation_run.prepare(copy)]
+            at = command.index(str(copy))
+            has_own = (task.script or "").startswith("#!") or task.shell
+            command[:at] = statements.bash_for(command[:at] if has_own else ["bash"])
+            run = partial(allocation_run.run, wrapper_text=text)
+        elif vm.keep_alive:
             command = ["/bin/sh", "-c", _KEEP_ALIVE, "sh", *command]
-        ours = ["job", "run", "--submitted", *task.flags, f"--name={task.name}", "--"]
+        ours = ["job", "run", "--submitted", *flags, f"--name={task.name}", "--"]
         command = [*installation.command(), *ours, *command]
     if nodes.system == "slurm":
         env |= _as_under_torque(nodes, folder) | task.env
@@ -69,11 +89,13 @@ def _start(path: str, arguments: list[str]) -> None:
     if task.folder:
         os.chdir(task.folder)
         env["PWD"] = task.folder
-    if task.flags is None or task.deliveries:
+    if task.flags is None or task.deliveries or run:
+        status: int | None = 0
         try:
-            sys.exit(running.run(command, env))
+            status = (run or running.run)(command, env)
+            sys.exit(StoppedError.status if status is None else status)
         finally:
-            for delivery in task.deliveries:
+            for delivery in task.deliveries if status is not None else ():
                 outputs.deliver(*delivery, env)
             if task.flags is None:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -16,6 +16,7 @@ _SETUP = """\
 set server scheduling = true
 set server scheduler_iteration = 2
 set server keep_completed = 3600
+set server allow_node_submit = true
 set server mail_domain = never
 set server node_check_rate = 600
 create queue batch queue_type = execution

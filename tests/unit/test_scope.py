@@ -53,6 +53,8 @@ GRID = [
     ("restore=nosuchjob", LAUNCHES, "osv builtin job:cloud vsub:cloud"),
     ("fs_type=ramdisk", SCRIPTS, "cloud"),
     ("keep_alive=yes", "vsub", ANY),
+    ("requeue=yes", "vsub", "osv builtin"),
+    ("requeue=yes,keep_alive=yes", "", ANY),
     *((text, "", ANY) for text in ("iocm_min_cores=2", "iocm_max_cores=2")),
     *((text, "", ANY) for text in ("unclot=no,unclot_shmem=1G", "vms_per_node=2,unclot_shmem=1G")),
     *((text, "", ANY) for text in ("share_by=none,share=/", "fabric=host,vrdma=yes")),

@@ -19,6 +19,15 @@ _DATA = "#| "
 _START = "# The job, as data:"
 
 
+class Resubmission(NamedTuple):
+    """How a PBS job submits itself again."""
+
+    command: list[str]
+    folder: str
+    files: dict[str, str]
+    """The output files that it names, by option."""
+
+
 class Task(NamedTuple):
     name: str
     script: str | None
@@ -33,14 +42,25 @@ class Task(NamedTuple):
     umask: int | None = None
     deliveries: tuple[tuple[int, str], ...] = ()
     """Under Slurm: where the file of descriptor 1 or 2 goes at the end, in sbatch's patterns."""
+    resubmission: Resubmission | None = None
+    continues: str = ""
+    """For a job that another has submitted as its sequel: the first of them."""
+
+
+def _data(task: Task) -> str:
+    lines = None if task.script is None else task.script.splitlines(keepends=True)
+    data = json.dumps({"format": FORMAT, **task._asdict(), "script": lines}, indent=1)
+    return "\n".join(["", _START, *(_DATA + line for line in data.splitlines()), ""])
 
 
 def render(task: Task, head: Sequence[str]) -> str:
-    lines = None if task.script is None else task.script.splitlines(keepends=True)
-    data = json.dumps({"format": FORMAT, **task._asdict(), "script": lines}, indent=1)
     start = shlex.join(installation.call("osvhpc.cli.vsub_start", "main"))
-    parts = ["#!/bin/sh", *head, f'exec {start} "$0" "$@"', _START]
-    return "\n".join([*parts, *(_DATA + line for line in data.splitlines()), ""])
+    return "\n".join(["#!/bin/sh", *head, f'exec {start} "$0" "$@"']) + _data(task)
+
+
+def with_task(text: str, task: Task) -> str:
+    """The wrapper TEXT, with TASK in place of its own."""
+    return text.rpartition(f"\n{_START}\n")[0] + _data(task)
 
 
 def read(text: str) -> Task:

@@ -54,6 +54,7 @@ class VmOptions(NamedTuple):
     hypervisor: str = "kvm"
     """Either of vTorque's names means QEMU; `accel` chooses between KVM and emulation."""
     keep_alive: bool = False
+    requeue: bool = False
     """Whether a submitted job holds its guests after the script has ended."""
 
 
@@ -304,6 +305,7 @@ SECTIONS: dict[str, dict[str, Reader]] = {
         "arch": _single(values.one_of("x86_64")),
         "hypervisor": _single(values.one_of("kvm", "skvm")),
         "keep_alive": _single(values.boolean),
+        "requeue": _single(values.boolean),
     },
     "site": {
         "host_cores": _single(values.count_or_zero),

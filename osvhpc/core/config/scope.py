@@ -156,6 +156,23 @@ RULES = (
         commands=_SCRIPTS,
     ),
     Rule("keep_alive", "it holds a submitted job open", "use vsub", commands=(VSUB,)),
+    Rule("requeue", "it asks a batch system for another allocation", "use vsub", commands=(VSUB,)),
+    Rule(
+        "requeue",
+        "only the ranks of a script on the host, in OSv or the built-in Linux, are carried on",
+        "leave out img= and distro=",
+        kinds=(OSV, BUILTIN),
+    ),
+    Rule(
+        "requeue",
+        "with share_by=9p, fabric=host, orted=guest, restore or keep_alive, a job cannot go on",
+        "leave that out",
+        commands=_NOWHERE,
+        when=lambda s: (
+            (s.vm.share_by == "9p" or s.vm.fabric == "host" or s.vm.orted == "guest")
+            or (s.vm.restore or s.vm.keep_alive)
+        ),
+    ),
     # Kinds of guest
     Rule(
         "orted",

@@ -1,0 +1,81 @@
+"""A script that goes on in a new shell, and what vsub does for requeue=true."""
+
+import os
+import subprocess
+
+import pytest
+
+from osvhpc.batch.requeue import queueing, statements
+from osvhpc.job.leader import requeueing
+from tests.unit.test_vsub import vsub  # noqa: F401
+
+SCRIPT = r"""#!/bin/bash
+set -eu; umask 027
+mkdir "a b"; cd "a b"; echo once >>log
+declare -A sizes=([x y]=$'1\n2'); export GROWN="$GROWN:more"; unset GONE
+shift
+report() {
+    echo "$1 ${sizes[x y]} ${GONE-gone} $(printenv GROWN NODE) $(umask) ${PWD##*/} $-"
+}
+cat >>log <<END
+fi
+END
+trap 'echo the end' EXIT
+for each in 1 \
+    2; do echo $each >>log; done
+false && :
+echo "status $?"; [ -z "${CUT-}" ] || kill -9 $$
+report "$1 $LINENO"; cat log
+false
+echo never
+"""
+
+
+@pytest.mark.parametrize("shell", [["bash"], ["bash", "--posix"]])
+def test_a_script_goes_on_from_its_mark_as_if_undisturbed(tmp_path, shell):
+    def run(name, text=None, line=0, state="", **env):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        if text:
+            (folder / "job").write_text(text)
+        else:
+            statements.write(folder / "job", SCRIPT, folder, folder, line, state)
+        env = os.environ | {"GROWN": "start", "GONE": "here", "NODE": "new"} | env
+        words = [*shell, "job", "first", "second one"]
+        done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    expected = run("plain", SCRIPT)
+    assert expected[1].endswith("once\nfi\n1\n2\nthe end\n")
+    assert run("whole") == expected
+    assert run("cut", CUT="1", NODE="old") == (-9, "status 1\n", "")
+    first, mark = (statements.read(tmp_path / "cut" / name) for name in ("first", "mark"))
+    assert mark.line == 16
+    assert run("next", line=mark.line, state=statements.state(first, mark)) == expected
+    assert statements.read(tmp_path / "next/mark").line == 18
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("1-02:03:04", 93784), ("3:04", 184), ("3600", 3600), ("UNLIMITED", None)]
+)
+def test_times(text, seconds):
+    assert queueing._seconds(text) == seconds
+
+
+def test_the_margin():
+    assert [requeueing.margin(each) for each in (90, 7200, 100_000)] == [30, 600, 2000]
+
+
+def test_each_batch_system_is_readied(vsub, tmp_path):  # noqa: F811
+    words = vsub("-vm", "requeue=true", "job.sh", OSVHPC_BATCH="slurm").words
+    assert words[-3:-1] == ["--requeue", "--open-mode=append"]
+    sent = vsub("-o", "out", "-e", ".", "-vm", "requeue=true", "job.sh")
+    again = sent.task.resubmission
+    assert (again.command[1:], *again[1:]) == (sent.words[:-1], str(tmp_path), {"-o": "out"})
+
+
+@pytest.mark.parametrize(
+    ("words", "text", "said"),
+    [(["-I"], "", "interactive"), (["-t", "1-2"], "", "array"), ([], "#!/bin/tcsh\n", "tcsh")],
+)
+def test_what_cannot_go_on_is_refused(vsub, words, text, said):  # noqa: F811
+    assert said in vsub(*words, "-vm", "requeue=true", "job.sh", text=text, status=2).stderr
