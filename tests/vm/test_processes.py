@@ -87,6 +87,14 @@ def test_mpi_comm_spawn(osv, programs, tmp_path):
 
 
 @pytest.mark.long
+def test_spawned_ranks_that_could_not_reach_their_parents_are_refused(osv, programs, tmp_path):
+    command = osv.command("mpirun", "-np", 2, programs / "spawns", vm="vms_per_node=2,ram=256M")
+    guest = run(command, tmp_path, osv.environment())
+    assert (bool(guest.status), guest.stdout) == (True, b"")
+    assert b"MPI_Comm_spawn cannot add ranks" in guest.stderr
+
+
+@pytest.mark.long
 def test_mpi4py(osv, tmp_path):
     source = (
         "from mpi4py.MPI import COMM_WORLD as w; print(f'{w.allreduce(w.rank + 1)}\\n', end='')"

@@ -10,6 +10,7 @@ from pathlib import Path
 from osvhpc.bench.codes.case import Case, Command, NotInstalledError, Output, Results, installed
 from osvhpc.bench.codes.others import ONE_THREAD
 from osvhpc.bench.codes.own import SOURCES
+from osvhpc.core import tools
 
 _MODULES = "import importlib.util as u; assert all(map(u.find_spec, ['mpi4py', 'numpy', 'h5py']))"
 
@@ -29,6 +30,12 @@ def _python(folder: Path) -> Command:
     )
 
 
+def _java(folder: Path) -> Command:
+    package = "default-jdk-headless"
+    tools.run([installed("javac", package), "-d", folder, SOURCES / "Threads.java"], package)
+    return Command((installed("java", package), "-cp", ".", "Threads"))
+
+
 def read(output: Output) -> Results:
     """Ranks print in any order."""
     return {f"line {n}": line for n, line in enumerate(sorted(output.stdout.splitlines()), 1)}
@@ -38,6 +45,6 @@ CASES = (
     Case("bash", partial(_script, "pipeline.sh", "bash", "bash"), read),
     Case("python", _python, read),
     Case("R", partial(_script, "fit.R", "Rscript", "r-base-core"), read),
-    Case("java", partial(_script, "Threads.java", "java", "default-jdk-headless"), read),
+    Case("java", _java, read),
     Case("node", partial(_script, "events.js", "node", "nodejs"), read),
 )

@@ -5,7 +5,7 @@ import java.util.stream.LongStream;
 /** Computes in threads, makes garbage, catches a null pointer, and has a child read a file. */
 class Threads {
     public static void main(String[] arguments) throws Exception {
-        long sum = LongStream.range(0, 200000).parallel().map(n -> Long.toString(n * n).length()).sum();
+        long sum = LongStream.range(0, 20000).parallel().map(n -> Long.toString(n * n).length()).sum();
         try {
             sum += System.getProperty("no such property").length();
         } catch (NullPointerException expected) {
