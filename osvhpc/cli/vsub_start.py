@@ -14,7 +14,7 @@ from pathlib import Path
 
 from osvhpc.batch import allocation, installation, openpbs
 from osvhpc.batch.requeue import statements
-from osvhpc.batch.submit import script, submission, wrapper
+from osvhpc.batch.submit import script, shapes, submission, wrapper
 from osvhpc.batch.submit.to_slurm import outputs, running, variables
 from osvhpc.cli.main import guarded
 from osvhpc.core import places
@@ -59,6 +59,8 @@ def _start(path: str, arguments: list[str]) -> None:
     os.environ.pop("OSVHPC_VM", None)
     env.pop(openpbs.HOOK_REQUEST, None)  # `qsub -V` would hand it to another job
     nodes = allocation.detect(os.environ)
+    if task.flags and task.chunks:
+        task = task._replace(flags=shapes.in_order(task.flags, task.chunks, nodes.hosts))
     if task.flags is None:
         os.makedirs(places.jobs(), 0o700, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=".plain-", dir=places.jobs()))

@@ -55,6 +55,7 @@ def test_each_chunk_has_guests_of_its_own(in_osv, cluster):
         #PBS -vm ram=640M+ram=384M,vms_per_node=2
         cd "$PBS_O_WORKDIR"
         mpirun -np 3 {RANKS} sum
+        sort "${{PBS_NODEFILE:-/dev/null}}" | uniq -u >single
         touch done; until [ -e leave ]; do sleep 0.2; done
     """
     job = cluster.submit(script)
@@ -66,5 +67,7 @@ def test_each_chunk_has_guests_of_its_own(in_osv, cluster):
     (job.folder / "leave").touch()
     assert job.ended() == 0, job.describe()
     cluster.assert_clean()
-    assert sorted(sizes) == [["384", "384"], ["640"]]
+    single = (job.folder / "single").read_text().strip()
+    assert sizes == [["640"] if node == single else ["384", "384"] for node in cluster.nodes]
+    assert single in cluster.nodes
     assert lines(job.stdout) == lines(bare(cluster, job.folder, "sh", "job.sh"))

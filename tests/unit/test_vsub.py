@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpirun_shim import shims
-from osvhpc.batch import hook_request, installation
-from osvhpc.batch.submit import directives, wrapper
+from osvhpc.batch import allocation, hook_request, installation
+from osvhpc.batch.submit import directives, shapes, wrapper
 from osvhpc.core.errors import OsvhpcError
 
 RECORDER = f"""\
@@ -195,6 +195,7 @@ def test_each_chunk_gets_its_part_of_vm(vsub):
 @pytest.mark.parametrize(
     ("request_", "vm", "expected"),
     [
+        ("nodes=1:big+1:small", MIXED, "another ppn each"),
         ("nodes=5", MIXED, "2 parts, for a request of 1 chunk"),
         ("nodes=5", "2:ram=1G+2:ram=2G", "is for 4 nodes, and the job asks for 5"),
         ("nodes=1+1", "distro=osv+distro=debian", "distro is the whole job's"),
@@ -205,6 +206,16 @@ def test_each_chunk_gets_its_part_of_vm(vsub):
 )
 def test_shapes_that_do_not_fit_the_request(vsub, request_, vm, expected):
     assert expected in vsub("-l", request_, "-vm", vm, "job.sh", status=2).stderr
+
+
+def test_torques_nodes_are_matched_to_their_chunks_in_any_order(vsub):
+    task = vsub(
+        "-l", "nodes=2+1:ppn=8+d", "-vm", "ram=1G+ram=8G+ram=4G", "-vm", "vcpus=1", "job.sh"
+    ).task
+    flags = shapes.in_order(task.flags, task.chunks, allocation.hosts("d.site,c,b:8,a"))
+    assert flags == ["--vm=1:ram=4G+1:ram=1G+1:ram=8G+1:ram=1G", "--vm=vcpus=1"]
+    with pytest.raises(OsvhpcError, match="a, with 2 slots, fits none"):
+        shapes.in_order(task.flags, task.chunks, allocation.hosts("a:2,b:8,d"))
 
 
 def test_slips_are_mended_for_torque_or_named(vsub):

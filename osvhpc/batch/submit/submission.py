@@ -151,6 +151,8 @@ def task_of(request: Request, flags: list[str] | None) -> wrapper.Task:
 
 def for_torque(program: str, request: Request, flags: list[str], chosen: Settings) -> Submission:
     task = task_of(request, flags)
+    if counts := [each.nodes for each in chosen.chunks]:
+        task = task._replace(chunks=shapes.marks(request.options, counts))
     other = [qsub.resources(request.options).get("other"), hook_word(task, chosen)]
     command = [program, *request.words.passed]
     if not (request.has("d") or request.has("w")) and _ODD.search(here := os.getcwd()):

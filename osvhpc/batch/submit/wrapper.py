@@ -42,6 +42,8 @@ class Task(NamedTuple):
     umask: int | None = None
     deliveries: tuple[tuple[int, str], ...] = ()
     """Under Slurm: where the file of descriptor 1 or 2 goes at the end, in sbatch's patterns."""
+    chunks: tuple[tuple[int, int, str], ...] = ()
+    """Under Torque, with mixed shapes: each chunk's nodes, their slots, and its host if any."""
     resubmission: Resubmission | None = None
     continues: str = ""
     """For a job that another has submitted as its sequel: the first of them."""
