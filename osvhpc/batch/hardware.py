@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from osvhpc.batch.sizing import Hardware, cpu_list
+from osvhpc.batch.sizing import Hardware
+from osvhpc.core.cpus import cpu_list
 
 
 class Prepared(NamedTuple):

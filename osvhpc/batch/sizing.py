@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from osvhpc.core.config import limits
 from osvhpc.core.config.options import SMALLEST_RAM, USUAL_SHMEM, Settings
 from osvhpc.core.config.values import MIB
+from osvhpc.core.cpus import cpu_list
 from osvhpc.core.errors import UsageError
 
 MOST_VCPUS = 64
@@ -41,14 +41,6 @@ class Shape(NamedTuple):
     io_cpus: tuple[int, ...]
     """Those set aside for QEMU's other threads, if any are."""
     numa_node: int | None
-
-
-def cpu_list(text: str) -> list[int]:
-    """From Linux's form, such as 0-3,8."""
-    if not re.fullmatch(r"[0-9]{1,5}(-[0-9]{1,5})?(,[0-9]{1,5}(-[0-9]{1,5})?)*", text):
-        raise ValueError(text)
-    spans = (span.partition("-") for span in text.split(","))
-    return [cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)]
 
 
 def _mapping(path: str, allowed: Sequence[int]) -> list[list[int]]:

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from osvhpc.batch.sizing import cpu_list
+from osvhpc.core.cpus import cpu_list
 
 HOST = Path("/sys/devices/system")
 _OF_A_CACHE = ("level", "type", "size", "coherency_line_size", "ways_of_associativity")
