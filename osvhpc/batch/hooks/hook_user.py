@@ -14,8 +14,8 @@ from osvhpc.batch.allocation import slurm_hosts
 from osvhpc.batch.hook_request import HookRequest
 from osvhpc.batch.hooks import reaper
 from osvhpc.batch.hooks.hook_calls import Call
-from osvhpc.batch.sizing import cpu_list
 from osvhpc.core import places
+from osvhpc.core.cpus import cpu_list
 from osvhpc.core.errors import OsvhpcError, from_os_error
 from osvhpc.core.tools import ToolError
 
