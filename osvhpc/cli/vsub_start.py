@@ -59,8 +59,6 @@ def _start(path: str, arguments: list[str]) -> None:
     os.environ.pop("OSVHPC_VM", None)
     env.pop(openpbs.HOOK_REQUEST, None)  # `qsub -V` would hand it to another job
     nodes = allocation.detect(os.environ)
-    if task.flags and task.chunks:
-        task = task._replace(flags=shapes.in_order(task.flags, task.chunks, nodes.hosts))
     if task.flags is None:
         os.makedirs(places.jobs(), 0o700, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=".plain-", dir=places.jobs()))
@@ -70,6 +68,8 @@ def _start(path: str, arguments: list[str]) -> None:
         ledger.create()
         command = _unpack(task, folder := ledger.folder, arguments)
         flags, vm = task.flags, submission.load(task.flags).vm
+        if task.chunks:  # the task stays as it is, since a sequel gets other nodes
+            flags = shapes.in_order(flags, task.chunks, nodes.hosts)
         if vm.requeue:
             from osvhpc.job.leader import requeueing
 
