@@ -11,7 +11,7 @@
 #define ACKNOWLEDGED_EVERY (3 * CHUNK_BYTES) /* less waits for a reply to travel with, or a tick */
 #define ANNOUNCED_EVERY (2 * CHUNK_BYTES) /* within one write, since the doorbell is an exit */
 #define LARGE 4096 /* from here on, a copy costs more than its bookkeeping */
-#define FIRST_TIMEOUT 20 /* in ticks. It doubles three times */
+#define FIRST_TIMEOUT 20U /* in ticks. It doubles three times */
 #define TRIES_TO_OPEN 8
 #define TRIES_WHEN_CLOSED 40
 #define MOST_UNACCEPTED 8192
