@@ -139,7 +139,9 @@ class ConfinedSlurm(Slurm):
 
     def start_slurmd(self, node):
         service = "/sys/fs/cgroup/system.slice/slurmd.service"
-        self.shell(f"mkdir -p {service}", node)
+        controls = " ".join(f"{service}/{up}/cgroup.subtree_control" for up in ("../..", ".."))
+        enable = "echo +cpu +cpuset +memory >$each"  # as systemd would
+        self.shell(f"mkdir -p {service}; for each in {controls}; do {enable}; done", node)
         self.daemon(node, "sh", "-ec", f"echo 0 >{service}/cgroup.procs; exec slurmd -D")
 
     def __exit__(self, *_):
