@@ -120,6 +120,7 @@ void fake_rank_end(struct task *task)
         free(each->cpu.xstate);
         free(each);
     }
+    free(rank->crash);
     free(rank->actions);
     free(rank);
 }
