@@ -71,6 +71,13 @@ CASE(pipes_are_spliced_and_duplicated)
     close(file), close(first[0]), close(first[1]), close(second[0]), close(second[1]);
 }
 
+CASE(a_file_in_proc_takes_no_data)
+{
+    int ends[2], maps = open("/proc/self/maps", O_RDONLY);
+    CHECK(!pipe(ends)), TRY(splice(ends[0], NULL, maps, NULL, 1, SPLICE_F_NONBLOCK));
+    close(maps), close(ends[0]), close(ends[1]);
+}
+
 CASE(vectors_with_flags)
 {
     int file = file_with("0123456789");

@@ -70,6 +70,8 @@ static long finish(struct task *task, const struct end *from, const struct end *
 
 static long move_on_host(struct task *task, struct host_call *call, struct end *from, struct end *to, uint64_t size)
 {
+    if ((to->file->flags & O_ACCMODE) == O_RDONLY) /* the host's copy of a file in /proc can be written */
+        return -EBADF;
     if (file_can_wait(from->file) || file_can_wait(to->file))
         call->flags = CALL_BLOCKS;
     flush(task, from, size, false);
