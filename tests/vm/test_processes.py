@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.guests import PROGRAMS
-from tests.vm.harness import run
+from tests.vm.harness import lines, run
 from tests.vm.test_mpi import assert_same, both
 
 WRAPPER = """\
@@ -87,11 +87,14 @@ def test_mpi_comm_spawn(osv, programs, tmp_path):
 
 
 @pytest.mark.long
-def test_spawned_ranks_that_could_not_reach_their_parents_are_refused(osv, programs, tmp_path):
+def test_mpi_comm_spawn_from_two_guests(osv, programs, tmp_path):
     command = osv.command("mpirun", "-np", 2, programs / "spawns", vm="vms_per_node=2,ram=256M")
     guest = run(command, tmp_path, osv.environment())
-    assert (bool(guest.status), guest.stdout) == (True, b"")
-    assert b"MPI_Comm_spawn cannot add ranks" in guest.stderr
+    assert guest.status == 0, guest.stderr
+    assert lines(guest.stdout) == [
+        *(b"child 2 has 6", b"child 3 has 6"),
+        *(b"parent 0 has 6", b"parent 1 has 6"),
+    ]
 
 
 @pytest.mark.long
