@@ -103,6 +103,8 @@ def test_an_interrupt_reaches_the_program(osv, linux_image):
         stdout=subprocess.PIPE,
         env=osv.environment(),
         start_new_session=True,
+        # A shell leaves it ignored for whatever it starts in the background.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         process.stdin.write(bytes(30000))
         process.stdin.flush()
