@@ -13,6 +13,7 @@ import select
 import signal
 
 _SYS_PIDFD_OPEN = 434
+_PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
 _MFD_CLOEXEC = 1
 _POLL_MILLISECONDS = 200
 # Among the fields of /proc/PID/stat that follow the command's name
@@ -22,6 +23,13 @@ _STATE, _THREADS = 0, 17
 def memory_file(name: str) -> int:
     """An empty file in memory that has no path. It is closed on exec. NAME shows in /proc."""
     return _call_libc("memfd_create", os.fsencode(name), _MFD_CLOEXEC)
+
+
+def punch_hole(fd: int, size: int) -> None:
+    """Frees the first SIZE bytes of a file, which then read as zeros. Its length stays."""
+    import ctypes
+
+    _call_libc("fallocate", fd, _PUNCH_HOLE, ctypes.c_long(0), ctypes.c_long(size))
 
 
 def exit_descriptor(pid: int) -> int:
@@ -42,7 +50,7 @@ def exit_descriptor(pid: int) -> int:
     return _watch_in_thread(pid)
 
 
-def _call_libc(function: str, *arguments: int | bytes) -> int:
+def _call_libc(function: str, *arguments: object) -> int:
     import ctypes
 
     result: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments)

@@ -7,7 +7,7 @@ import os
 import resource
 from pathlib import Path
 
-from osvhpc.core.descriptors import memory_file
+from osvhpc.core.descriptors import memory_file, punch_hole
 from osvhpc.vm.spec import MachineSpec
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
@@ -36,12 +36,12 @@ class ProxyMemory:
         self.bounce_buffer = self._add("bounce-buffer", spec.bounce_buffer)
         self.ram = self._add("ram", spec.ram if spec.shares_ram else 0)
         """Each is a descriptor, or -1."""
-        self.empty()
 
     def _add(self, name: str, size: int) -> int:
         if not size:
             return -1
         self._sizes[fd := memory_file(name)] = size
+        os.ftruncate(fd, size)
         return fd
 
     @property
@@ -50,10 +50,11 @@ class ProxyMemory:
         return list(self._sizes)
 
     def empty(self) -> None:
-        """Frees all pages, although proxies may still have them mapped."""
+        """Frees all pages, although proxies may still have them mapped.
+
+        Truncation would not do: a proxy that looked at its ring meanwhile would get SIGBUS."""
         for fd, size in self._sizes.items():
-            os.ftruncate(fd, 0)
-            os.ftruncate(fd, size)
+            punch_hole(fd, size)
 
     def __del__(self) -> None:
         for fd in self._sizes:
