@@ -63,7 +63,7 @@ def test_guests_share_one_block_or_one_guest_has_all(cores, whole_vcpus, persist
 
 @pytest.mark.parametrize("vm", [{"unclot": False}, {"vms_per_node": 4}, {"spare_nodes": 1}])
 def test_guests_that_were_asked_for_stay_apart(vm):
-    found = plan(128, **vm)
+    found = plan(128, persistent=True, **vm)
     assert (len(found.slots), blocks(found), found.whole) == (
         vm.get("vms_per_node", 2),
         {None},
