@@ -92,6 +92,12 @@ async def _move(ledger: Ledger, request: MoveLaunch) -> Relaunched | None:
 async def serve(node: Node, connection: Connection, request: MoveLaunch) -> None:
     async def move() -> Relaunched:
         async with _one_at_a_time:
-            return await _move(node.context.ledger, request) or Relaunched(None, 0)
+            done = await _move(node.context.ledger, request)
+        if not done:
+            return Relaunched(None, 0)
+        facts = {"seconds": done.pause, "pause": done.pause, "to": done.target}
+        for guest in request.guests:
+            node.context.log("phase", guest=guest, phase="migrate", **facts)
+        return done
 
     await messages.send(connection, await asyncio.shield(asyncio.create_task(move())))
