@@ -12,6 +12,17 @@ CASE(a_negative_offset_is_not_the_current_one)
     close(fd), unlink("offsets");
 }
 
+CASE(closing_any_descriptor_of_a_file_gives_up_its_record_locks)
+{
+    int locker = open("locked", O_RDWR | O_CREAT, 0644), other = open("locked", O_RDONLY);
+    struct flock range = {.l_type = F_WRLCK};
+    TRY(fcntl(locker, F_SETLK, &range));
+    close(dup(other));
+    TRY(fcntl(other, F_OFD_GETLK, &range));
+    puts(range.l_type == F_UNLCK ? "free" : "held");
+    close(locker), close(other), unlink("locked");
+}
+
 CASE(waits_check_their_mask_and_timeout)
 {
     struct timespec none = {0}, malformed = {0, 1000 * MILLISECOND};

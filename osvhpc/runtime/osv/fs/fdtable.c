@@ -109,15 +109,34 @@ long descriptor_add(struct task *task, struct file *file, unsigned lowest, bool 
     return lowest;
 }
 
+/* An open file through which the process has locked the file that CLOSED is for, or NULL. */
+static struct file *lock_holder(struct rank *rank, struct file *closed)
+{
+    if (closed->locked || !rank->has_locked || closed->kind != FILE_HOST || closed->flags & O_PATH)
+        return closed->locked ? closed : NULL;
+    for (unsigned fd = 0; fd < rank->descriptor_count; fd++) {
+        struct file *file = file_peek(rank, fd);
+        if (file && file->locked && file->status.st_ino == closed->status.st_ino &&
+            file->status.st_dev == closed->status.st_dev)
+            return file;
+    }
+    return NULL;
+}
+
 static long replace(struct task *task, int fd, struct file *file, bool close_on_exec)
 {
     struct file *old = file_peek(task->rank, fd);
     descriptor_set(task->rank, fd, file, close_on_exec);
-    if (old && old->locked && !task->rank->finished) {
-        filemap_flush(task->rank, &old->status, 0, TO_THE_END, false);
-        /* Any close gives up the POSIX locks, even if a mapping or a duplicate keeps the file open. */
-        if (old->references > 1 && old->kind == FILE_HOST && !is_local(old->host))
-            HOST(task, CALL_FLUSH, VALUE(old->host));
+    struct file *holder = old && !task->rank->finished ? lock_holder(task->rank, old) : NULL;
+    if (holder) {
+        bool stays_open = holder != old || old->references > 1;
+        holder->references++;
+        filemap_flush(task->rank, &holder->status, 0, TO_THE_END, false);
+        /* Closing any descriptor of a file gives up the process's POSIX locks on it, even if a
+         * mapping or a duplicate keeps the file open. */
+        if (stays_open && holder->kind == FILE_HOST && !is_local(holder->host))
+            HOST(task, CALL_FLUSH, VALUE(holder->host));
+        file_drop(task, holder);
     }
     return file_drop(task, old);
 }

@@ -88,7 +88,7 @@ long file_lock(struct task *task, struct file *file, int command, uint64_t addre
     bool only_asks = command == F_GETLK || command == F_OFD_GETLK;
     bool is_plain = lock.l_whence == SEEK_SET && lock.l_len >= 0;
     uint64_t start = is_plain ? lock.l_start : 0, size = is_plain && lock.l_len ? (uint64_t)lock.l_len : TO_THE_END;
-    file->locked = true;
+    file->locked = task->rank->has_locked = true;
     if (!only_asks)
         filemap_flush(task->rank, &file->status, start, size, false);
     long error = host_call(task, &(struct host_call){

@@ -43,7 +43,7 @@ static long describe(struct task *task, const struct signature *signature, const
         value = file && !file_reach_host(task, file) ? file->host : -1;
         scratch->not_the_hosts |= file && file->kind != FILE_HOST;
         if (file && call->number == SYS_flock)
-            file->locked = true;
+            file->locked = task->rank->has_locked = true;
         if (file && signature->traits & WAITS && file_blocks(file))
             call->flags |= CALL_BLOCKS;
     }

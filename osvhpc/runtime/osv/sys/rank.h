@@ -159,6 +159,7 @@ struct rank {
 
     struct descriptor *descriptors;
     unsigned descriptor_count;
+    bool has_locked; /* some file, at some time */
     struct file *epolls;
     struct aio_context *aio_contexts;
 
