@@ -5,7 +5,7 @@ VENV = .venv
 BIN = $(CURDIR)/$(VENV)/bin
 IMAGE = build/debian.qcow2
 NEED_IMAGE = cloud or linux_guest_moves or with_an_image
-BOOT_GUESTS = tests/batch tests/install tests/syscalls tests/vm
+MOST_GUESTS = tests/batch tests/syscalls tests/vm
 PYTEST = $(BIN)/pytest -q -p no:cacheprovider -m 'not long'
 
 TO_RUN = gcc libc6-dev python3-venv qemu-system-x86 openmpi-bin libopenmpi-dev xz-utils zstd
@@ -58,10 +58,10 @@ image-tests: $(IMAGE)
 	$(PYTEST) -k '$(NEED_IMAGE)'
 
 guest-tests: $(VENV)/installed
-	$(PYTEST) -k 'not ($(NEED_IMAGE))' $(BOOT_GUESTS)
+	$(PYTEST) -k 'not ($(NEED_IMAGE))' $(MOST_GUESTS)
 
 other-tests: lab-node
-	$(PYTEST) -k 'not ($(NEED_IMAGE))' $(addprefix --ignore=,$(BOOT_GUESTS))
+	$(PYTEST) -k 'not ($(NEED_IMAGE))' $(addprefix --ignore=,$(MOST_GUESTS))
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

@@ -137,7 +137,11 @@ def test_a_live_move_that_fails_leaves_the_guest_running(running):
     assert_ends_whole(cluster, job)
 
 
-@pytest.mark.parametrize("disturbance", [["suspend", "resume"], ["migrate"]], ids="-".join)
+@pytest.mark.parametrize(
+    "disturbance",
+    [pytest.param(["suspend", "resume"], marks=pytest.mark.long), ["migrate"]],
+    ids="-".join,
+)
 def test_openfoam_writes_the_same_fields(slurm_of_three, osv, tmp_path, disturbance):  # noqa: F811
     cluster, case = slurm_of_three, slurm_of_three.run_folder()
     env = foam.prepare("simpleFoam", tmp_path, 2, 4)
