@@ -277,6 +277,20 @@ void host_tell(struct connection *connection, const struct host_call *call)
         no_proxy_report(connection->rank, call);
 }
 
+/* Under the connection's lock. The proxy uses the ring only while some call spins. */
+static void set_spinning(struct connection *connection, struct rings *rings, struct pending *pending, bool spins)
+{
+    bool any = pending->spins = spins;
+    for (struct pending *each = connection->pending; each && !any; each = each->next)
+        any = each->spins;
+    if (connection->attached && rings == connection->rings)
+        rings->messages.listens = any;
+    if (!any) {
+        atomic_thread_fence(memory_order_seq_cst);
+        empty_ring(connection);
+    }
+}
+
 /* Watches the ring for a moment, which spares the guest an interrupt. */
 static void spin_for_reply(struct connection *connection, struct rings *rings, struct pending *pending)
 {
@@ -297,6 +311,11 @@ static void spin_for_reply(struct connection *connection, struct rings *rings, s
             wake_proxy(connection);
         pthread_mutex_unlock(&connection->sending);
     }
+    /* The rank's lock may be held by a thread that waits for this call's pin. So from here on the
+     * reply must come by the port, since nobody would take it from the ring. */
+    pthread_mutex_lock(&connection->lock);
+    set_spinning(connection, rings, pending, false);
+    pthread_mutex_unlock(&connection->lock);
     pthread_mutex_lock(&connection->rank->lock);
 }
 
@@ -330,20 +349,6 @@ long host_call(struct task *task, const struct host_call *call)
     return task->rank->view ? local_route(task, call) : connection_call(task, call);
 }
 
-/* Under the connection's lock. The proxy uses the ring only while some call spins. */
-static void set_spinning(struct connection *connection, struct rings *rings, struct pending *pending, bool spins)
-{
-    bool any = pending->spins = spins;
-    for (struct pending *each = connection->pending; each && !any; each = each->next)
-        any = each->spins;
-    if (connection->attached && rings == connection->rings)
-        rings->messages.listens = any;
-    if (!any) {
-        atomic_thread_fence(memory_order_seq_cst);
-        empty_ring(connection);
-    }
-}
-
 long connection_call(struct task *task, const struct host_call *call)
 {
     struct connection *connection = task->rank->connection;
@@ -367,7 +372,7 @@ long connection_call(struct task *task, const struct host_call *call)
         spin_for_reply(connection, rings, &pending);
 
     pthread_mutex_lock(&connection->lock);
-    if (rings)
+    if (pending.spins) /* it could not be sent */
         set_spinning(connection, rings, &pending, false);
     while (!error && !pending.answered && !connection->broken && (!task->rank->ending || outlives_rank)) {
         pthread_mutex_unlock(&connection->lock);
