@@ -61,12 +61,12 @@ def empty(folder):
     return folder
 
 
-def run(command, folder, env=None, stdin=b"", **options):
+def run(command, folder, env=None, stdin=b"", timeout=PATIENCE, **options):
     """A launch of osvhpc's must also have run its ranks in the guests that it asked for."""
     words = list(map(str, command))
     witness = Witness(words, env)
     done = subprocess.run(
-        words, cwd=folder, env=env, input=stdin, capture_output=True, timeout=PATIENCE, **options
+        words, cwd=folder, env=env, input=stdin, capture_output=True, timeout=timeout, **options
     )
     witness.confirm(done.returncode)
     return Outcome(done.returncode, done.stdout, done.stderr, snapshot(folder))
