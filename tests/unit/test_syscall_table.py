@@ -54,8 +54,8 @@ def test_every_handler_has_its_row():
     """One without would be dead code. A row without its handler does not link."""
     sources = "".join(path.read_text() for path in toolchain.files_of("osv"))
     handlers = set(re.findall(r"^(?:long syscall_|SAME_SYSCALL\(|TRANSFER\()(\w+)", sources, re.M))
-    served = {c.name for c in TABLE if c.server in ("guest", "both") and c.support != "ignored"}
-    assert handlers - {"ignored", "absent", "denied", "refused", "forwarded", "serve"} == served
+    served = {c.name for c in TABLE if c.server in ("guest", "both")}
+    assert handlers - {"absent", "denied", "refused", "forwarded", "serve"} == served
 
 
 def test_the_manual_is_up_to_date():

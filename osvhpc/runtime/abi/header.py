@@ -54,7 +54,7 @@ def _shape(call: SystemCall) -> str:
 
 def _handler(call: SystemCall) -> str:
     """Rows with a handler of their own give its name. The rest share one by their kind."""
-    if call.support in ("ignored", "absent", "denied", "refused"):
+    if call.support in ("absent", "denied", "refused"):
         return f"syscall_{call.support}"
     return "syscall_forwarded" if call.server == "host" else f"syscall_{call.name}"
 

@@ -17,7 +17,6 @@ the work. A call that is newer than this table fails with `ENOSYS`.
 _SECTIONS = {
     "full": ("Supported", "They behave as on Linux."),
     "partial": ("Partly supported", "A use that is refused ends the job, as below."),
-    "ignored": ("Accepted without effect", "They return 0, and do not check their arguments."),
     "absent": ("Absent", "They fail with `ENOSYS`, as on a Linux that is built without them."),
     "denied": ("Denied", "They fail with `EPERM`, as they do for an ordinary user on Linux."),
     "refused": (

@@ -6,7 +6,7 @@ import os
 
 TABLE = os.path.join(os.path.dirname(__file__), "syscall.tbl")
 SERVERS = ("guest", "host", "both", "nobody")
-SUPPORT = ("full", "partial", "ignored", "absent", "denied", "refused")
+SUPPORT = ("full", "partial", "absent", "denied", "refused")
 
 
 def _bracketed(text: str, brackets: str) -> tuple[str | None, str]:

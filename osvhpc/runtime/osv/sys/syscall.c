@@ -18,12 +18,6 @@ const char *syscall_name(uint64_t number)
     return number < COUNT(table) ? table[number].name : NULL;
 }
 
-long syscall_ignored(struct task *task, const uint64_t *arg)
-{
-    (void)task, (void)arg;
-    return 0;
-}
-
 long syscall_absent(struct task *task, const uint64_t *arg)
 {
     (void)task, (void)arg;
