@@ -48,7 +48,7 @@ void queue_take(struct queue *queue, const struct arrival *arrival);
 void queue_note_poll(struct queue *queue, bool will_sleep);
 void queue_start_timer(struct queue *queue);
 
-/* net/stream.c */
+/* net/protocol.c */
 void streams_drain(struct queue *queue);
 void streams_send_again(struct queue *queue);
 bool streams_tick(struct queue *queue); /* true if they need another */
