@@ -1,6 +1,5 @@
 /* OSv cannot write to the host's files. A rank's proxy can, so calls are sent to it: through rings
  * in shared memory while it is awake, and otherwise through a serial port. */
-#include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <x86intrin.h>
 
@@ -22,30 +21,6 @@ struct pending {
     struct buffer data;
 };
 
-struct readiness {
-    short events;
-    unsigned changes;
-};
-
-static void wake_pollers(struct connection *connection)
-{
-    for (struct task *task = connection->pollers; task; task = task->next_poller)
-        task_wake(task);
-}
-
-static void note_ready(struct connection *connection, size_t host, short events)
-{
-    if (host >= connection->ready_count) {
-        size_t count = 2 * host + 16;
-        connection->ready = resize(connection->ready, count * sizeof *connection->ready);
-        memset(connection->ready + connection->ready_count, 0,
-               (count - connection->ready_count) * sizeof *connection->ready);
-        connection->ready_count = count;
-    }
-    connection->ready[host] = (struct readiness){events, connection->ready[host].changes + 1};
-    wake_pollers(connection);
-}
-
 /* Whoever waits for the pin to go holds the rank's lock, so the caller cannot be the one to drop it. */
 static void unpin(struct connection *connection, struct pending *call)
 {
@@ -58,7 +33,7 @@ static void unpin(struct connection *connection, struct pending *call)
 static void handle_message(struct connection *connection, const struct wire_message *message, struct buffer *data)
 {
     if (message->kind == MESSAGE_READY) {
-        note_ready(connection, message->subject, message->value);
+        connection_note_ready(connection, message->subject, message->value);
     } else if (message->kind == MESSAGE_SIGNAL) {
         buffer_add(&connection->signals, data->data, data->size);
         task_wake(connection->rank->supervisor);
@@ -395,65 +370,4 @@ long connection_call(struct task *task, const struct host_call *call)
     if (pending.data.data)
         buffer_free(&pending.data);
     return result == -EINTR ? -ERESTART_IF_ASKED : result;
-}
-
-bool connection_take_signal(struct connection *connection, siginfo_t *info)
-{
-    struct signalfd_siginfo from;
-    pthread_mutex_lock(&connection->lock);
-    bool found = connection->signals.size >= sizeof from;
-    if (found) {
-        memcpy(&from, connection->signals.data, sizeof from);
-        buffer_drop(&connection->signals, sizeof from);
-        *info = (siginfo_t){.si_signo = from.ssi_signo, .si_code = from.ssi_code};
-        info->si_pid = from.ssi_pid;
-        info->si_uid = from.ssi_uid;
-        if (from.ssi_signo == SIGCHLD && from.ssi_code > 0)
-            info->si_status = from.ssi_status;
-        else if (from.ssi_band)
-            info->si_band = from.ssi_band, info->si_fd = from.ssi_fd;
-        else
-            info->si_ptr = (void *)from.ssi_ptr;
-    }
-    pthread_mutex_unlock(&connection->lock);
-    return found;
-}
-
-short connection_events(struct connection *connection, int host, unsigned *changes)
-{
-    struct readiness ready = {0};
-    pthread_mutex_lock(&connection->lock);
-    if ((size_t)host < connection->ready_count)
-        ready = connection->ready[host];
-    pthread_mutex_unlock(&connection->lock);
-    if (changes)
-        *changes = ready.changes;
-    return ready.events;
-}
-
-void connection_add_poller(struct task *task)
-{
-    struct connection *connection = task->rank->connection;
-    pthread_mutex_lock(&connection->lock);
-    task->next_poller = connection->pollers;
-    connection->pollers = task;
-    pthread_mutex_unlock(&connection->lock);
-}
-
-void connection_remove_poller(struct task *task)
-{
-    struct connection *connection = task->rank->connection;
-    pthread_mutex_lock(&connection->lock);
-    struct task **place = &connection->pollers;
-    while (*place != task)
-        place = &(*place)->next_poller;
-    *place = task->next_poller;
-    pthread_mutex_unlock(&connection->lock);
-}
-
-void connection_wake_pollers(struct connection *connection)
-{
-    pthread_mutex_lock(&connection->lock);
-    wake_pollers(connection);
-    pthread_mutex_unlock(&connection->lock);
 }

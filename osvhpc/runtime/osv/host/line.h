@@ -44,6 +44,9 @@ void connection_break(struct connection *connection);
 /* Gives the proxy RINGS, or with NULL takes them from it. The caller holds SENDING. */
 void connection_offer_rings(struct connection *connection, struct rings *rings, uint64_t token);
 
+/* events.c. The caller holds the connection's lock. */
+void connection_note_ready(struct connection *connection, size_t host, short events);
+
 /* bounce_buffer.c */
 void bounce_attach(struct connection *connection); /* if it has not tried since the buffer was opened */
 void bounce_release(struct connection *connection);
