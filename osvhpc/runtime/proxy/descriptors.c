@@ -2,6 +2,7 @@
  * inherited or opened. The proxy's own have high numbers, and are closed on exec. */
 #include <dirent.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 #include "proxy.h"
 
@@ -78,4 +79,16 @@ int descriptor_set_aside(int fd)
     }
     close(fd);
     return moved;
+}
+
+bool descriptor_send(int socket, uint32_t number, int fd)
+{
+    union {
+        struct cmsghdr head;
+        char room[CMSG_SPACE(sizeof(int))];
+    } rights = {.head = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
+    struct msghdr message = {.msg_iov = &(struct iovec){&number, sizeof number}, .msg_iovlen = 1,
+                             .msg_control = &rights, .msg_controllen = sizeof rights};
+    memcpy(CMSG_DATA(&rights.head), &fd, sizeof fd);
+    return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL)) >= 0;
 }

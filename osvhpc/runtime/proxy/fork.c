@@ -12,16 +12,9 @@ static int switch_control = -1;
 static int open_channel(int control, uint32_t channel)
 {
     int ends[2];
-    union {
-        struct cmsghdr head;
-        char room[CMSG_SPACE(sizeof(int))];
-    } rights = {.head = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
-    struct msghdr message = {.msg_iov = &(struct iovec){&channel, sizeof channel}, .msg_iovlen = 1,
-                             .msg_control = &rights, .msg_controllen = sizeof rights};
     if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends))
         return -1;
-    memcpy(CMSG_DATA(&rights.head), &ends[1], sizeof(int));
-    bool sent = sendmsg(control, &message, MSG_NOSIGNAL) >= 0;
+    bool sent = descriptor_send(control, channel, ends[1]);
     close(ends[1]);
     if (!sent)
         close(ends[0]);

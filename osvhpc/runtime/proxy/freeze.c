@@ -18,18 +18,6 @@ void freeze_start(int socket, int transcript)
     transcript_start(transcript);
 }
 
-static void send_descriptor(int socket, uint32_t number, int fd)
-{
-    union {
-        struct cmsghdr head;
-        char room[CMSG_SPACE(sizeof(int))];
-    } rights = {.head = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
-    struct msghdr message = {.msg_iov = &(struct iovec){&number, sizeof number}, .msg_iovlen = 1,
-                             .msg_control = &rights, .msg_controllen = sizeof rights};
-    memcpy(CMSG_DATA(&rights.head), &fd, sizeof fd);
-    TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
-}
-
 int freeze_report(int channel, bool has_switch)
 {
     int ends[2];
@@ -42,7 +30,7 @@ int freeze_report(int channel, bool has_switch)
     }
     if (size <= 0 || socketpair(AF_UNIX, SOCK_STREAM, 0, ends))
         return -1;
-    send_descriptor(freeze_socket, 0, ends[1]);
+    descriptor_send(freeze_socket, 0, ends[1]);
     close(ends[1]);
     message_start(&message, "here", 3);
     message_add_number(&message, channel);
@@ -82,7 +70,7 @@ static long dump(int agent, const struct message *order)
     message_send(agent, &message);
     buffer_free(&calls);
     for (int fd = -1; (fd = descriptor_next(fd)) >= 0;)
-        send_descriptor(agent, fd, fd);
+        descriptor_send(agent, fd, fd);
     return 0;
 }
 

@@ -95,6 +95,7 @@ bool descriptor_is_guests(int fd);
 int descriptor_next(int after); /* start with -1; -1 after the last */
 /* Moves one of the proxy's own out of the way of the guest's numbers, and gives its new number. */
 int descriptor_set_aside(int fd);
+bool descriptor_send(int socket, uint32_t number, int fd); /* as one message, whose data is NUMBER */
 
 /* connection.c: the records from and to the guest, by its serial port or through rings. */
 extern int guest_socket; /* -1 once the guest has hung up */
