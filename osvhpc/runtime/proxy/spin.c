@@ -1,5 +1,9 @@
 /* Waking the proxy costs the guest an exit, and far more time than most calls take. So after a call
- * the proxy watches its ring for a moment, if a CPU is idle and watching has lately paid off. */
+ * the proxy watches its ring for a moment, if that has lately paid off.
+ *
+ * Usually it also wants an idle CPU. But in a long burst of calls, being woken for each takes more of
+ * the node's CPU time than watching does. And lines of output keep their readers runnable, so that
+ * the node looks busier than it is. */
 #include <sched.h>
 #include <stdio.h>
 #include <time.h>
@@ -11,9 +15,12 @@
 #define AWAKE 250000        /* after a call */
 #define BETWEEN_POLLS 20000 /* of the descriptors, while it is awake */
 #define BETWEEN_LOADS 10000000
+#define END_OF_BURST 5000000 /* without a call */
+
+#define LONG_BURST 500  /* calls */
 #define MOST_SKIPPED 64 /* calls after which it does not watch, once watching has failed */
 
-static uint64_t last_call, last_poll, last_load;
+static uint64_t last_call, last_poll, last_load, calls_in_burst;
 static bool is_awake;
 static unsigned to_skip, penalty;
 static int load_file = -1;
@@ -56,12 +63,14 @@ static bool has_cpu_to_itself(void)
 
 void spin_note_call(void)
 {
-    last_call = now();
+    uint64_t time = now();
+    calls_in_burst = time - last_call < END_OF_BURST ? calls_in_burst + 1 : 0;
+    last_call = time;
     if (is_awake)
         penalty = 0;
     else if (to_skip)
         to_skip--;
-    is_awake = connection_has_rings() && !to_skip && has_cpu_to_itself();
+    is_awake = connection_has_rings() && !to_skip && (calls_in_burst > LONG_BURST || has_cpu_to_itself());
     connection_listen(is_awake);
 }
 
