@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from osvhpc.core import cache
+from osvhpc.core import cache, places
 from osvhpc.core.errors import OsvhpcError
 
 SOURCES = Path(__file__).parent.parent / "runtime"
@@ -17,6 +17,7 @@ _FLAGS = ("-std=gnu11", "-O2", "-g1", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-pth
 _KEPT = 16 << 20
 _GUESTS = ("osv", "linux")
 _HEADERS_COME_FROM = ("syscall.tbl", "syscalls.py", "wire.py", "debug.py", "header.py")
+_built: dict[tuple[str, ...], Path] = {}
 
 
 def find_compiler() -> str:
@@ -32,8 +33,15 @@ def find_compiler() -> str:
 
 def files_of(kind: str) -> list[Path]:
     parts = ["common", kind] if kind in _GUESTS else [kind]
-    found = [path for part in parts for path in (SOURCES / part).rglob("*.[chS]")]
-    return sorted([*found, *([SOURCES / "common/util.c"] if kind == "proxy" else [])])
+    found = [
+        f"{folder}/{name}"
+        for part in parts
+        for folder, _, names in os.walk(SOURCES / part)
+        for name in names
+        if name.endswith((".c", ".h", ".S"))
+    ]
+    found += [f"{SOURCES}/common/util.c"] if kind == "proxy" else []
+    return list(map(Path, sorted(found)))
 
 
 def include_flags(folder: Path) -> list[str]:
@@ -70,6 +78,14 @@ def compile_with(words: Sequence[str | Path]) -> str:
 
 
 def build(kind: str, flags: Sequence[str]) -> Path:
+    """An agent asks for each launch, and reads the source only the first time."""
+    wanted = (places.cache(), kind, *flags)
+    if wanted not in _built or not cache.is_intact(_built[wanted]):
+        _built[wanted] = _build(kind, flags)
+    return _built[wanted]
+
+
+def _build(kind: str, flags: Sequence[str]) -> Path:
     files = files_of(kind)
     sources = [path for path in files if path.suffix != ".h"]
     shared = [path for path in sorted({*files, *files_of("common")}) if path.suffix == ".h"]
