@@ -1,8 +1,11 @@
 """A real Slurm on the test cluster."""
 
+import contextlib
+import itertools
 import os
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -22,9 +25,14 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MailProg=/bin/true
 ReturnToService=2
 MinJobAge=3600
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName=n[1-{count}] CPUs=2 RealMemory=8000
 PartitionName=batch Nodes=ALL Default=YES
 """
+_MUNGED = "munged --key-file=/srv/etc/munge.key " + " ".join(
+    f"--{name}-file=/run/munge/{name}" for name in ("log", "pid", "seed")
+)
 
 
 class Slurm(Cluster):
@@ -56,10 +64,8 @@ class Slurm(Cluster):
         self.local("/srv/etc/slurm/cgroup.conf").write_text(self.cgroup_config())
         (key := self.local("/srv/etc/munge.key")).write_bytes(os.urandom(64))
         key.chmod(0o600)
-        files = [f"--{name}-file=/run/munge/{name}" for name in ("log", "pid", "seed")]
-        munged = f"munged --key-file=/srv/etc/munge.key {' '.join(files)}"
         for node in self.addresses:
-            self.shell(f"mkdir /run/munge /var/spool/slurmctld /var/spool/slurmd; {munged}", node)
+            self.shell(f"mkdir /run/munge /var/spool/slurmctld /var/spool/slurmd; {_MUNGED}", node)
         self.daemon(HEAD, "slurmctld", "-D")
         for node in self.nodes:
             self.start_slurmd(node)
@@ -91,6 +97,37 @@ class Slurm(Cluster):
     def mend(self):
         if super().mend():  # nodes then report at once
             self.shell("scontrol reconfigure")
+
+    @contextlib.contextmanager
+    def crashed(self, node):
+        """NODE loses all its processes and its /tmp, and is booted again after the block."""
+        pids = self.processes(node).keys() - {self.pids[node]}
+        for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), pids):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        self.shell("rm -rf /tmp/* /dev/shm/* /run/munge/*", node)
+        self.shell(f"scontrol update NodeName={node} State=DOWN Reason=crash")  # as after a timeout
+        try:
+            yield
+        finally:
+            self.shell(f"rm -rf /var/spool/slurmd/*; {_MUNGED}", node)
+            self.start_slurmd(node)
+            self.shell(f"scontrol update NodeName={node} State=RESUME || true")
+
+    @contextlib.contextmanager
+    def preempting(self, grace_time):
+        """An urgent job asks for all nodes."""
+        self.shell(f"scontrol update PartitionName=batch GraceTime={grace_time}")
+        self.shell("scontrol create PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF")
+        everything = f"-N{len(self.nodes)}", "--exclusive", "-purgent", "-o/dev/null"
+        job = self.run("sbatch", "--parsable", *everything, "--wrap", "true").stdout.strip()
+        try:
+            yield
+        finally:
+            self.run("scancel", job)
+            wait_for(lambda: self.status(job) is not None)
+            self.shell("scontrol delete PartitionName=urgent")
+            self.shell("scontrol update PartitionName=batch GraceTime=0")
 
     def use_up_time(self, job):
         """Returns once Slurm has noticed, which it does twice a minute."""
