@@ -1,6 +1,7 @@
 /* The guest knows the host's descriptors by their own numbers, and may name only those that it
  * inherited or opened. The proxy's own have high numbers, and are closed on exec. */
 #include <dirent.h>
+#include <stdio.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -43,6 +44,22 @@ bool descriptor_take(int fd)
 bool descriptor_is_guests(int fd)
 {
     return look_up(fd, false);
+}
+
+/* One is taken from the guest before it is closed, so under the lock its number keeps its file. */
+long descriptor_pin(int fd, int *status_flags)
+{
+    char link[32];
+    long pinned = -ENOENT;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    pthread_mutex_lock(&lock);
+    if ((size_t)fd < given_count && given[fd]) {
+        *status_flags = fcntl(fd, F_GETFL);
+        if ((pinned = open(link, O_PATH | O_CLOEXEC)) < 0)
+            pinned = -errno;
+    }
+    pthread_mutex_unlock(&lock);
+    return pinned;
 }
 
 int descriptor_next(int after)

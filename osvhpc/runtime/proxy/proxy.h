@@ -92,6 +92,8 @@ void descriptors_inherit(void); /* gives it all that are open and not the proxy'
 void descriptor_give(int fd);
 bool descriptor_take(int fd); /* false if it was not the guest's */
 bool descriptor_is_guests(int fd);
+/* Gives an O_PATH descriptor for the same file, which the guest cannot close and replace. */
+long descriptor_pin(int fd, int *status_flags);
 int descriptor_next(int after); /* start with -1; -1 after the last */
 /* Moves one of the proxy's own out of the way of the guest's numbers, and gives its new number. */
 int descriptor_set_aside(int fd);

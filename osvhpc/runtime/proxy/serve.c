@@ -1,6 +1,7 @@
 /* The main thread's loop: calls come in; replies, readiness and signals go out. */
 #include <sys/eventfd.h>
 
+#include "root/root.h"
 #include "saving.h"
 
 #define RETRY_MILLISECONDS 10
@@ -41,7 +42,7 @@ static bool may_wait(const struct call *call)
     case CALL_EXIT: case CALL_UNSERVED: case CALL_CLOSE: case CALL_KEEP: case CALL_WATCH: case CALL_FORK: case CALL_RINGS:
         return false; /* whatever the guest says, these are the main thread's */
     default:
-        return call->wire.flags & CALL_BLOCKS;
+        return call->wire.flags & CALL_BLOCKS && !(is_sandbox && sandbox_needs_main_thread(call));
     }
 }
 

@@ -59,6 +59,10 @@ long handle_fill(int fd, long node)
     int writable = reopen(fd, O_WRONLY | O_CLOEXEC);
     if (writable < 0)
         return -errno;
+    if (handle_node(writable) != node) { /* the guest has meanwhile given FD's number to another file */
+        close(writable);
+        return -EBADF;
+    }
     char *data = allocate(CHUNK);
     long size;
     while ((size = entry_read(&entry, data, CHUNK, at)) > 0 && pwrite(writable, data, size, at) == size)

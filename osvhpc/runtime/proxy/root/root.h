@@ -69,6 +69,9 @@ extern bool is_sandbox;
 void sandbox_start(void);
 #define ANSWERED 1
 long sandbox_check(long number, const uint64_t arg[6]); /* 0 if the call may be made */
+/* Some calls are allowed for what a descriptor or the working folder is. If a worker made one, the
+ * guest could put another file there between the check and the call. */
+bool sandbox_needs_main_thread(const struct call *call);
 /* Refuses a change to what is read-only, and makes the path one that no link can divert. MORE has
  * the call's arguments after the path. */
 long sandbox_pin(struct place *place, long number, uint64_t *more, enum last_link last);

@@ -68,15 +68,22 @@ static bool only_reads(long number, const uint64_t *more)
 }
 
 /* A path that names one of the guest's descriptors gives no more rights than that has. */
-static long check_descriptor(int fd, long number, const uint64_t *more)
+static long pin_descriptor(struct place *place, int fd, long number, const uint64_t *more)
 {
-    if (!descriptor_is_guests(fd))
-        return -ENOENT;
-    if (owns(fd))
+    char path[PATH_MAX];
+    int flags = 0;
+    long pinned = descriptor_pin(fd, &flags);
+    if (pinned < 0)
+        return pinned;
+    snprintf(place->path, PATH_MAX, DESCRIPTORS "/%d", place->pinned = pinned);
+    if (owns(pinned))
         return 0;
+    /* With good timing, a guest can copy the proxy's descriptor of the folder above a bind. */
+    if (flags & O_PATH && (descriptor_path(pinned, path) || !bind_with_source(path)))
+        return -ENOENT;
     if (number != SYS_openat)
         return only_reads(number, more) ? 0 : -EROFS;
-    int flags = fcntl(fd, F_GETFL), has = flags & O_ACCMODE;
+    int has = flags & O_ACCMODE;
     int wants = more[0] & O_TRUNC && !(more[0] & O_ACCMODE) ? O_RDWR : more[0] & O_ACCMODE;
     return (flags & O_PATH ? wants == O_RDONLY : has == O_RDWR || has == wants) ? 0 : -EACCES;
 }
@@ -91,7 +98,9 @@ long sandbox_pin(struct place *place, long number, uint64_t *more, enum last_lin
         const char *rest = parse_number(after(path, DESCRIPTORS "/"), &fd);
         if (!rest)
             return !path[strspn(path + strlen(DESCRIPTORS), "/.") + strlen(DESCRIPTORS)] && only_reads(number, more) ? 0 : -ENOENT;
-        return *rest || fd > INT_MAX ? -ENOTDIR : check_descriptor(fd, number, more);
+        if (*rest || fd > INT_MAX)
+            return -ENOTDIR;
+        return last == FOLLOWS ? pin_descriptor(place, fd, number, more) : descriptor_is_guests(fd) ? 0 : -ENOENT;
     }
     const struct bind *bind = bind_with_source(path);
     if (!bind)
@@ -173,6 +182,19 @@ static bool names_a_file(const struct signature *signature)
         if (signature->arg[i].kind == DESCRIPTOR || signature->arg[i].kind == PATH)
             return true;
     return false;
+}
+
+bool sandbox_needs_main_thread(const struct call *call)
+{
+    for (int i = 0; i < 6; i++)
+        if (call->signature.arg[i].kind == PATH && !(call->buffer[i] && *call->buffer[i]))
+            return true;
+    switch (call->wire.number) {
+    case SYS_fchmod: case SYS_fchown: case SYS_fsetxattr: case SYS_fremovexattr: case SYS_chdir: case SYS_fchdir:
+        return true;
+    default:
+        return false;
+    }
 }
 
 long sandbox_check(long number, const uint64_t arg[6])
