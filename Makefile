@@ -14,8 +14,8 @@ TO_TEST = $(TO_RUN) g++ gdb gfortran git iproute2 procps netpipe-openmpi python3
 	mmdebstrap fakeroot syslinux syslinux-common mtools e2fsprogs \
 	libnfs13 nfs-ganesha nfs-ganesha-vfs rpcbind \
 	slurmctld slurmd slurm-client munge nftables environment-modules prometheus rpm \
-	debian-archive-keyring squashfs-tools
-TO_TEST_ALL = clang libclang-rt-dev bubblewrap valgrind linux-perf
+	debian-archive-keyring squashfs-tools bubblewrap
+TO_TEST_ALL = clang libclang-rt-dev valgrind linux-perf
 
 # OSv's release is pulled if the store has no kernel, unless the caller is offline.
 ifeq ($(origin PULL_OSV),undefined)

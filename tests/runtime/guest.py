@@ -79,13 +79,13 @@ class Guest:
 
 
 @contextlib.contextmanager
-def playing(program, folder, *settings, **options):
+def playing(program, folder, *settings, pass_fds=(), **options):
     ours, theirs = socket.socketpair()
     ours.settimeout(60)
     with theirs:
         words = [program, f"connection={theirs.fileno()}", *settings]
         process = subprocess.Popen(
-            words, cwd=folder, env=ENVIRONMENT, pass_fds=[theirs.fileno()], **options
+            words, cwd=folder, env=ENVIRONMENT, pass_fds=[theirs.fileno(), *pass_fds], **options
         )
     guest = Guest(ours, process)
     try:
