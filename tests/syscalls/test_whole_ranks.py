@@ -52,6 +52,15 @@ def test_a_program_without_glibc_has_the_status_that_main_returns(osv, tmp_path,
     assert (guest.returncode, guest.stdout) == (bare.status, bare.stdout) == (status, b"2 words")
 
 
+@pytest.mark.parametrize("name", ["EPOLLEXCLUSIVE", "F_SEAL_FUTURE_WRITE"])
+def test_what_would_differ_from_linux_is_refused_by_name(osv, tmp_path, name):
+    program = build("refused", tmp_path)
+    assert run([program, name], tmp_path).status == 0
+    guest = run(osv.command("exec", program, name), tmp_path, osv.environment())
+    assert guest.status == 125
+    assert name.encode() in guest.stderr
+
+
 @pytest.mark.long
 def test_ended_ranks_give_their_memory_back(osv, tmp_path):
     script = "for turn in $(seq 24); do mpirun -np 4 head -n2 /proc/meminfo; done"

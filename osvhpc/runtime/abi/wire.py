@@ -79,6 +79,7 @@ MESSAGE = Record(
 )
 MESSAGE_REPLY = 0  # tag, result; then the output of each argument
 MESSAGE_READY = 1  # descriptor, poll events + 65536 times a number that grows with each change
+READY_EDGE = 0x4000  # with those events: EPOLLET would report them. With CALL_WATCH's: asks for it
 MESSAGE_SIGNAL = 2  # then a struct signalfd_siginfo
 MESSAGE_RINGS = 3  # 0, the token of the rings that the proxy now uses, or 0
 MESSAGE_WAKE = 4  # says nothing, but the guest looks at its ring first

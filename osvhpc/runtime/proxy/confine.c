@@ -127,8 +127,9 @@ static void allow_guests_files(void)
 void confine_proxy(void)
 {
     static const unsigned own[] = {
-        SYS_brk, SYS_clock_nanosleep, SYS_clone, SYS_close, SYS_dup, SYS_dup2, SYS_eventfd2, SYS_exit, SYS_exit_group,
-        SYS_futex, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getpid, SYS_getppid, SYS_getrusage, SYS_gettid,
+        SYS_brk, SYS_clock_nanosleep, SYS_clone, SYS_close, SYS_dup, SYS_dup2, SYS_epoll_create1,
+        SYS_epoll_ctl, SYS_epoll_wait, SYS_eventfd2, SYS_exit, SYS_exit_group, SYS_futex, SYS_getegid, SYS_geteuid,
+        SYS_getgid, SYS_getpid, SYS_getppid, SYS_getrusage, SYS_gettid,
         SYS_gettimeofday, SYS_getuid, SYS_madvise, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap, SYS_nanosleep,
         SYS_openat2, SYS_poll, SYS_ppoll, SYS_preadv, SYS_pwritev, SYS_readlink, SYS_readv, SYS_restart_syscall,
         SYS_rseq, SYS_rt_sigaction, SYS_rt_sigpending, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait,

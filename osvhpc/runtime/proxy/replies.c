@@ -1,9 +1,11 @@
 /* What the proxy tells its guest: replies, signals, and the readiness of watched descriptors.
  * Changes of readiness come first, so a rank that has its reply sees what its call did. */
+#include "edges.h"
 #include "proxy.h"
 
 #define FINAL (POLLHUP | POLLERR | POLLNVAL)
 #define UNTOLD (-1)
+#define HAD_EDGE (-2)
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct pollfd *watches;
@@ -11,17 +13,36 @@ static int *told; /* for each watch, the events that the guest knows of */
 static size_t watch_count;
 static int64_t changes;
 
+static size_t find_watch(int fd)
+{
+    size_t i = 0;
+    while (i < watch_count && watches[i].fd != fd)
+        i++;
+    return i;
+}
+
+/* A busy descriptor could have edges without end, so this takes no more than there are watches. */
+static void note_edges(void)
+{
+    size_t i;
+    for (size_t left = watch_count; left && (i = find_watch(edges_take())) < watch_count; left--)
+        told[i] = HAD_EDGE;
+}
+
 /* PARTS has room for the changes of readiness in its first place. */
 static void send_after_news(struct iovec *parts, int count, uint32_t tag)
 {
     struct buffer news = {0};
     pthread_mutex_lock(&lock);
+    if (edges_descriptor() >= 0)
+        note_edges();
     bool known = watch_count && TEMP_FAILURE_RETRY(poll(watches, watch_count, 0)) >= 0;
     for (size_t i = 0; known && i < watch_count; i++) {
         if (watches[i].revents == told[i])
             continue;
+        int edge = told[i] == HAD_EDGE ? READY_EDGE : 0;
         told[i] = watches[i].revents;
-        struct wire_message ready = {MESSAGE_READY, 0, watches[i].fd, ++changes << 16 | (uint16_t)told[i]};
+        struct wire_message ready = {MESSAGE_READY, 0, watches[i].fd, ++changes << 16 | edge | (uint16_t)told[i]};
         buffer_add(&news, &ready, sizeof ready);
     }
     parts[0] = (struct iovec){news.data, news.size};
@@ -65,14 +86,6 @@ void send_signal(const void *info)
     send_after_news((struct iovec[]){{0}, {&message, sizeof message}, {(void *)info, SIGNAL_INFO_SIZE}}, 3, 0);
 }
 
-static size_t find_watch(int fd)
-{
-    size_t i = 0;
-    while (i < watch_count && watches[i].fd != fd)
-        i++;
-    return i;
-}
-
 long watch_add(struct call *call)
 {
     int fd = call->arg[0];
@@ -87,6 +100,8 @@ long watch_add(struct call *call)
     }
     watches[i].events |= call->arg[1];
     told[i] = UNTOLD;
+    if (watches[i].events & READY_EDGE)
+        edges_add(fd, watches[i].events);
     pthread_mutex_unlock(&lock);
     return 0;
 }
@@ -96,6 +111,8 @@ void watch_remove(int fd)
     pthread_mutex_lock(&lock);
     size_t i = find_watch(fd);
     if (i < watch_count) {
+        if (watches[i].events & READY_EDGE)
+            edges_remove(fd);
         watches[i] = watches[--watch_count];
         told[i] = told[watch_count];
     }
@@ -106,6 +123,7 @@ void watches_forget(void)
 {
     pthread_mutex_lock(&lock);
     watch_count = 0;
+    edges_forget();
     pthread_mutex_unlock(&lock);
 }
 
@@ -125,6 +143,8 @@ void watches_count_from(int64_t count)
 void watches_list(struct buffer *entries)
 {
     pthread_mutex_lock(&lock);
+    if (edges_descriptor() >= 0)
+        buffer_add(entries, &(struct pollfd){edges_descriptor(), POLLIN, 0}, sizeof *watches);
     for (size_t i = 0; i < watch_count; i++)
         if (!(told[i] & FINAL))
             buffer_add(entries, &(struct pollfd){watches[i].fd, watches[i].events & ~told[i], 0}, sizeof *watches);

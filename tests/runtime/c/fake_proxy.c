@@ -1,6 +1,7 @@
 /* A rank proxy in the rank's own process. It makes each call at once, and answers through the
  * serial port, in pieces of any size. */
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/signalfd.h>
 
 #include "runtime.h"
@@ -10,6 +11,7 @@ static port_receiver *receiver;
 static void *owner;
 static struct buffer answer;
 static struct { short wanted, reported; } watches[1024];
+static int edges; /* an epoll */
 
 bool port_open(unsigned number, port_receiver *its_receiver, void *its_owner)
 {
@@ -55,6 +57,8 @@ static short events_of(int fd, short wanted)
 static void add_readiness(void)
 {
     static int64_t changes;
+    for (struct epoll_event edge; edges && epoll_wait(edges, &edge, 1, 0) > 0;)
+        add_message(MESSAGE_READY, edge.data.fd, (watches[edge.data.fd].reported = edge.events) | READY_EDGE | ++changes << 16, NULL, 0);
     for (size_t fd = 0; fd < COUNT(watches); fd++) {
         short events = watches[fd].wanted ? events_of(fd, watches[fd].wanted) : watches[fd].reported;
         if (events != watches[fd].reported)
@@ -80,6 +84,9 @@ static long perform(int number, const uint64_t *arg)
     if (number == CALL_WATCH) {
         watches[arg[0]].wanted = arg[1];
         watches[arg[0]].reported = -1;
+        if (arg[1] & READY_EDGE)
+            epoll_ctl(edges = edges ?: epoll_create1(0), EPOLL_CTL_ADD, arg[0],
+                      &(struct epoll_event){(arg[1] & ~READY_EDGE) | EPOLLET, {.fd = arg[0]}});
         return 0;
     }
     if (number == CALL_CLOSE) {

@@ -1,12 +1,12 @@
 /* OSv's epoll knows only OSv's descriptors. This one works on a rank's own. */
 #include <sys/epoll.h>
 
-#include "fs/file.h"
-#include "host/connection.h"
+#include "fs/local/local.h"
 #include "mm/mm.h"
 
 #define MOST_EVENTS 256
 #define LONGEST_CHAIN 5 /* of epolls inside one another, as on Linux */
+#define WITH_EXCLUSIVE (EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE)
 
 struct interest {
     struct interest *next;
@@ -23,20 +23,31 @@ struct ready_list {
     struct epoll_event events[MOST_EVENTS];
 };
 
-static unsigned changes_of(struct task *task, struct file *file)
+/* A number that grows with each edge. OSv does not tell of those, so for its own sockets and pipes, and
+ * for an epoll, each use counts as one. */
+static unsigned changes_of(struct task *task, const struct interest *interest)
 {
-    unsigned on_host = 0;
-    if (file->kind == FILE_HOST)
-        connection_events(task->rank->connection, file->host, &on_host);
+    struct file *file = interest->file;
+    uint32_t events = interest->event.events;
+    unsigned changes;
+    if (file->kind == FILE_EVENTFD)
+        return (events & EPOLLIN ? file->counter->writes : 0) + (events & EPOLLOUT ? file->counter->reads : 0);
+    if (file->kind == FILE_HOST && !is_local(file->host))
+        return connection_events(task->rank->connection, file->host, &changes), changes;
     if (file->kind == FILE_OBJECT && file->operations->events) /* another process may have changed it */
         file->operations->events(task, file);
-    return file->changes + on_host + (file->counter ? file->counter->changes : 0);
+    return file->changes;
+}
+
+static void watch(struct task *task, struct file *file, uint32_t events)
+{
+    poll_watch(task, file, (events & ~READY_EDGE) | (events & EPOLLET ? READY_EDGE : 0));
 }
 
 static uint32_t pending(struct task *task, struct interest *interest)
 {
     if (interest->disabled || (interest->event.events & EPOLLET && interest->reported &&
-                               interest->changes == changes_of(task, interest->file)))
+                               interest->changes == changes_of(task, interest)))
         return 0;
     return (uint16_t)poll_events(task, interest->file, interest->event.events);
 }
@@ -96,7 +107,7 @@ void epolls_watch(struct task *task)
 {
     for (struct file *epoll = task->rank->epolls; epoll; epoll = epoll->next_epoll)
         for (struct interest *interest = epoll->interests; interest; interest = interest->next)
-            poll_watch(task, interest->file, interest->event.events);
+            watch(task, interest->file, interest->event.events);
 }
 
 long syscall_epoll_create1(struct task *task, const uint64_t *arg)
@@ -155,13 +166,21 @@ long syscall_epoll_ctl(struct task *task, const uint64_t *arg)
     if (operation != EPOLL_CTL_DEL) {
         if (copy_in(task, &event, arg[3], sizeof event))
             return -EFAULT;
-        poll_watch(task, file, event.events);
+        if (event.events & EPOLLEXCLUSIVE &&
+            (operation == EPOLL_CTL_MOD || file->kind == FILE_EPOLL || event.events & ~WITH_EXCLUSIVE))
+            return -EINVAL;
+        /* Every waiter is woken. Linux allows that, but gives an edge to only one. */
+        if (event.events & EPOLLEXCLUSIVE && event.events & EPOLLET)
+            return rank_refuse(task->rank, "epoll_ctl with both EPOLLEXCLUSIVE and EPOLLET");
+        watch(task, file, event.events);
     }
     struct interest *interest = epoll->interests;
     while (interest && (interest->file != file || interest->fd != fd))
         interest = interest->next;
     if (!interest != (operation == EPOLL_CTL_ADD))
         return interest ? -EEXIST : -ENOENT;
+    if (operation == EPOLL_CTL_MOD && interest->event.events & EPOLLEXCLUSIVE)
+        return -EINVAL;
     remove_interests(epoll, file, fd);
     if (operation != EPOLL_CTL_DEL) {
         interest = allocate(sizeof *interest);
@@ -182,7 +201,7 @@ static long scan_interests(struct task *task, void *state)
     struct interest **slot = &ready_list->epoll->interests, *interest;
     int count = 0;
     for (; (interest = *slot) && count < ready_list->limit; slot = &interest->next) {
-        unsigned changes = changes_of(task, interest->file);
+        unsigned changes = changes_of(task, interest);
         uint32_t events = pending(task, interest);
         if (!events)
             continue;
@@ -209,6 +228,7 @@ static long await_events(struct task *task, const uint64_t *arg, int64_t deadlin
         return -EBADF;
     if (ready_list.epoll->kind != FILE_EPOLL || (ready_list.limit = LESSER((int)arg[2], MOST_EVENTS)) <= 0)
         return -EINVAL;
+    ready_list.epoll->changes++;
     long count = poll_until(task, scan_interests, &ready_list, deadline);
     return count <= 0 ? count : copy_out(task, arg[1], ready_list.events, count * sizeof *ready_list.events) ?: count;
 }

@@ -44,7 +44,7 @@ long eventfd_transfer(struct task *task, struct file *file, void *data, size_t s
     long ready = poll_until(task, try_transfer, &request, file->flags & O_NONBLOCK ? 0 : NEVER);
     if (ready <= 0)
         return ready ? -ERESTART_IF_ASKED : -EAGAIN;
-    file->counter->changes++;
+    out ? file->counter->writes++ : file->counter->reads++;
     if (file->counter->references > 1)
         processes_wake_pollers();
     else
@@ -62,7 +62,7 @@ long syscall_eventfd2(struct task *task, const uint64_t *arg)
         return -EINVAL;
     struct file *file = file_create(FILE_EVENTFD, O_RDWR | (arg[1] & EFD_NONBLOCK));
     file->counter = allocate(sizeof *file->counter);
-    *file->counter = (struct counter){1, (unsigned)arg[0], 0};
+    *file->counter = (struct counter){1, (unsigned)arg[0], 0, 0};
     file->semaphore = arg[1] & EFD_SEMAPHORE;
     return descriptor_add(task, file, 0, arg[1] & EFD_CLOEXEC);
 }

@@ -59,6 +59,8 @@ long file_drop(struct task *task, struct file *file)
     if (!file || --file->references)
         return 0;
     epoll_forget(task->rank, file);
+    if (file->writer)
+        writer_remove(file->writer);
     if (file->counter && !--file->counter->references)
         free(file->counter);
     if (file->kind == FILE_OBJECT && file->operations->release)
@@ -243,12 +245,14 @@ long syscall_fcntl(struct task *task, const uint64_t *arg)
         if (owner.type == F_OWNER_TID && owner.pid != task->rank->pid && task_find(task->rank, owner.pid))
             return rank_refuse(task->rank, "F_SETOWN_EX for a thread");
         return HOST(task, SYS_fcntl, VALUE(file->host), VALUE(command), INPUT(&owner, sizeof owner));
+    case F_ADD_SEALS:
+        return seals_add(task, file, arg[2]);
     case F_GETFL:
         if (file->kind != FILE_HOST)
             return file->flags;
         /* fall through */
     case F_GETOWN: case F_SETOWN: case F_GETSIG: case F_SETSIG: case F_GETLEASE: case F_SETLEASE:
-    case F_GETPIPE_SZ: case F_SETPIPE_SZ: case F_ADD_SEALS: case F_GET_SEALS: case F_NOTIFY:
+    case F_GETPIPE_SZ: case F_SETPIPE_SZ: case F_GET_SEALS: case F_NOTIFY:
     case WAS_CREATED:
         return HOST(task, SYS_fcntl, VALUE(file->host), VALUE(command), VALUE(arg[2]));
     default:

@@ -16,27 +16,30 @@ struct file_operations {
     void (*hold)(struct file *file); /* for a copy of the struct file, which has the same object */
     void (*release)(struct rank *rank, struct file *file);
     long (*write)(struct task *task, struct file *file, const char *data, size_t size); /* gives 0 or an error */
+    long (*ioctl)(struct task *task, struct file *file, unsigned code, uint64_t argument);
 };
 
 struct file {
     enum file_kind kind;
     int references;
     int flags;        /* access mode and O_NONBLOCK */
-    unsigned changes; /* counts reads and writes, for edge-triggered epoll */
+    unsigned changes; /* for edge-triggered epoll; see changes_of there */
 
     int host;
     struct stat status; /* as it was opened */
     bool locked;
+    struct writer *writer; /* if it keeps the file from being run */
     short watched;      /* poll events that the proxy reports */
     const struct image_file *image; /* a copy of the content on the guest's disk */
     off_t image_offset;
     int lists_pid;      /* it is this process's /proc/PID/fd, and the offset is the next to list */
     bool lists_threads; /* /proc/PID/task instead */
+    int maps_pid;       /* it is this process's /proc/PID/maps */
 
     int socket_type;       /* of an AF_INET socket that may yet move between host and guest */
     struct buffer options; /* what setsockopt has told it */
 
-    struct counter { atomic_int references; _Atomic uint64_t value; atomic_uint changes; } *counter;
+    struct counter { atomic_int references; _Atomic uint64_t value; atomic_uint reads, writes; } *counter;
     bool semaphore;
 
     struct interest *interests;
@@ -95,6 +98,17 @@ long forward(struct task *task, int number, const uint64_t *arg);
 long file_open(struct task *task, int host_folder, const char *path, int flags, int mode,
                struct file **file);
 
+/* fs/text_busy.c */
+void writer_add(struct rank *rank, struct file *file);
+void writer_remove(struct writer *writer);
+bool has_writer(const struct file *file);
+void running_set(struct rank *rank, const struct stat *status); /* once it has its program's path */
+bool is_running(const struct stat *status);
+bool may_be_running(const char *path); /* going by its last part */
+
+/* fs/proc_maps.c */
+long maps_query(struct task *task, int pid, uint64_t address); /* PROCMAP_QUERY */
+
 /* fs/sync.c */
 long file_allocate(struct task *task, struct file *file, int mode, uint64_t offset, uint64_t size);
 long file_lock(struct task *task, struct file *file, int command, uint64_t address);
@@ -114,7 +128,7 @@ const char *path_under_proc(struct rank *rank, const char *path);
 long path_for_host(struct task *task, char path[PATH_MAX]);
 bool proc_content(struct task *task, const char *path, struct buffer *content);
 long proc_open_to_write(struct task *task, const char *path, int flags, struct file **file); /* one with content */
-void proc_note_folder(struct task *task, const char *path, struct file *folder);
+void proc_note_file(struct task *task, const char *path, struct file *file);
 long proc_list(struct task *task, struct file *folder, uint64_t to, size_t size);
 
 /* fs/aio.c */

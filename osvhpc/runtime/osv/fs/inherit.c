@@ -17,6 +17,8 @@ struct file *file_inherit(struct inheritance *files, struct file *file)
     copy->locked = false;
     copy->interests = NULL;
     copy->options = (struct buffer){0};
+    if (file->writer)
+        writer_add(files->child, copy);
     if (file->options.size)
         buffer_add(&copy->options, file->options.data, file->options.size);
     if (file->kind == FILE_OBJECT && file->operations->hold)

@@ -4,6 +4,7 @@
 #include "mm/mm.h"
 
 #define ETHTOOL_CODE 0x8946
+#define MAPS_QUERY_CODE 0xc0686611 /* PROCMAP_QUERY */
 
 static long list_interfaces(struct task *task, struct file *file, uint64_t address)
 {
@@ -28,7 +29,9 @@ long syscall_ioctl(struct task *task, const uint64_t *arg)
     if (code == FIONBIO || code == FIOCLEX || code == FIONCLEX)
         return descriptor_control(task, file, arg);
     if (file->kind != FILE_HOST)
-        return -ENOTTY;
+        return file->operations && file->operations->ioctl ? file->operations->ioctl(task, file, code, arg[2]) : -ENOTTY;
+    if (code == MAPS_QUERY_CODE && file->maps_pid)
+        return maps_query(task, file->maps_pid, arg[2]);
     if (task->rank->view && task->rank->view->networked && interfaces_answer(code))
         return interfaces_ioctl(task, code, arg[2]);
     if (code == SIOCGIFCONF)

@@ -18,6 +18,9 @@ long file_open(struct task *task, int host_folder, const char *path, int flags, 
     }
     if (as_loader && stat_cache_absent(task->rank, path))
         return -ENOENT;
+    if (flags & O_TRUNC && !(flags & O_PATH) && may_be_running(path) &&
+        !HOST(task, SYS_newfstatat, VALUE(host_folder), TEXT(path), OUTPUT(&status, sizeof status)) && is_running(&status))
+        return HOST(task, SYS_faccessat, VALUE(host_folder), TEXT(path), VALUE(W_OK)) ?: -ETXTBSY;
     long host = host_call(task, &(struct host_call){
         .number = SYS_openat, .opened = &status,
         .arg = {VALUE(host_folder), TEXT(path), VALUE(flags), VALUE(mode)}});
@@ -26,6 +29,14 @@ long file_open(struct task *task, int host_folder, const char *path, int flags, 
     *file = file_from_host(host, flags, &status);
     if (S_ISREG(status.st_mode) && !(flags & (O_ACCMODE | O_PATH)))
         (*file)->image = is_local(host) ? local_image(local_find(host), &status) : image_find(&status);
+    if (S_ISREG(status.st_mode) && flags & O_ACCMODE && !(flags & O_PATH) && !is_local(host)) {
+        if (is_running(&status)) {
+            file_drop(task, *file);
+            *file = NULL;
+            return -ETXTBSY;
+        }
+        writer_add(task->rank, *file);
+    }
     if (flags & O_TRUNC)
         filemap_reload(task->rank, &status, 0, TO_THE_END);
     return 0;
@@ -57,11 +68,13 @@ long syscall_openat(struct task *task, const uint64_t *arg)
         return error;
     if (proc_content(task, path, &content)) {
         error = arg[2] & O_ACCMODE ? proc_open_to_write(task, path, arg[2], &file) : open_content(task, &content, &file);
+        if (!error)
+            proc_note_file(task, path, file);
     } else {
         char *asked = after(path, "/proc/") || after(path, "/dev/fd") ? duplicate(path) : NULL;
         error = path_for_host(task, path) ?: file_open(task, host_folder, path, arg[2], arg[3], &file);
         if (!error && asked)
-            proc_note_folder(task, asked, file);
+            proc_note_file(task, asked, file);
         task->just_opened = error ? NULL : file;
         free(asked);
     }

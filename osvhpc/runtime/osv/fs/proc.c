@@ -40,16 +40,18 @@ static bool names_folder(const char *rest, const char *folder)
     return (rest = after(rest, folder)) && !rest[strspn(rest, "/")];
 }
 
-void proc_note_folder(struct task *task, const char *path, struct file *folder)
+void proc_note_file(struct task *task, const char *path, struct file *file)
 {
     struct proc_place place;
     if (names_folder(path, "/dev/fd"))
-        folder->lists_pid = task->rank->pid;
+        file->lists_pid = task->rank->pid;
     if (!proc_enter(task, path, &place))
         return;
-    folder->lists_threads = names_folder(place.rest, "/task");
-    if (folder->lists_threads || names_folder(place.rest, "/fd"))
-        folder->lists_pid = place.rank->pid;
+    file->lists_threads = names_folder(place.rest, "/task");
+    if (file->lists_threads || names_folder(place.rest, "/fd"))
+        file->lists_pid = place.rank->pid;
+    if (!strcmp(place.rest, "/maps"))
+        file->maps_pid = place.rank->pid;
     proc_leave(task, &place);
 }
 
@@ -111,6 +113,11 @@ bool proc_content(struct task *task, const char *path, struct buffer *out)
     }
     if (after(path, "/proc/sysvipc/"))
         return describe_ipc(after(path, "/proc/sysvipc/"), out);
+    if (!strcmp(path, "/proc/uptime")) { /* OSv does not count idle time */
+        int64_t ticks = clock_now() / CLOCK_TICK;
+        buffer_print(out, "%ld.%02ld 0.00\n", ticks / 100, ticks % 100);
+        return true;
+    }
     if (strcmp(path, "/proc/meminfo")) /* OSv has no IPv6, so with the guest's interfaces that list is empty */
         return view && view->networked && !strcmp(path, "/proc/net/if_inet6");
     buffer_print(out, "MemTotal: %lu kB\nMemFree: %lu kB\nMemAvailable: %lu kB\n"

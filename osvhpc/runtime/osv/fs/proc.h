@@ -14,5 +14,9 @@ struct proc_place {
 bool proc_enter(struct task *task, const char *path, struct proc_place *place);
 void proc_leave(struct task *task, struct proc_place *place);
 
+/* fs/proc_maps.c */
+void maps_list(struct rank *rank, bool with_use, struct buffer *content);
+void maps_sum(struct rank *rank, struct buffer *content);
+
 /* fs/proc_process.c */
 bool proc_describe(const struct proc_place *place, struct buffer *content);

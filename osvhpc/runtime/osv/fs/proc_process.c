@@ -7,22 +7,6 @@
 #include "sys/debugging.h"
 #include "sys/process.h"
 
-#define TICK (BILLION / 100)
-#define NAME_COLUMN 73
-
-static void list_regions(struct rank *rank, struct buffer *out)
-{
-    for (struct region *region = rank->regions; region < rank->regions + rank->region_count; region++) {
-        size_t start = out->size;
-        buffer_print(out, "%08lx-%08lx %c%c%c%c %08lx 00:00 0 ", region->start, region->end,
-                     region->protection & PROT_READ ? 'r' : '-',
-                     region->protection & PROT_WRITE ? 'w' : '-',
-                     region->protection & PROT_EXEC ? 'x' : '-', region->shared ? 's' : 'p',
-                     region->anonymous ? 0 : region->offset);
-        buffer_print(out, "%*s%s\n", region->name ? (int)(start + NAME_COLUMN - out->size) : 0, "", region->name ?: "");
-    }
-}
-
 static void join(struct buffer *out, char **list)
 {
     for (; list && *list; list++)
@@ -95,10 +79,11 @@ static void describe_status(struct rank *rank, struct task *task, struct buffer 
 static void describe_stat(struct rank *rank, struct task *task, bool of_thread, struct buffer *out)
 {
     struct summary is = summarize(rank, task);
+    struct cpu_time used = of_thread ? cpu_time_of_thread(task) : cpu_time_of_rank(rank);
     long field[53] = {[4] = is.parent, is.group, is.session, [8] = -1,
-                      [14] = (of_thread ? clock_of_thread(task) : clock_of_rank(rank)) / TICK,
-                      [16] = rank->children_cpu_time / TICK, [18] = PRIO_MAX, [20] = is.threads,
-                      [22] = rank->started / TICK, is.size, is.resident / PAGE, INT64_MAX, [28] = rank->stack.base,
+                      [14] = used.user / CLOCK_TICK, used.system / CLOCK_TICK, rank->children.user / CLOCK_TICK,
+                      rank->children.system / CLOCK_TICK, [18] = PRIO_MAX, [20] = is.threads,
+                      [22] = rank->started / CLOCK_TICK, is.size, is.resident / PAGE, INT64_MAX, [28] = rank->stack.base,
                       [32] = task ? task->blocked & INT32_MAX : 0, is.ignored & INT32_MAX, is.caught & INT32_MAX,
                       [38] = SIGCHLD, rank->home_cpu, [41] = task ? task->policy & ~SCHED_RESET_ON_FORK : 0};
     buffer_print(out, "%d (%.15s) %c", of_thread ? task->tid : rank->pid, is.name, *is.state);
@@ -114,8 +99,10 @@ bool proc_describe(const struct proc_place *place, struct buffer *out)
     const char *name = place->rest;
     if (place->tid && !task)
         return false;
-    if (!strcmp(name, "/maps"))
-        list_regions(rank->finished ? &(struct rank){0} : rank, out);
+    if (!strcmp(name, "/maps") || !strcmp(name, "/smaps"))
+        maps_list(rank, name[1] == 's', out);
+    else if (!strcmp(name, "/smaps_rollup"))
+        maps_sum(rank, out);
     else if (!strcmp(name, "/cmdline"))
         join(out, rank->argv);
     else if (!strcmp(name, "/environ"))

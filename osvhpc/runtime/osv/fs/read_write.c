@@ -84,7 +84,6 @@ static long exchange_mapped(struct task *task, struct file *file, char *data, si
 long file_transfer(struct task *task, struct file *file, char *data, size_t size, long offset, bool out)
 {
     long result;
-    file->changes++;
     if (file->kind == FILE_EVENTFD)
         return eventfd_transfer(task, file, data, size, out);
     if (file->kind == FILE_OBJECT && !out)
@@ -93,6 +92,7 @@ long file_transfer(struct task *task, struct file *file, char *data, size_t size
         return object_write(task, file, data, size);
     if (file->kind != FILE_HOST)
         return -EINVAL;
+    file->changes++;
     if (file->image && !out) {
         result = read_image(task, file, data, size, offset == AT_POSITION ? file->image_offset : offset);
         file->image_offset += offset == AT_POSITION ? GREATER(result, 0) : 0;

@@ -7,7 +7,7 @@
 #include "mm/mm.h"
 
 #define MOST_POLLED (1 << 20)
-#define WATCHABLE (POLLIN | POLLPRI | POLLOUT | POLLRDNORM | POLLWRNORM | POLLRDHUP)
+#define WATCHABLE (POLLIN | POLLPRI | POLLOUT | POLLRDNORM | POLLWRNORM | POLLRDHUP | READY_EDGE)
 
 struct poll_set {
     struct pollfd *entries;

@@ -1,6 +1,7 @@
 /* On Linux, a call that changes or syncs a file also acts on its mappings. Here the host makes the
  * call, so mapped pages are written back before it, and read again after it. */
 #include <sys/file.h>
+#include <unistd.h>
 
 #include "fs/file.h"
 #include "host/connection.h"
@@ -50,6 +51,8 @@ long syscall_truncate(struct task *task, const uint64_t *arg)
     struct stat status = {0};
     if (!copy_string(task, path, arg[0], sizeof path) && !path_for_host(task, path))
         HOST(task, SYS_stat, TEXT(path), OUTPUT(&status, sizeof status));
+    if ((long)arg[1] >= 0 && is_running(&status))
+        return HOST(task, SYS_access, TEXT(path), VALUE(W_OK)) ?: -ETXTBSY;
     return truncate_by(task, SYS_truncate, arg, &status);
 }
 

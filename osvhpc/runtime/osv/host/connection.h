@@ -47,7 +47,7 @@ void no_proxy_report(struct rank *rank, const struct host_call *call);
 int no_proxy_wait(struct rank *rank);
 
 bool connection_take_signal(struct connection *connection, siginfo_t *info);
-short connection_events(struct connection *connection, int host, unsigned *changes);
+short connection_events(struct connection *connection, int host, unsigned *edges);
 void connection_add_poller(struct task *task);
 void connection_remove_poller(struct task *task);
 void connection_wake_pollers(struct connection *connection);

@@ -6,7 +6,7 @@
 
 struct readiness {
     short events;
-    unsigned changes;
+    unsigned edges;
 };
 
 static void wake_pollers(struct connection *connection)
@@ -24,7 +24,7 @@ void connection_note_ready(struct connection *connection, size_t host, short eve
                (count - connection->ready_count) * sizeof *connection->ready);
         connection->ready_count = count;
     }
-    connection->ready[host] = (struct readiness){events, connection->ready[host].changes + 1};
+    connection->ready[host] = (struct readiness){events & ~READY_EDGE, connection->ready[host].edges + !!(events & READY_EDGE)};
     wake_pollers(connection);
 }
 
@@ -50,15 +50,15 @@ bool connection_take_signal(struct connection *connection, siginfo_t *info)
     return found;
 }
 
-short connection_events(struct connection *connection, int host, unsigned *changes)
+short connection_events(struct connection *connection, int host, unsigned *edges)
 {
     struct readiness ready = {0};
     pthread_mutex_lock(&connection->lock);
     if ((size_t)host < connection->ready_count)
         ready = connection->ready[host];
     pthread_mutex_unlock(&connection->lock);
-    if (changes)
-        *changes = ready.changes;
+    if (edges)
+        *edges = ready.edges;
     return ready.events;
 }
 

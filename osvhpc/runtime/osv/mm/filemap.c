@@ -37,6 +37,19 @@ bool filemap_exists(const struct stat *file)
     return cache;
 }
 
+bool filemap_is_writable(struct rank *rank, const struct stat *file)
+{
+    struct page_cache *cache = cache_get(file, false);
+    if (!cache)
+        return false;
+    lock_cache(rank, cache);
+    struct attachment *each = cache->attachments;
+    while (each && !each->may_write)
+        each = each->next_in_cache;
+    unlock_and_put(rank, cache);
+    return each;
+}
+
 void filemap_flush(struct rank *rank, const struct stat *file, uint64_t offset, uint64_t size, bool may_grow)
 {
     struct page_cache *cache = cache_get(file, false);
@@ -97,7 +110,7 @@ void filemap_adopt(struct rank *parent, struct rank *child)
     }
 }
 
-long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint64_t size,
+long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint64_t size, bool may_write,
                     struct attachment **result)
 {
     if (offset > LARGEST_FILE - size)
@@ -106,7 +119,7 @@ long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint6
     struct page_cache *cache = cache_get(&file->status, true);
     struct attachment *attachment = *result = allocate(sizeof *attachment);
     *attachment = (struct attachment){.cache = cache, .file = file, .rank = rank, .offset = offset, .size = size,
-                                      .may_write = (file->flags & O_ACCMODE) == O_RDWR};
+                                      .may_write = may_write};
     file->references++;
     lock_cache(rank, cache);
     join_cache(attachment);

@@ -64,6 +64,7 @@ struct region {
     uint64_t start, end;
     uint8_t protection;
     bool anonymous, shared, locked;
+    bool read_unasked; /* it is readable only since the CPU has no page that is not */
     bool read_only; /* mprotect cannot make it writable */
     bool past_end;  /* of a privately mapped file */
     bool was_code;  /* it has been executable */
@@ -73,6 +74,11 @@ struct region {
     uint64_t offset;
     const char *name;
 };
+
+static inline int region_protection_asked(const struct region *region)
+{
+    return region->protection & ~(region->read_unasked ? PROT_READ : 0);
+}
 
 static inline struct page_cache *region_cache(const struct region *region)
 {
@@ -195,6 +201,10 @@ void *pages_map_dimm(uint64_t physical, uint64_t size);
 /* mm/mlock.c */
 uint64_t memlock_limit(struct task *task);
 
+/* mm/seals.c */
+bool seals_forbid_writing(struct task *task, struct file *file);
+long seals_add(struct task *task, struct file *file, unsigned wanted);
+
 /* mm/oom_watchdog.c */
 void oom_watchdog_start(void);
 
@@ -209,8 +219,9 @@ void sysv_attach(struct rank *rank, struct sysv *segment);
 void sysv_detach(struct task *task, struct sysv *segment);
 
 /* mm/filemap.c */
-long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint64_t size,
+long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint64_t size, bool may_write,
                     struct attachment **attachment);
+bool filemap_is_writable(struct rank *rank, const struct stat *file); /* through some mapping */
 void filemap_hold(struct attachment *copy);
 /* Makes a new child's mapped files its own. It gives up the parent's lock. */
 void filemap_adopt(struct rank *parent, struct rank *child);

@@ -34,7 +34,7 @@ static int effective(int protection)
     return protection ? protection | PROT_READ : 0;
 }
 
-static long check_file(struct task *task, struct file *file, int protection, int flags)
+static long check_file(struct task *task, struct file *file, struct region *region, int protection, int flags)
 {
     int access = file->flags & O_ACCMODE;
     bool shared = flags & MAP_SHARED;
@@ -48,7 +48,8 @@ static long check_file(struct task *task, struct file *file, int protection, int
         return -EOPNOTSUPP;
     if (access == O_WRONLY || (shared && protection & PROT_WRITE && access != O_RDWR))
         return -EACCES;
-    return 0;
+    region->read_only = shared && (access != O_RDWR || seals_forbid_writing(task, file));
+    return region->read_only && protection & PROT_WRITE ? -EPERM : 0;
 }
 
 static bool is_data(const struct region *region)
@@ -143,7 +144,7 @@ static long find_pages(struct task *task, struct region *region, struct file *fi
     if (!region->shared || file->image) /* only loaders give MAP_DENYWRITE, just after they open */
         return file_content(task, file, region->offset, size, flags & MAP_DENYWRITE, &region->object);
     if (!node_shm_wanted(task, file))
-        return filemap_attach(task, file, region->offset, size, &region->attachment);
+        return filemap_attach(task, file, region->offset, size, !region->read_only, &region->attachment);
     long error = node_shm_attach(task, file, region->offset + size, &region->object);
     region->attachment = error ? NULL : keep_open(file); /* or the host might give its inode to another file */
     return error;
@@ -167,7 +168,7 @@ long memory_map(struct task *task, uint64_t address, uint64_t size, int protecti
     int kind = flags & MAP_KIND;
     struct region region = {
         .start = address, .protection = effective(protection), .anonymous = !file, .shared = flags & MAP_SHARED,
-        .read_only = file && flags & MAP_SHARED && (file->flags & O_ACCMODE) != O_RDWR,
+        .read_unasked = protection && !(protection & PROT_READ),
         .locked = flags & MAP_LOCKED || rank->locks_new_memory, .offset = offset,
         .grows_down = flags & MAP_GROWSDOWN,
         .small_pages = flags & (MAP_STACK | MAP_GROWSDOWN)}; /* a stack is mostly unused, so huge pages would waste memory */
@@ -185,8 +186,8 @@ long memory_map(struct task *task, uint64_t address, uint64_t size, int protecti
         return -EOVERFLOW;
     if (region.locked && !(rank->lock_limit = memlock_limit(task)))
         return -EPERM;
-    long start = (file ? check_file(task, file, protection, flags) : 0) ?: find_pages(task, &region, file, size, flags)
-                 ?: memory_map_region(task, region, size, flags);
+    long start = (file ? check_file(task, file, &region, protection, flags) : 0)
+                 ?: find_pages(task, &region, file, size, flags) ?: memory_map_region(task, region, size, flags);
     region.start = start;
     if (start > 0 && file && !region.shared && !file->image && !(flags & MAP_DENYWRITE))
         watch_for_growth(task, region, size, file);
@@ -208,11 +209,13 @@ long memory_protect(struct task *task, uint64_t address, uint64_t size, int prot
         return -ENOMEM;
     if (protection & PROT_GROWSDOWN) /* the loader makes a whole stack executable so */
         address = region_at(rank, address)->start;
+    bool read_unasked = effective(protection) && !(protection & PROT_READ);
     protection = effective(protection);
     struct region *each = region_isolate(rank, done = address, end);
     for (; done < end && !(protection & PROT_WRITE && each->read_only); done = each++->end) {
         each->was_code |= each->protection & PROT_EXEC;
         each->protection = protection;
+        each->read_unasked = read_unasked;
     }
     regions_await_unpinned(rank);
     page_table_protect(rank->page_table, address, done, protection);
@@ -257,7 +260,7 @@ static long move_region(struct task *task, struct region old, uint64_t to, uint6
     struct region moved = old;
     if (region_cache(&old)) {
         int flags = MAP_SHARED | (fixed ? MAP_FIXED : 0) | (old.locked ? MAP_LOCKED : 0);
-        return memory_map(task, to, size, old.protection, flags, old.attachment->file, old.offset);
+        return memory_map(task, to, size, region_protection_asked(&old), flags, old.attachment->file, old.offset);
     }
     moved.start = to;
     long start = memory_map_region(task, moved, size, fixed ? MAP_FIXED : 0);

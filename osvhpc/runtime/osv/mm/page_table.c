@@ -17,6 +17,7 @@ struct visit {
     uint64_t start, end, distance;
     uint64_t *emptied; /* a list of tables, which are freed once no CPU can be reading them */
     int protection;
+    struct residency counted;
     bool frees_tables, small_pages_only, took_access;
     void (*change)(struct visit *, uint64_t address, uint64_t *entry);
 };
@@ -235,6 +236,21 @@ static void protect(struct visit *visit, uint64_t address, uint64_t *entry)
 void page_table_protect(struct page_table *table, uint64_t start, uint64_t end, int protection)
 {
     visit_range(&(struct visit){table, .start = start, .end = end, .protection = protection, .change = protect});
+}
+
+static void count(struct visit *visit, uint64_t address, uint64_t *entry)
+{
+    (void)address;
+    visit->counted.all += entry_size(*entry);
+    visit->counted.anonymous += *entry & ENTRY_OWNED ? entry_size(*entry) : 0;
+    visit->counted.huge += *entry & ENTRY_HUGE ? HUGE_PAGE : 0;
+}
+
+struct residency page_table_count(struct page_table *table, uint64_t start, uint64_t end)
+{
+    struct visit visit = {table, .start = start, .end = end, .change = count};
+    visit_range(&visit);
+    return visit.counted;
 }
 
 static uint64_t take_out(struct page_table *table, uint64_t address, uint64_t *entry)

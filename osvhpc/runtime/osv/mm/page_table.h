@@ -54,6 +54,12 @@ static inline uint64_t entry_size(uint64_t entry) { return entry & ENTRY_HUGE ? 
 void page_table_set(struct page_table *table, uint64_t address, uint64_t entry);
 bool page_table_fits_huge(struct page_table *table, uint64_t address);
 
+struct residency {
+    uint64_t all, anonymous, huge; /* bytes */
+};
+
+struct residency page_table_count(struct page_table *table, uint64_t start, uint64_t end);
+
 /* When these return, no CPU uses the old entries. */
 void page_table_unmap(struct page_table *table, uint64_t start, uint64_t end);
 void page_table_protect(struct page_table *table, uint64_t start, uint64_t end, int protection);

@@ -126,7 +126,7 @@ static bool can_join(const struct region *low, const struct region *high)
 {
     return low->end == high->start && low->anonymous && high->anonymous && !low->object && !high->object &&
            low->protection == high->protection && low->name == high->name && low->locked == high->locked &&
-           low->grows_down == high->grows_down &&
+           low->grows_down == high->grows_down && low->read_unasked == high->read_unasked &&
            low->small_pages == high->small_pages && low->not_forked == high->not_forked &&
            low->not_dumped == high->not_dumped && low->was_code == high->was_code &&
            low->wiped_by_fork == high->wiped_by_fork;

@@ -22,7 +22,8 @@ static long open_executable(struct task *task, const char *path, struct file **f
     if (!S_ISREG(status->st_mode))
         return -EACCES;
     /* Only the host knows the user's other groups, and access lists. */
-    return (status->st_mode & 0111) == 0111 ? 0 : HOST(task, SYS_access, TEXT(on_host), VALUE(X_OK));
+    error = (status->st_mode & 0111) == 0111 ? 0 : HOST(task, SYS_access, TEXT(on_host), VALUE(X_OK));
+    return error ?: has_writer(*file) ? -ETXTBSY : 0;
 }
 
 /* START is the file's first bytes. */

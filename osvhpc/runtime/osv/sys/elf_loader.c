@@ -134,5 +134,6 @@ long program_load(struct task *loader, struct program *program, struct task *fir
                           : executable.base + program->executable.header.e_entry};
     free(rank->program);
     rank->program = duplicate(executable.path && *executable.path ? executable.path : program->name);
+    running_set(rank, &program->executable.file->status);
     return 0;
 }

@@ -89,6 +89,7 @@ void process_add(struct rank *rank, struct rank *parent)
         rank->pid = rank->host_pid && !is_in_use(rank->host_pid) ? rank->host_pid : pid_unused();
         rank->group = parent->group;
         rank->session = parent->session;
+        rank->executable = parent->executable;
     }
     rank->parent = parent;
     rank->next = processes;
@@ -105,6 +106,7 @@ void process_remove(struct rank *rank)
         slot = &(*slot)->next;
     *slot = rank->next;
     rank->parent = NULL;
+    rank->reaped = true;
     rank_put(rank);
 }
 

@@ -4,6 +4,7 @@
 #include <sys/prctl.h>
 #include <sys/sysinfo.h>
 
+#include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
 #include "sys/process.h"
@@ -124,10 +125,32 @@ long syscall_prctl(struct task *task, const uint64_t *arg)
     }
 }
 
+/* The load is the node's, as in /proc/loadavg. A rank that cannot see that file gets none. */
+static void read_loads(struct task *task, unsigned long loads[3])
+{
+    char text[64] = "";
+    uint64_t parts[6] = {0}; /* units and hundredths */
+    struct file *file;
+    if (file_open(task, AT_FDCWD, "/proc/loadavg", O_RDONLY, 0, &file))
+        return;
+    file_read_at(task, file, text, sizeof text - 1, 0);
+    file_drop(task, file);
+    for (char *point; (point = strchr(text, '.'));)
+        *point = ' ';
+    parse_numbers(text, parts, COUNT(parts));
+    for (int i = 0; i < 3; i++)
+        loads[i] = ((100 * parts[2 * i] + parts[2 * i + 1]) << SI_LOAD_SHIFT) / 100;
+}
+
 long syscall_sysinfo(struct task *task, const uint64_t *arg)
 {
-    struct sysinfo info = {.uptime = clock_now() / BILLION, .totalram = memory_total(),
-                           .freeram = memory_free(), .procs = 1, .mem_unit = 1};
+    struct sysinfo info = {.uptime = (clock_now() + BILLION - 1) / BILLION, .totalram = memory_total(),
+                           .freeram = memory_free(), .mem_unit = 1};
+    read_loads(task, info.loads);
+    pthread_mutex_lock(&process_lock);
+    for (struct rank *each = processes; each; each = each->next)
+        info.procs++;
+    pthread_mutex_unlock(&process_lock);
     return copy_out(task, arg[0], &info, sizeof info);
 }
 

@@ -81,7 +81,7 @@ static void report_end(struct task *supervisor)
     if (rank->leader == rank)
         rank->record->status = rank->status;
     else
-        rank->leader->descendants_cpu_time += rank->ended_cpu_time;
+        rank->leader->descendants_cpu_time += clock_of_rank(rank);
     /* A parent must find its child's files closed and its locks free. */
     if (rank->was_forked && call.number == CALL_EXIT && connection_has_proxy(rank->connection))
         connection_call(supervisor, &call);

@@ -23,11 +23,13 @@
 #pragma once
 
 #include <errno.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include "arch/cpu.h"
 #include "syscall_numbers.h"
@@ -39,6 +41,7 @@
 #define ROUND_DOWN(value, unit) ((value) & ~((unit) - 1))
 #define NEVER INT64_MAX
 #define BILLION 1000000000L
+#define CLOCK_TICK (BILLION / 100) /* the unit of times and of /proc */
 #define DEFAULT_TIMER_SLACK 50000
 #define SIGNAL_COUNT 64
 #define SIGNAL_BIT(number) (1UL << ((number) - 1))
@@ -50,6 +53,10 @@
 
 struct signal_action {
     uint64_t handler, flags, restorer, mask;
+};
+
+struct cpu_time {
+    int64_t user, system;
 };
 
 struct task_debug {
@@ -67,6 +74,9 @@ struct task {
     int syscall; /* the one being served */
     char name[16];
     clockid_t cpu_clock;
+    struct cpu_time used;        /* when that was last asked for */
+    struct cpu_time ticks_since; /* the TSC's, in its own code and awake in the runtime */
+    uint64_t last_tick;
     uint64_t affinity, applied_affinity;
     uint64_t tid_to_set, tid_to_clear, robust_list;
     int policy;           /* as sched_getscheduler gives it */
@@ -124,7 +134,8 @@ struct rank {
     bool was_forked, is_forking;
     bool stopped, stopped_on_host;
     bool asked_for_tiles;
-    int64_t started, ended_cpu_time, children_cpu_time;
+    int64_t started;
+    struct cpu_time ended_threads, children; /* the second is of those that it has waited for */
     _Atomic int64_t descendants_cpu_time; /* in a leader: of those that have ended */
     uint64_t most_resident, children_most_resident;
     bool ending, finished;
@@ -138,7 +149,8 @@ struct rank {
     int exit_signal;
     int news; /* a status that its parent has yet to wait for */
     bool has_news, has_executed, reaps_orphans;
-    bool zombie;
+    bool zombie, reaped;
+    struct { struct stat status; char name[NAME_MAX + 1]; } executable; /* see fs/text_busy.c */
     atomic_bool has_pidfd;
 
     struct signal_action *actions; /* one for each of the 64 signals */
@@ -236,6 +248,24 @@ long clock_deadline(struct task *task, uint64_t from, clockid_t clock, bool abso
 /* sys/rusage.c */
 struct rank_usage usage_of(struct rank *rank); /* with its lock held */
 void usage_list_child(struct rank *child);
+struct cpu_time cpu_time_of_thread(struct task *task);
+struct cpu_time cpu_time_of_rank(struct rank *rank);
+struct rusage rusage_from(struct cpu_time time, uint64_t most_resident);
+
+static inline void cpu_time_add(struct cpu_time *sum, struct cpu_time more)
+{
+    sum->user += more.user;
+    sum->system += more.system;
+}
+
+/* Adds the ticks since the task's last to one part of its ticks_since or, with NULL, to neither. */
+static inline void task_count_ticks(struct task *task, int64_t *part)
+{
+    uint64_t now = __builtin_ia32_rdtsc();
+    if (part && now > task->last_tick) /* the TSC starts anew after a restore */
+        *part += now - task->last_tick;
+    task->last_tick = now;
+}
 
 /* arch/vdso.c */
 long vdso_map(struct task *task); /* gives the address of its ELF header */

@@ -55,6 +55,7 @@ bool task_sleep(struct task *task, int64_t deadline)
     struct timespec until = {by_osv / BILLION, by_osv % BILLION};
     int error = 0;
     task->asleep = true;
+    task_count_ticks(task, &task->ticks_since.system);
     pthread_mutex_unlock(&task->rank->lock);
     pthread_mutex_lock(&task->sleep_lock);
     if (!task->woken && deadline == NEVER)
@@ -66,6 +67,7 @@ bool task_sleep(struct task *task, int64_t deadline)
     if (error) /* or the rank's clock might not show the deadline as passed */
         vdso_read_clock();
     pthread_mutex_lock(&task->rank->lock);
+    task_count_ticks(task, NULL);
     if (error && deadline) /* a timer that was due earlier must not seem to come later */
         timers_expire(task->rank);
     return !error;
@@ -114,6 +116,7 @@ static void run_once(struct task *task)
         place(task);
     struct page_table *table = task->cpu.page_table = (task->rank->lender ?: task->rank)->page_table;
     table->running++;
+    task_count_ticks(task, &task->ticks_since.system);
     task->in_rank_code = true;
     pthread_mutex_unlock(&task->rank->lock);
     /* Waiting ranks yield in a tight loop, so that call takes no lock. */
@@ -122,6 +125,7 @@ static void run_once(struct task *task)
     task->in_rank_code = false;
     table->running--;
     pthread_mutex_lock(&task->rank->lock);
+    task_count_ticks(task, &task->ticks_since.user);
 
     long call = reason == LEFT_FOR_CALL ? (long)regs->rax : -1;
     if (task->rank->ending || task->exiting)
@@ -153,7 +157,7 @@ static void finish(struct task *task)
         futex_wake(task, task->tid_to_clear, 1, ~0U);
     signal_set_mask(task, ~0UL); /* hands the rank's pending signals to another task */
     signal_forget(&task->signals);
-    rank->ended_cpu_time += clock_of_thread(task);
+    cpu_time_add(&rank->ended_threads, cpu_time_of_thread(task));
     struct task **slot = &rank->tasks;
     while (*slot != task)
         slot = &(*slot)->next;
@@ -169,6 +173,7 @@ static void *run(void *argument)
     struct rank *rank = task->rank;
     pthread_mutex_lock(&rank->lock);
     pthread_getcpuclockid(pthread_self(), &task->cpu_clock);
+    task_count_ticks(task, NULL);
     if (task->tid_to_set)
         copy_out(task, task->tid_to_set, &task->tid, sizeof task->tid);
     while (!task->exiting && !rank->ending)

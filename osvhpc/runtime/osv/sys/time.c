@@ -2,14 +2,12 @@
  * Here the date is the host's, and CPU time is a rank's own. */
 #include <sys/time.h>
 #include <sys/timerfd.h>
-#include <sys/times.h>
 
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
 #include "sys/timer.h"
 
-#define TICK (BILLION / 100)
 #define FAR_OFF (NEVER / 3) /* 97 years: a sum of three such times does not overflow */
 #define CPU_CLOCK_STEP 1000000L /* how closely a timer follows a CPU clock; Linux takes a tick */
 
@@ -44,7 +42,7 @@ int64_t clock_of_thread(struct task *task)
 
 int64_t clock_of_rank(struct rank *rank)
 {
-    int64_t total = rank->ended_cpu_time;
+    int64_t total = rank->ended_threads.user + rank->ended_threads.system;
     for (struct task *task = rank->tasks; task; task = task->next)
         total += clock_of_thread(task);
     return total;
@@ -226,29 +224,6 @@ long syscall_clock_nanosleep(struct task *task, const uint64_t *arg)
 long syscall_nanosleep(struct task *task, const uint64_t *arg)
 {
     return syscall_clock_nanosleep(task, (uint64_t[]){CLOCK_MONOTONIC, 0, arg[0], arg[1]});
-}
-
-long syscall_times(struct task *task, const uint64_t *arg)
-{
-    struct tms used = {.tms_utime = clock_of_rank(task->rank) / TICK, .tms_cutime = task->rank->children_cpu_time / TICK};
-    return arg[0] && copy_out(task, arg[0], &used, sizeof used) ? -EFAULT : clock_now() / TICK;
-}
-
-long syscall_getrusage(struct task *task, const uint64_t *arg)
-{
-    struct rusage used = {0};
-    int who = arg[0];
-    if (who != RUSAGE_SELF && who != RUSAGE_THREAD && who != RUSAGE_CHILDREN)
-        return -EINVAL;
-    if (who != RUSAGE_CHILDREN) {
-        used.ru_utime =
-            to_timeval(who == RUSAGE_THREAD ? clock_of_thread(task) : clock_of_rank(task->rank));
-        used.ru_maxrss = space_most_resident(task->rank) / 1024;
-    } else {
-        used.ru_utime = to_timeval(task->rank->children_cpu_time);
-        used.ru_maxrss = task->rank->children_most_resident / 1024;
-    }
-    return copy_out(task, arg[1], &used, sizeof used);
 }
 
 /* A timerfd is the proxy's. The host's monotonic clock has another origin, so an absolute time on

@@ -5,7 +5,6 @@
 #include "fs/file.h"
 #include "mm/mm.h"
 #include "sys/process.h"
-#include "sys/timer.h"
 
 #define CONTINUED 0xffff /* as a status */
 #define BY_PIDFD 3       /* P_PIDFD, which older headers lack */
@@ -50,7 +49,8 @@ static bool tell(struct rank *parent, struct rank *child, int status, bool ended
         return false;
     siginfo_t info = describe(child->pid, child->uid, status);
     info.si_signo = ended ? child->exit_signal : SIGCHLD;
-    info.si_utime = child->ended_cpu_time / (BILLION / 100);
+    info.si_utime = child->ended_threads.user / CLOCK_TICK;
+    info.si_stime = child->ended_threads.system / CLOCK_TICK;
     if ((ended || !(action->flags & SA_NOCLDSTOP)) && (info.si_signo != SIGCHLD || action->handler != (uint64_t)SIG_IGN))
         signal_send(parent, NULL, &info);
     for (struct task *task = parent->tasks; task; task = task->next)
@@ -149,16 +149,17 @@ static bool has_wanted_news(const struct rank *child, unsigned options)
 
 static void take_news(struct rank *rank, struct rank *child, unsigned options, struct report *report)
 {
-    int64_t time = child->ended_cpu_time + child->children_cpu_time;
+    struct cpu_time time = child->ended_threads;
+    cpu_time_add(&time, child->children);
     uint64_t memory = GREATER(child->most_resident, child->children_most_resident);
-    *report = (struct report){child->pid, child->news, {.ru_utime = to_timeval(time), .ru_maxrss = memory / 1024}};
+    *report = (struct report){child->pid, child->news, rusage_from(time, memory)};
     if (options & WNOWAIT)
         return;
     if (!has_ended(child)) {
         child->has_news = false;
         return;
     }
-    rank->children_cpu_time += time;
+    cpu_time_add(&rank->children, time);
     rank->children_most_resident = GREATER(rank->children_most_resident, memory);
     process_remove(child);
 }
