@@ -118,6 +118,13 @@ SCRIPTS = {
         os.lseek(fd, 1 << 30, os.SEEK_DATA)
         os.posix_fallocate(fd, 1 << 20, 5000), brief(fd), os.fdatasync(fd)
         os.copy_file_range(fd, new('copy'), 9000, 100), read('copy')""",
+    "write-only": """
+        (fd := new('file', bytes(9000))) and len(shared := mmap.mmap(fd, 0)), shared[5000]
+        (other := os.open('file', os.O_WRONLY)) and shared.__setitem__(slice(4999, 5002), b'map')
+        os.pwrite(other, b'W', 5000), shared[4999:5002], os.pread(fd, 3, 4999)
+        os.pwrite(other, b'far' * 100000, 20001), os.pread(fd, 11005, 8999), shared.close()
+        os.close(fd), (fd := os.open('file', 0)) and os.pread(fd, 3, 4999)
+        os.pwrite(other, b'new', 4999), os.pread(fd, 3, 4999), os.close(other), os.close(fd)""",
     "listing": """
         [os.symlink('x', f'{n:0250}') for n in range(150)] and sorted(os.listdir())
         (fd := os.open('.', 0)) and len(os.listdir(fd)), len(os.listdir(fd)), os.fsync(fd)

@@ -117,6 +117,8 @@ class _BuiltinLifecycle(linux_guest.LinuxLifecycle):
                 )
             )
             fields.append(("window_at", (await machine.shared_addresses())[qemu.BOUNCE_BUFFER]))
+            if machine.spec.shared_memory:
+                fields.append(("has_node_shm", 1))
         else:
             fields.append(("folder", str(self.request.folder.resolve())))
         if self.request.settings.network != "none" and self.request.view.writable is None:

@@ -32,6 +32,7 @@
 extern bool is_builtin; /* else the runtime is a service in a cloud image */
 
 /* init/root.c */
+extern bool has_node_shm; /* memory that it shares with the node's other guests */
 void boot_before_fork(void);
 void boot_as_init(void);
 void tune(const char *path, const char *value); /* sets a kernel parameter, if it exists */
@@ -87,6 +88,12 @@ struct connection *connection_open(int port, signal_receiver *receiver, void *ow
 /* Called with a descriptor's poll events whenever they change, once CALL_WATCH has asked for that. */
 typedef void readiness_receiver(int fd, unsigned events);
 void connection_watch(struct connection *connection, readiness_receiver *receiver);
+/* FUNCTION is called by each thread that is about to sleep until its reply comes. */
+void connection_before_sleep(struct connection *connection, void (*function)(void));
+/* Offers RINGS, which are at PLACE in the bounce buffer, or with a TOKEN of 0 takes them back. Returns
+ * once the proxy has answered. One that has other memory than the guest keeps to the port. */
+struct rings;
+void connection_use_rings(struct connection *connection, struct rings *rings, uint64_t place, uint64_t token);
 void connection_release(struct connection *connection); /* it is freed once the proxy is gone too */
 long host_call(struct connection *connection, const struct host_call *call); /* a negative errno on failure */
 void host_tell(struct connection *connection, const struct host_call *call);

@@ -125,7 +125,8 @@ long do_getattr(struct operation *operation)
      * ignore this reply, and so keep the old size. */
     bool size_is_news = result > 0 && tell_size(operation->node, status.st_size);
     if (result > 0 && precedes_read && !operation->volume->cached)
-        operation->data_is_stale = !cached_data_is_current(operation->node, &status) && !size_is_news;
+        operation->data_is_stale = !cached_data_is_current(operation->node, &status) && !size_is_news &&
+                                   operation->node->has_cached_data;
     return location_done(&at, result);
 }
 

@@ -3,14 +3,22 @@
 
 #define LARGE (128 * 1024) /* from this size on, a transfer is worth a thread of the proxy's */
 
+/* Only the proxy's main thread can answer through the ring, so it makes a large transfer that is alone. */
 long proxy_transfer(struct host_call *call, size_t size)
 {
-    return size >= LARGE ? proxy_wait(call) : host_call(proxy, call);
+    static atomic_int under_way;
+    if (size < LARGE)
+        return host_call(proxy, call);
+    long result = under_way++ ? proxy_wait(call) : host_call(proxy, call);
+    under_way--;
+    return result;
 }
 
 static long transfer(int fd, char *data, size_t size, uint64_t offset, bool out)
 {
     long result;
+    if (size >= LARGE)
+        hand_over(); /* other vCPUs can copy other transfers meanwhile */
     if (bounce_transfer(fd, data, size, offset, out, &result))
         return result;
     return proxy_transfer(out ? CALL(SYS_pwrite64, NUMBER(fd), INPUT(data, size), NUMBER(size), NUMBER(offset))
@@ -22,7 +30,8 @@ static long transfer(int fd, char *data, size_t size, uint64_t offset, bool out)
 long do_read(struct operation *operation)
 {
     const struct fuse_read_in *in = operation->in;
-    size_t size = LESSER(in->size, WIRE_MAX_DATA);
+    size_t size = LESSER(in->size, LARGEST_TRANSFER);
+    operation->node->has_cached_data = true;
     long got = transfer(HANDLE(in)->descriptor->number, operation->out, size, in->offset, false);
     if (got >= 0 && !(in->read_flags & FUSE_READ_LOCKOWNER)) { /* only a direct read has that flag */
         memset((char *)operation->out + got, 0, size - got);
@@ -78,6 +87,11 @@ long do_write(struct operation *operation)
     struct handle *handle = HANDLE(in);
     struct descriptor *descriptor = handle->descriptor;
     size_t done = 0;
+    off_t reach = in->flags & O_APPEND ? 0 : in->size; /* the host's file may end later than the kernel thinks */
+    if (!handle->direct)
+        operation->node->has_cached_data = true;
+    else if (operation->node->shadow) /* earlier stores to a mapping must not land on top of this */
+        drop_cached_range(operation->node, in->offset, reach);
     pthread_mutex_lock(&descriptor->writing);
     long error = set_appending(descriptor, in->flags & O_APPEND) ?: write_range(descriptor, data, in->size, in->offset, &done);
     pthread_mutex_unlock(&descriptor->writing);
@@ -85,8 +99,8 @@ long do_write(struct operation *operation)
     note_write(operation->node, done ? in->offset + done : 0);
     if (!(in->write_flags & FUSE_WRITE_LOCKOWNER)) /* only a direct write has that flag */
         shadow_record(operation->node, in->offset, data, done);
-    if (handle->direct)
-        drop_cached_data(operation->node, in->offset); /* a mapping must show what was written */
+    if (handle->direct && operation->node->has_cached_data)
+        drop_cached_range(operation->node, in->offset, reach); /* a mapping must show what was written */
     *out = (struct fuse_write_out){.size = done};
     return error && !done ? error : (long)sizeof *out;
 }

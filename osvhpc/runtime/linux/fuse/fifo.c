@@ -29,6 +29,7 @@ bool fifo_is_being_opened(pid_t thread)
     struct buffer text = {0};
     unsigned long number = -1, second = 0, third = 0;
     snprintf(path, sizeof path, "/proc/%d/syscall", thread);
+    hand_over(); /* reading it can wait for an exec, which waits for its own requests */
     while (buffer_read_file(&text, path) && after(text.data, "running")) {
         buffer_free(&text);
         usleep(100);
@@ -88,7 +89,7 @@ static long follow_flags(struct handle *handle, uint32_t flags)
 long fifo_read(struct operation *operation)
 {
     const struct fuse_read_in *in = operation->in;
-    size_t size = LESSER(in->size, WIRE_MAX_DATA);
+    size_t size = LESSER(in->size, LARGEST_TRANSFER);
     return follow_flags(HANDLE(in), in->flags)
                ?: wait_interruptibly(operation, CALL(SYS_read, NUMBER(HANDLE(in)->descriptor->number),
                                                      OUTPUT_UP_TO(operation->out, size), NUMBER(size)));

@@ -5,18 +5,36 @@
 #define PASSED_FLAGS (O_ACCMODE | O_APPEND | O_TRUNC | O_SYNC | O_NOATIME)
 #define FOR_EXEC 0x20 /* the kernel's __FMODE_EXEC */
 
+/* The kernel will drop the file's data before this open returns. If no other handle can bring any in
+ * meanwhile, there is none until the next read or write. */
+static void note_open(struct node *node, bool keep_cache)
+{
+    pthread_mutex_lock(&nodes_lock);
+    if (!node->handles++ && !keep_cache)
+        node->has_cached_data = false;
+    pthread_mutex_unlock(&nodes_lock);
+}
+
 /* Appends bypass the page cache. It would split one at the end of a page, and another node's append
- * could then land between the parts. */
+ * could then land between the parts. A file that is open only for writing cannot be mapped, so the
+ * cache would just cost a copy. But the kernel needs that copy to write from memory that guests share. */
+static bool bypasses_cache(int flags)
+{
+    int access = flags & O_ACCMODE;
+    return flags & O_APPEND ? access != O_RDONLY : access == O_WRONLY && !has_node_shm;
+}
+
 static long reply_handle(struct fuse_open_out *out, struct descriptor *descriptor, int flags, bool keep_cache)
 {
     if (!descriptor)
         return -ESTALE;
     struct handle *handle = allocate(sizeof *handle);
     handle->descriptor = descriptor;
-    handle->direct = flags & O_APPEND && (flags & O_ACCMODE) != O_RDONLY;
+    handle->direct = bypasses_cache(flags);
     handle->mappable = (flags & O_ACCMODE) == O_RDWR && !handle->direct;
-    if (handle->mappable && shadow_hold(descriptor->node))
+    if (handle->direct || (handle->mappable && shadow_hold(descriptor->node)))
         keep_cache = false;
+    note_open(descriptor->node, keep_cache);
     *out = (struct fuse_open_out){.fh = (uintptr_t)handle};
     out->open_flags = (keep_cache ? FOPEN_KEEP_CACHE : 0) | (handle->direct ? FOPEN_DIRECT_IO : 0);
     return sizeof *out;
@@ -124,6 +142,8 @@ long do_release(struct operation *operation)
         shadow_release(operation->node);
     if (operation->node->is_fifo_end)
         fifo_close(handle);
+    else
+        operation->node->handles--;
     descriptor_release(handle->descriptor);
     free(handle->listing);
     free(handle);

@@ -1,4 +1,7 @@
-/* Mounts the host's files, and hands each request of the kernel to a worker thread. */
+/* Mounts the host's files, and serves the kernel's requests with worker threads.
+ *
+ * A change of thread costs more than most requests do. So one worker serves request after request,
+ * and hands over to another only when it must wait. */
 #include "fuse/server.h"
 
 #include <stdio.h>
@@ -12,14 +15,31 @@
 #define OPCODE_TMPFILE 51
 #define HANDLE_KILLPRIV_V2 (1 << 28)
 
-#define REQUEST_ROOM (WIRE_MAX_DATA + 4096)
-#define MOST_IDLE_WORKERS 8
+#define REQUEST_ROOM (LARGEST_TRANSFER + 4096)
+#define MOST_IDLE_WORKERS 4
 #define MOST_BACKGROUND 65535 /* past this, the kernel lets other requests overtake a release or a write-back */
 #define READ_AHEAD_KB "512"
 
 struct connection *proxy;
 static int mount_points[2]; /* descriptors, which stay valid when the mounts are moved */
 static size_t mount_count;
+
+static _Thread_local struct volume *reading; /* whose requests this worker takes, while it may hand over */
+static void *work(void *argument);
+
+/* Any number of requests may wait for locks, so the last idle worker starts another. */
+void hand_over(void)
+{
+    struct volume *volume = reading;
+    if (!volume)
+        return;
+    reading = NULL;
+    if (volume->idle_workers == 1)
+        start_thread(work, volume, -1);
+    else
+        volume->idle_workers--;
+    pthread_mutex_unlock(&volume->reading);
+}
 
 long proxy_wait(struct host_call *call)
 {
@@ -49,10 +69,16 @@ void await_write_back(void)
         fstatfs(mount_points[i / 2], &ignored);
 }
 
-void drop_cached_data(struct node *node, off_t from)
+void drop_cached_range(struct node *node, off_t from, off_t size)
 {
-    struct fuse_notify_inval_inode_out range = {.ino = node_id(node), .off = from};
+    struct fuse_notify_inval_inode_out range = {.ino = node_id(node), .off = from, .len = size};
+    hand_over(); /* the kernel waits for the requests that it has made for those pages */
     notify_kernel(node->volume, FUSE_NOTIFY_INVAL_INODE, &range, sizeof range);
+}
+
+void drop_cached_data(struct node *node)
+{
+    drop_cached_range(node, 0, 0);
 }
 
 static long do_init(struct operation *operation)
@@ -70,7 +96,7 @@ static long do_init(struct operation *operation)
         .major = FUSE_KERNEL_VERSION, .minor = LESSER(in->minor, FUSE_KERNEL_MINOR_VERSION),
         .max_readahead = in->max_readahead, .flags = in->flags & wanted,
         .max_background = MOST_BACKGROUND, .congestion_threshold = MOST_BACKGROUND,
-        .max_write = WIRE_MAX_DATA, .max_pages = WIRE_MAX_DATA / 4096, .time_gran = 1};
+        .max_write = LARGEST_TRANSFER, .max_pages = LARGEST_TRANSFER / 4096, .time_gran = 1};
     return sizeof *out;
 }
 
@@ -159,7 +185,7 @@ static long perform(uint32_t opcode, struct operation *operation)
     if (use != NO_PATHS)
         pthread_rwlock_unlock(&paths);
     if (operation->data_is_stale) /* this waits for other requests, so no lock may be held */
-        drop_cached_data(operation->node, 0);
+        drop_cached_data(operation->node);
     return result;
 }
 
@@ -238,27 +264,30 @@ static struct operation next_operation(struct volume *volume, struct fuse_in_hea
     }
 }
 
-/* Any number of requests may wait for locks, so the last idle worker starts another. */
-static void *work(void *argument)
+static void serve_until_handed_over(struct volume *volume, struct fuse_in_header *header, void *out)
 {
-    struct volume *volume = argument;
-    struct fuse_in_header *header = resize(NULL, REQUEST_ROOM);
-    void *out = resize(NULL, WIRE_MAX_DATA);
     do {
-        pthread_mutex_lock(&volume->reading);
+        reading = NULL; /* what is performed in order must not hand over */
         struct operation operation = next_operation(volume, header, out);
+        reading = volume;
         bool waits = header->opcode == FUSE_SETLKW || fifo_handler(header->opcode, operation.node);
         if (waits)
             set_underway(&operation, true);
-        if (volume->idle_workers == 1)
-            start_thread(work, volume, -1);
-        else
-            volume->idle_workers--;
-        pthread_mutex_unlock(&volume->reading);
         long result = perform(header->opcode, &operation);
         if (waits)
             set_underway(&operation, false);
         reply(&operation, result);
+    } while (reading);
+}
+
+static void *work(void *argument)
+{
+    struct volume *volume = argument;
+    struct fuse_in_header *header = resize(NULL, REQUEST_ROOM);
+    void *out = resize(NULL, LARGEST_TRANSFER);
+    do {
+        pthread_mutex_lock(&volume->reading);
+        serve_until_handed_over(volume, header, out);
     } while (volume->idle_workers < MOST_IDLE_WORKERS && ++volume->idle_workers);
     free(header);
     free(out);
@@ -277,6 +306,7 @@ static _Noreturn void serve(int port, struct volume *volumes, size_t count)
     struct stat root;
     proxy = connection_open(port, on_proxy_signal, NULL);
     connection_watch(proxy, fifo_readiness_changed);
+    connection_before_sleep(proxy, hand_over);
     if (PROXY(SYS_stat, TEXT("/"), OUTPUT(&root, sizeof root)))
         die("the host's file proxy does not answer");
     for (struct volume *volume = volumes; volume < volumes + count; volume++) {
@@ -285,8 +315,7 @@ static _Noreturn void serve(int port, struct volume *volumes, size_t count)
         MUST(-pthread_mutex_init(&volume->reading, NULL));
         start_thread(work, volume, -1);
     }
-    for (;;)
-        pause();
+    bounce_serve();
 }
 
 static int mount_at(const char *target)
@@ -294,7 +323,7 @@ static int mount_at(const char *target)
     char options[128];
     int device = open("/dev/fuse", O_RDWR | O_CLOEXEC);
     snprintf(options, sizeof options, "fd=%d,rootmode=%o,user_id=0,group_id=0,allow_other,max_read=%d",
-             device, S_IFDIR, WIRE_MAX_DATA);
+             device, S_IFDIR, LARGEST_TRANSFER);
     if (device < 0 || mkdir(target, 0755) || mount("host", target, "fuse.osvhpc", MS_NOSUID | MS_NODEV, options))
         die("cannot mount the host's files by FUSE: %s", strerror(errno));
     MUST(mount_points[mount_count++] = open(target, O_PATH | O_CLOEXEC));

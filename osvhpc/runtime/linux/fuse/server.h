@@ -6,6 +6,7 @@
 
 #include "guest.h"
 
+#define LARGEST_TRANSFER WIRE_MAX_BUFFER /* that one request reads or writes */
 #define FOREVER (1u << 30) /* seconds for which the kernel may keep what it was told */
 
 /* A file that the kernel knows. It is found on the host by its path, and so takes none of the
@@ -31,6 +32,8 @@ struct node {
     } version;        /* of the data in the kernel's page cache */
     _Atomic off_t size_in_kernel;
     atomic_bool written; /* since the kernel was last told the size */
+    atomic_uint handles; /* that are open */
+    atomic_bool has_cached_data; /* false only if the kernel surely has none */
 };
 
 /* One mount of the host's root. */
@@ -40,7 +43,7 @@ struct volume {
     unsigned protocol; /* the kernel's minor version */
     struct node root;
     void *by_name, *by_inode; /* trees of nodes, for tsearch */
-    pthread_mutex_t reading;  /* held by the one worker that waits for a request */
+    pthread_mutex_t reading;  /* held by the one worker that takes the kernel's requests */
     atomic_int idle_workers;
     struct operation *underway;
 };
@@ -74,7 +77,7 @@ struct operation {
     uint64_t unique;
     pid_t thread; /* the caller */
     const void *in; /* what follows the request's header */
-    void *out;      /* room for WIRE_MAX_DATA bytes */
+    void *out;      /* room for LARGEST_TRANSFER bytes */
     struct cancellation cancellation;
     bool data_is_stale; /* the kernel must drop the file's cached data before it gets the reply */
 };
@@ -85,8 +88,10 @@ typedef long fuse_handler(struct operation *operation);
 extern struct connection *proxy;
 #define PROXY(...) HOST(proxy, __VA_ARGS__)
 long proxy_wait(struct host_call *call); /* for a slow call, which must not hold up other ranks */
+void hand_over(void); /* lets another worker take the next request, since this one may take long */
 void notify_kernel(struct volume *volume, int code, void *data, size_t size);
-void drop_cached_data(struct node *node, off_t from); /* the kernel first writes back what was stored to it */
+void drop_cached_data(struct node *node); /* the kernel first writes back what was stored to it */
+void drop_cached_range(struct node *node, off_t from, off_t size); /* the same; a SIZE of 0 is all the rest */
 void paths_hold(void); /* no rename is served until the release */
 void paths_release(void);
 
@@ -141,7 +146,9 @@ fuse_handler do_lookup, do_mknod, do_mkdir, do_symlink, do_link, do_unlink, do_r
 /* fuse/open.c */
 fuse_handler do_open, do_create, do_tmpfile, do_opendir, do_flush, do_release;
 
-/* fuse/bounce_buffer.c: false if the data must go through the serial port. */
+/* fuse/bounce_buffer.c */
+_Noreturn void bounce_serve(void); /* opens it, and from then on obeys the REST routes */
+/* False if the data must go through the serial port. */
 bool bounce_transfer(int fd, char *data, size_t size, uint64_t offset, bool out, long *result);
 
 /* fuse/data.c */

@@ -107,7 +107,7 @@ static void *evict(void *unused)
         if ((shadow->retired = shadow->pages)) {
             shadow->pages = NULL;
             pthread_mutex_unlock(&lock);
-            drop_cached_data(shadow->node, 0);
+            drop_cached_data(shadow->node);
             await_write_back();
             pthread_mutex_lock(&lock);
             tdestroy(shadow->retired, free_page);

@@ -18,6 +18,7 @@
 #define MODULES "/modules/*"
 #define NEW_TIME_NAMESPACE 0x80 /* CLONE_NEWTIME, since Linux 5.6 */
 
+bool has_node_shm;
 static bool awaits_set_up;
 
 static void load_modules(void)
@@ -119,6 +120,7 @@ static void mount_host(const struct request *request)
             die("the host's file proxy is not on port %lu", number);
         if (http_number(request, "window_at", &number))
             bounce_map(number);
+        has_node_shm = http_parameter(request, "has_node_shm");
         fuse_mount_host(port, ROOT, SOFTWARE);
     } else {
         mount_at(ROOT, "9p", "host", SHARE_OPTIONS "mmap");
@@ -136,7 +138,7 @@ static void mount_host(const struct request *request)
  * Files go by FUSE if there is a "file_port" for the proxy. Else they go by 9p, which uses
  * the guest's private "folder".
  * With "host_shm_in_use", ranks can remove the files that the host has in /dev/shm, and with
- * "host_sockets" they can connect to its servers. */
+ * "host_sockets" they can connect to its servers. "has_node_shm" is given if guests share memory. */
 void set_up(const struct request *request, struct response *response)
 {
     uint64_t network[3];
