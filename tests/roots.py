@@ -7,10 +7,18 @@ import hashlib
 import http.server
 import io
 import json
+import os
 import struct
 import subprocess
 import tarfile
 import threading
+
+import pytest
+
+from osvhpc.bench import rooted
+from tests.lab import parts
+
+SOURCES = ("folder", "root.tar", "layout", "oci.tar", "docker.tar", "root.sqfs", "root.sif")
 
 
 def tar(members):
@@ -83,6 +91,43 @@ def sif(image, architecture=b"02"):
     header = header.ljust(80, b"\0") + struct.pack("<3q", 0, 1, 4096)
     partition = struct.pack("<i?12x2q168x2i2s", 0x4004, True, 8192, len(image), 1, 2, architecture)
     return header.ljust(4096, b"\0") + partition.ljust(4096, b"\0") + image
+
+
+def write_sources(root):
+    """Puts the other SOURCES beside the folder ROOT."""
+    folder = root.parent
+    subprocess.run(["tar", "-cf", folder / "root.tar", "-C", root, "."], check=True)
+    layers = [(folder / "root.tar").read_bytes()]
+    write(folder / "layout", layout := oci_files(layers, pack=bytes))
+    (folder / "oci.tar").write_bytes(tar(layout))
+    (folder / "docker.tar").write_bytes(tar(docker_files(layers, ["OTHER=id"])))
+    (folder / "root.sif").write_bytes(sif(squashfs(root, folder / "root.sqfs").read_bytes()))
+
+
+def debian_13():
+    found = os.environ.get("OSVHPC_TEST_ROOT") or parts.FOLDER / "debian13-1"
+    if not os.path.isdir(found):
+        pytest.skip(f"{found} is missing; `python -m tests.lab.debian13` builds it")
+    return found
+
+
+def of_mpi(prefix, folder):
+    """A root for an MPI installation. A conda environment is one. Another, such as Intel's, goes
+    into an image in FOLDER, at a path that the host lacks, with the host's glibc."""
+    if (prefix / "conda-meta").is_dir():
+        return prefix
+    at, system = "/opt/only-in-the-root", {}
+    for path in (prefix / "bin/mpiexec.hydra", *prefix.glob("lib/lib*.so")):
+        system |= rooted.host_files({str(path): str(path)}, with_launcher=False)
+    files = {path: real for path, real in system.items() if not path.startswith(str(prefix))}
+    layer = rooted.write_tar(files, folder / "layer.tar")
+    with tarfile.open(layer, "a") as archive:
+        archive.add(prefix, at)
+    env = [f"PATH={at}/bin:/usr/bin", f"LD_LIBRARY_PATH={at}/lib", f"I_MPI_ROOT={at}"]
+    env += [f"FI_PROVIDER_PATH={at}/lib"]
+    image = write(folder / "image", oci_files([layer.read_bytes()], env, pack=bytes))
+    layer.unlink()
+    return image
 
 
 @contextlib.contextmanager

@@ -3,13 +3,15 @@
 import os
 import shutil
 import subprocess
+import uuid
 from pathlib import Path
 
 import pytest
 
 from osvhpc.bench import rooted
 from tests import roots
-from tests.vm.harness import OSVHPC, lines, run
+from tests.guests import BUILTIN
+from tests.vm.harness import OSVHPC, empty, lines, run
 from tests.vm.restarts import STEPS, Restless
 
 SOLVER = "/opt/case/bin/only-in-the-root"
@@ -75,6 +77,14 @@ def test_a_jobs_script_runs_on_the_host_and_its_mpirun_in_the_root(osv, image, t
     assert (ours.status, lines(ours.stdout)) == (0, [b"rank 0 has 12285", b"rank 1 has 12285"])
 
 
+@pytest.mark.long
+def test_a_later_mpirun_has_a_working_folder_that_the_script_did_not(quick_guest, image, tmp_path):
+    script = "cd /usr/include && mpirun -np 1 cat errno.h"
+    command = quick_guest.command("job run", "sh", "-c", script, vm=f"root={image}")
+    ours = run(command, tmp_path, quick_guest.environment())
+    assert ours.stdout == Path("/usr/include/errno.h").read_bytes(), ours.stderr
+
+
 def test_a_program_that_only_the_host_has_is_not_found(image, tmp_path):
     ours = run([*OSVHPC, "exec", "--vm", f"root={image}", "ls"], tmp_path)
     assert ours.status == 127
@@ -89,15 +99,51 @@ def test_a_launcher_that_the_roots_mpi_cannot_join_is_refused(tmp_path):
     assert b"solver would run as 2 jobs of one rank" in ours.stderr
 
 
-def test_an_image_is_composed_from_a_root(osv, image, tmp_path):
-    line = ("--run", "cat /etc/os-release")
-    subprocess.run(
-        [*OSVHPC, "compose", image, "-o", tmp_path / "disk", *line],
-        check=True,
-        env=osv.environment(),
-    )
-    ours = run([*OSVHPC, "run", "disk"], tmp_path, osv.environment())
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """The folder of each kind of source, for a root with little but `cat`."""
+    folder = tmp_path_factory.mktemp("sources")
+    files = rooted.host_files({"/usr/bin/cat": shutil.which("cat")}, with_launcher=False)
+    root = roots.write(folder / "folder", {"etc/os-release": b"ID=ours\n"})
+    subprocess.run(["tar", "-xf", rooted.write_tar(files, folder / "base"), "-C", root], check=True)
+    roots.write_sources(root)
+    return folder
+
+
+def assert_composes(osv, source, folder):
+    words = [*OSVHPC, "compose", source, "-o", "disk", "--run", "cat /etc/os-release"]
+    subprocess.run(words, cwd=folder, check=True, env=osv.environment())
+    ours = run([*OSVHPC, "run", "disk"], folder, osv.environment())
     assert (ours.status, ours.stdout) == (0, b"ID=ours\n")
+
+
+def test_an_image_is_composed_from_a_root(osv, image, tmp_path):
+    assert_composes(osv, image, tmp_path)
+    words = [*OSVHPC, "run", "disk", "cat", *["/proc/sys/kernel/random/boot_id"] * 2]
+    first, second = run(words, tmp_path, osv.environment()).stdout.decode().split()
+    assert (first, uuid.UUID(first).version) == (second, 4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", roots.SOURCES)
+def test_an_image_is_composed_from_each_kind_of_source(osv, sources, source, tmp_path):
+    assert_composes(osv, sources / source, tmp_path)
+
+
+@pytest.mark.long
+def test_a_published_root_runs_and_composes_by_its_name(quick_guest, sources, tmp_path):
+    def package(*words, **env):
+        subprocess.run([*OSVHPC, "package", *words], check=True, env=os.environ | env)
+
+    author, repository = {"OSVHPC_HOME": str(tmp_path / "author")}, tmp_path / "repository"
+    package("import", "--root", sources / "root.sif", "--name", "published", **author)
+    package("publish", "published", "--to", repository, **author)
+    package("pull", "published", "--from", repository)
+    words = quick_guest.command("exec", "cat", "/etc/os-release", vm="root=published")
+    ours = run(words, work := empty(tmp_path / "work"), quick_guest.environment())
+    assert (ours.status, ours.stdout) == (0, b"ID=ours\n"), ours.stderr
+    if quick_guest is not BUILTIN:
+        assert_composes(quick_guest, "published", work)
 
 
 def test_a_job_in_a_root_is_stopped_and_restored(osv, programs, tmp_path):

@@ -5,6 +5,7 @@
 #include <dirent.h>
 #include <poll.h>
 #include <stdio.h>
+#include <sys/random.h>
 
 #include "fs/local/local.h"
 #include "ipc/ipc.h"
@@ -102,6 +103,20 @@ static bool describe_ipc(const char *kind, struct buffer *out)
     return list;
 }
 
+/* A guest with no host has none to show, and UCX prints an error without one. It is a random UUID. */
+static bool describe_boot_id(struct buffer *out)
+{
+    static pthread_mutex_t id_lock = PTHREAD_MUTEX_INITIALIZER;
+    static uint16_t id[8];
+    static bool is_chosen;
+    pthread_mutex_lock(&id_lock);
+    is_chosen = is_chosen || getrandom(id, sizeof id, 0) == sizeof id;
+    pthread_mutex_unlock(&id_lock);
+    buffer_print(out, "%04x%04x-%04x-4%03x-%04x-%04x%04x%04x\n", id[0], id[1], id[2], id[3] & 0xfff,
+                 0x8000 | (id[4] & 0x3fff), id[5], id[6], id[7]);
+    return is_chosen;
+}
+
 bool proc_content(struct task *task, const char *path, struct buffer *out)
 {
     struct view *view = task->rank->view;
@@ -118,6 +133,8 @@ bool proc_content(struct task *task, const char *path, struct buffer *out)
         buffer_print(out, "%ld.%02ld 0.00\n", ticks / 100, ticks % 100);
         return true;
     }
+    if (view && view->no_proxy && !strcmp(path, "/proc/sys/kernel/random/boot_id"))
+        return describe_boot_id(out);
     if (strcmp(path, "/proc/meminfo")) /* OSv has no IPv6, so with the guest's interfaces that list is empty */
         return view && view->networked && !strcmp(path, "/proc/net/if_inet6");
     buffer_print(out, "MemTotal: %lu kB\nMemFree: %lu kB\nMemAvailable: %lu kB\n"
