@@ -23,7 +23,8 @@ COMPOSED = "distro=osv"
 
 def can_run(running: GuestPlan, wanted: GuestPlan) -> bool:
     """Whether a guest that was booted from RUNNING can take the ranks of WANTED."""
-    return running.title == wanted.title
+    fixed, needed = running.view_at_boot, wanted.view_at_boot
+    return running.title == wanted.title and (not fixed or not needed or fixed.serves(needed))
 
 
 def setting_for_rank(rank: RankRequest, flag: str | None) -> str | None:

@@ -125,6 +125,8 @@ class GuestPlan(msgspec.Struct, frozen=True):
     """Its boot runs nobody's scripts, so it can be done again if the emulator crashes."""
     proxy_options: tuple[str, ...] = ()
     """For each rank's proxy, as NAME=VALUE."""
+    view_at_boot: View | None = None
+    """What all its ranks will see, if the guest's files are chosen when it boots."""
     relies_on: tuple[Path, ...] = ()
     """Files that must not change between a save and a later job."""
     fallback: Callable[[str], GuestPlan] | None = None

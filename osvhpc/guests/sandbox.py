@@ -35,6 +35,7 @@ _SETTINGS = ("ld.so.*", "alternatives", "localtime", "os-release", "openmpi*", "
 _NODE = (
     *(f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom")),
     *("/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu", "/sys/devices/system/node"),
+    "/proc/sys/kernel/random/boot_id",  # by which UCX and libfabric tell nodes apart
 )
 _DESCRIPTORS = "/proc/self/fd"
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
@@ -136,16 +137,27 @@ def _etc(request: GuestRequest, root: RootFile) -> Iterator[tuple[str, str]]:
     yield "/etc/hosts", str(hosts)
 
 
+def _working_folders(request: GuestRequest) -> list[str]:
+    """PBS starts a job's script in the home. That is no fault until a rank starts there."""
+    found = [rank.cwd for rank in request.ranks]
+    try:
+        for folder in found if request.idle else ():
+            _require_apart(os.path.realpath(folder))
+    except UsageError:
+        return []
+    return found
+
+
 def _view(request: GuestRequest, own_root: RootFile | None) -> View:
     root, vm = own_root or _frame(), request.settings.vm
-    given = [*vm.share, *(rank.cwd for rank in request.ranks)]
+    given = [*vm.share, *_working_folders(request)]
     folders = tuple(sorted({*map(os.path.realpath, given)}))
     for folder in folders:
         _require_apart(folder)
     writable = {
         p: os.path.realpath(p) for p in (*given, *folders) if not is_within(p, {*folders} - {p})
     }
-    fixed = {} if own_root else _hosts_software(request.ranks)
+    fixed = {} if own_root else _hosts_software(() if request.idle else request.ranks)
     fixed |= {
         p: os.path.realpath(p)
         for p in (*_NODE, vm.vm_prologue, vm.vm_epilogue)

@@ -68,6 +68,15 @@ class View(NamedTuple):
         ]
         return own + [path for path, source in self.binds.items() if not source]
 
+    def serves(self, other: View) -> bool:
+        """Whether ranks that were planned with OTHER can run with this view. In a sandbox, they
+        must not get the folders of earlier ranks."""
+        if self.writable is None or other.writable is None:
+            needed = [path for path in other.folders if is_within(path, other.binds)]
+            return all(is_within(path, self.binds) for path in needed)
+        software = [path for path, source in other.binds.items() if source not in other.writable]
+        return self.folders == other.folders and all(path in self.binds for path in software)
+
     @property
     def proxy_options(self) -> tuple[str, ...]:
         found = [f"root={self.root.path}"] if self.root else []

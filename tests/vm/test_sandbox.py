@@ -45,6 +45,18 @@ def test_a_rank_and_its_children_reach_only_what_the_job_was_given(quick_guest, 
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.long
+def test_each_mpirun_of_a_job_has_its_own_folder_alone(quick_guest, tmp_path):
+    """As under PBS, the script starts in the home."""
+    roots.write(tmp_path, {"first/a": b"a\n", "second/b": b"b\n"})
+    line = 'mpirun -np 1 cat "$0/first/a" "$0/second/b"'
+    script = f'for each in first second; do cd "$0/$each"; {line}; done; cd; mpirun -np 1 true'
+    command = quick_guest.command("job run", "sh", "-c", script, tmp_path, vm=SANDBOX)
+    home = empty(tmp_path / "home")
+    ours = run(command, home, quick_guest.environment(HOME=str(home)))
+    assert (ours.stdout, b"would expose your home" in ours.stderr) == (b"a\nb\n", True), ours.stderr
+
+
 def test_the_launcher_starts_nothing_for_a_rank(osv, programs, tmp_path):
     words = ("-np", 1, programs / "spawner", "/usr/bin/touch", tmp_path / "started")
     ours = run(

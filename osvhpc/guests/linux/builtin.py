@@ -176,5 +176,6 @@ def prepare(request: GuestRequest) -> GuestPlan:
         lifecycle,
         serves_all=True,
         proxy_options=request.view.proxy_options,
+        view_at_boot=request.view,
         boots_harmlessly=not request.settings.vm.vm_prologue,
     )
