@@ -14,8 +14,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from tests.batch import software
-from tests.guests import KEEP
+from tests.guests import KEEP, STRICT
 from tests.vm.harness import SLOWNESS
 from tests.vm.witness import systems_in
 
@@ -33,6 +35,17 @@ def wait_for(condition, seconds=PATIENCE, explain=str):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s\n{explain()}"
         time.sleep(0.3)
     return result
+
+
+def installation(system, daemon):
+    """The folder that holds SYSTEM's bin and sbin. DAEMON is a program that only it has."""
+    variable = f"OSVHPC_TEST_{system.upper()}"
+    if prefix := os.environ.get(variable):
+        return Path(prefix)
+    if not (found := shutil.which(daemon)):
+        reason = f"there is no {system}: put {daemon} on PATH, or set {variable} to its prefix"
+        (pytest.fail if STRICT else pytest.skip)(reason)
+    return Path(found).parents[1]
 
 
 @dataclass

@@ -1,15 +1,9 @@
 """A real OpenPBS on the test cluster."""
 
-import os
 import re
-import shutil
 import time
-from pathlib import Path
 
-import pytest
-
-from tests.batch.cluster import HEAD, Cluster, wait_for
-from tests.guests import STRICT
+from tests.batch.cluster import HEAD, Cluster, installation, wait_for
 
 SPOOL = "/var/spool/pbs"
 _SETUP = """\
@@ -24,23 +18,13 @@ _FOLDERS = (
 )
 
 
-def installation():
-    """The folder that holds OpenPBS's bin and sbin."""
-    if prefix := os.environ.get("OSVHPC_TEST_OPENPBS"):
-        return Path(prefix)
-    if not (comm := shutil.which("pbs_comm")):
-        reason = "there is no OpenPBS: put pbs_comm on PATH, or set OSVHPC_TEST_OPENPBS"
-        (pytest.fail if STRICT else pytest.skip)(reason)
-    return Path(comm).parents[1]
-
-
 class OpenPbs(Cluster):
     name = "openpbs"
     CANCEL = "qdel"
     WALLTIME = 40
 
     def __init__(self, folder, count=2):
-        self.prefix = installation()
+        self.prefix = installation("OpenPBS", "pbs_comm")
         self.path = f"{self.prefix}/bin:{self.prefix}/sbin:{self.path}"
         super().__init__(folder, count)
 

@@ -1,15 +1,9 @@
 """A real Torque on the test cluster, with its spool folder in the usual place."""
 
-import os
 import re
-import shutil
 import time
-from pathlib import Path
 
-import pytest
-
-from tests.batch.cluster import HEAD, Cluster, wait_for
-from tests.guests import STRICT
+from tests.batch.cluster import HEAD, Cluster, installation, wait_for
 
 SPOOL = "/var/spool/torque"
 _SETUP = """\
@@ -27,23 +21,13 @@ set server default_queue = batch
 """
 
 
-def installation():
-    """The folder that holds Torque's bin and sbin."""
-    if prefix := os.environ.get("OSVHPC_TEST_TORQUE"):
-        return Path(prefix)
-    if not (mom := shutil.which("pbs_mom")):
-        reason = "there is no Torque: put pbs_mom on PATH, or set OSVHPC_TEST_TORQUE to its prefix"
-        (pytest.fail if STRICT else pytest.skip)(reason)
-    return Path(mom).parents[1]
-
-
 class Torque(Cluster):
     name = "torque"
     CANCEL = "qdel"
     WALLTIME = 40
 
     def __init__(self, folder, count=2):
-        prefix = installation()
+        prefix = installation("Torque", "pbs_mom")
         self.path = f"{prefix}/bin:{prefix}/sbin:{self.path}"
         super().__init__(folder, count)
 
