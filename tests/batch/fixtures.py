@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from tests.batch import confined
 from tests.batch.openpbs import OpenPbs
-from tests.batch.slurm import ConfinedSlurm, Slurm
+from tests.batch.slurm import Slurm
 from tests.batch.torque import Torque
 from tests.guests import OSV_KINDS, programs, usable  # noqa: F401
 
@@ -65,7 +66,7 @@ def openpbs(clusters):
 
 @pytest.fixture
 def confined_slurm(clusters):
-    yield from _lent(clusters(ConfinedSlurm))
+    yield from _lent(clusters(confined.kind()))
 
 
 @pytest.fixture(params=["slurm", "torque", "openpbs"])

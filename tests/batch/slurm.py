@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -139,50 +138,3 @@ class Slurm(Cluster):
         self.shell(f"osvhpc hook {verb} slurm; scontrol reconfigure")
         for node in self.nodes:  # a node has read the file once it answers
             self.run("srun", "-w", node, "true")
-
-
-class ConfinedSlurm(Slurm):
-    """With cgroups, as sites run it. Each node's own are below one that the caller has named."""
-
-    name = "confined-slurm"
-    PLUGINS = (
-        "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup,task/affinity\n"
-        "SelectTypeParameters=CR_CPU_Memory\nDefMemPerCPU=500\n"
-        "MessageTimeout=100\nBatchStartTimeout=300\n"  # the lab node is slow
-    )
-
-    def __init__(self, folder, count=2):
-        if not (cgroup := os.environ.get("OSVHPC_TEST_CGROUP")):
-            pytest.skip("OSVHPC_TEST_CGROUP names no cgroup that a Slurm may have to itself")
-        self.cgroup = Path(cgroup, f"slurm-{os.getpid()}")
-        super().__init__(folder, count)
-
-    def cgroup_config(self):
-        return (
-            "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nEnableControllers=yes\n"
-            "ConstrainCores=yes\nConstrainRAMSpace=yes\n"
-        )
-
-    def confinement(self, name):
-        """The node's cgroup is the root of a namespace, with its first process in a leaf."""
-        if not (own := self.cgroup / name).exists():
-            (own / "init.scope").mkdir(parents=True)
-            (self.cgroup / "cgroup.subtree_control").write_text("+cpu +cpuset +memory +pids")
-        enter = ("sh", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"')
-        before = [*enter, own, "unshare", "--cgroup", *enter, own / "init.scope"]
-        # slurmd does not start beside a mount from outside its namespace, even a covered one.
-        before += ["unshare", "--mount", "sh", "-ec", 'umount -alt cgroup2; exec "$@"', "sh"]
-        return before, "mount -t cgroup2 none /sys/fs/cgroup"
-
-    def start_slurmd(self, node):
-        service = "/sys/fs/cgroup/system.slice/slurmd.service"
-        controls = " ".join(f"{service}/{up}/cgroup.subtree_control" for up in ("../..", ".."))
-        enable = "echo +cpu +cpuset +memory >$each"  # as systemd would
-        self.shell(f"mkdir -p {service}; for each in {controls}; do {enable}; done", node)
-        self.daemon(node, "sh", "-ec", f"echo 0 >{service}/cgroup.procs; exec slurmd -D")
-
-    def __exit__(self, *_):
-        super().__exit__()
-        wait_for(lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text())
-        for folder, _, _ in os.walk(self.cgroup, topdown=False):
-            os.rmdir(folder)
