@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.batch.cluster import HOME, wait_for
 from tests.batch.test_jobs import RANKS, bare, guests
 from tests.vm.harness import lines
@@ -30,6 +32,17 @@ def test_slurm_gives_a_script_for_pbs_what_it_asks_for(slurm):
     assert (job.folder / job.id / "run.out").read_text() == f"{HOME} 0027 2 n1 n2\nwarned\n"
     assert job.stdout == ""
     wait_for(lambda: not list(slurm.local(HOME).glob(".local/state/osvhpc/jobs/.plain-*")))
+
+
+@pytest.mark.long
+def test_slurm_gives_more_ranks_than_cpus_all_their_cpus(slurm):
+    script = """#PBS -l select=2:ncpus=2:mpiprocs=3
+        echo $SLURM_JOB_CPUS_PER_NODE $(cat "$PBS_NODEFILE")
+        mpirun --bind-to none uname -n | sort | xargs; srun uname -n | sort | xargs
+    """
+    job = slurm.submit(script)
+    assert job.ended() == 0, job.describe()
+    assert job.stdout == "2(x2) " + "n1 n1 n1 n2 n2 n2\n" * 3
 
 
 def test_a_name_that_slurm_lacks_is_traced_to_its_line(slurm):

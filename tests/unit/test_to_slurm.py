@@ -67,10 +67,7 @@ def _cluster(monkeypatch, tmp_path):
             "--nodes=2 --ntasks-per-node=2 --cpus-per-task=4 --gres=gpu:1 --mem=4096M",
         ),
         ("-l select=ncpus=8:mpiprocs=5", "--nodes=1 --ntasks-per-node=5 --mincpus=8"),
-        (
-            "-l select=1:ncpus=2:mpiprocs=4",
-            "--nodes=1 --ntasks-per-node=4 --mincpus=2 --overcommit",
-        ),
+        ("-l select=1:ncpus=2:mpiprocs=4", "--nodes=1 --ntasks-per-node=2"),
         ("-l select=64:ncpus=1:mem=1gb", "--ntasks=64 --mem-per-cpu=1024M"),
         ("-l select=4", "--nodes=4 --ntasks-per-node=1"),
         ("-l select=4:ncpus=1,place=scatter:excl", "--nodes=4 --ntasks-per-node=1 --exclusive"),
@@ -157,6 +154,20 @@ def test_unlike_chunks_are_rounded_up_where_slurm_has_no_heterogeneous_job():
         found = planned("#PBS -l nodes=2:ppn=1+3:ppn=8\n", typed, guests)
         assert found.words[:2] == ["--nodes=5", "--ntasks-per-node=8"]
         assert found.notices == ["job:1: every node gets as much as the largest chunk asks for"]
+
+
+def test_ranks_beyond_the_cpus_count_unless_slurms_options_give_the_size():
+    text = "#PBS -l select=1:ncpus=1+2:ncpus=2:mpiprocs=3\n"
+    counts = {k: v for k, v in planned(text).task.env.items() if "SLURM_TASKS" in k}
+    assert counts == {"SLURM_TASKS_PER_NODE_HET_GROUP_1": "3(x2)"}
+    assert not [name for name in planned(text, "--nodes=4").task.env if "SLURM" in name]
+
+
+def test_a_directive_that_an_editor_has_wrapped_goes_on():
+    found = planned("#SBATCH\n--mem=3G\n#PBS -N a\n  -q long\n#SBATCH -n 2\ncat\n-x\n")
+    assert found.lines[1:] == ["#SBATCH --mem=3G", "#PBS -N a", "#PBS -q long", "#SBATCH -n 2"]
+    assert (found.request, found.notices) == ("--job-name=a --partition=long", ["job:2", "job:4"])
+    assert [it for it in found.task.script.splitlines() if it[0] != "#"] == ["cat", "-x"]
 
 
 def test_an_sbatch_line_adds_to_a_script_for_pbs():

@@ -14,6 +14,7 @@ from osvhpc.core.errors import UsageError
 
 _OUR_FLAG = re.compile(rf"(?<!\S)(?:{'|'.join(qsub.OURS)})(?![^\s=])")
 _DASH = re.compile(rf"(?<!\S)[-{qsub.DASHES}]")
+_OPTION = re.compile(rf"\s*[-{qsub.DASHES}]{{1,2}}[A-Za-z]")
 _MOST_NAMED = 8
 
 
@@ -33,6 +34,13 @@ class Head:
     notices: list[str] = field(default_factory=list)
     mended: dict[str, str] = field(default_factory=dict)
     """The place of each directive that had a slip, and the line as we read it."""
+    wrapped: set[int] = field(default_factory=set)
+    """The numbers of the lines that go on with a directive, and that an editor has broken off."""
+
+    def runnable(self, text: str) -> str:
+        """The script's TEXT, in which the shell would take those lines for commands."""
+        lines = enumerate(text.split("\n"), start=1)
+        return "\n".join("# " * (number in self.wrapped) + line for number, line in lines)
 
 
 def decode(data: bytes) -> str:
@@ -114,10 +122,16 @@ def read_head(text: str, name: str, prefix: str = "#PBS", *, for_slurm: bool = T
     head, ended = Head(), False
     late: list[str] = []
     foreign: list[str] = []
+    above = ""  # the prefix of the line before, if that was a directive
     for number, line in _joined(text, prefix):
-        place, start = f"{name}:{number}", line.lstrip()
+        place = f"{name}:{number}"
+        if above and not ended and _OPTION.match(line):  # no command starts so
+            head.wrapped.add(number)
+            line = head.mended[place] = f"{above} {line.strip()}"
+        start = line.lstrip()
         is_qsubs = bool(prefix) and start.startswith(prefix)
         is_slurms = start.startswith(sbatch.PREFIX)
+        above = prefix if is_qsubs else sbatch.PREFIX * is_slurms
         try:
             if ended:
                 head.has_unread_slurms |= is_slurms

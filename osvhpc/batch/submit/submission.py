@@ -140,7 +140,7 @@ def task_of(request: Request, flags: list[str] | None) -> wrapper.Task:
     shell = (qsub.last(request.options, "S") or "").partition(",")[0].partition("@")[0]
     return wrapper.Task(
         name=request.name,
-        script=None if is_shell else request.text,
+        script=None if is_shell else request.head.runnable(request.text),
         arguments=request.words.operands[1:],
         shell=shell or None,
         flags=flags,

@@ -57,7 +57,9 @@ def _combined(parts: Sequence[Chunk], count: int, total: Callable[[list[int]], i
 
 
 def _on_nodes(chunk: Chunk, hosts: Sequence[str]) -> Iterator[tuple[str, str]]:
-    cpus, ranks = _cpus(chunk), max(chunk.ranks, 1)
+    # With --overcommit, Slurm gives a node one CPU. So ranks beyond the CPUs are not asked for.
+    cpus = _cpus(chunk)
+    ranks = min(max(chunk.ranks, 1), cpus)
     yield "nodes", str(chunk.count)
     if hosts:
         yield "nodelist", ",".join(dict.fromkeys(hosts))
@@ -66,8 +68,6 @@ def _on_nodes(chunk: Chunk, hosts: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield "cpus-per-task", str(cpus // ranks)
     if cpus % ranks:
         yield "mincpus", str(cpus)
-    if ranks > cpus:
-        yield "overcommit", ""
     if chunk.gpus:
         yield "gres", f"gpu:{chunk.gpus}"
     if chunk.features:
@@ -96,6 +96,11 @@ class Nodes:
         self._parts: Sequence[Chunk] = ()
         self._tasks = 1
         self.components: list[list[Option]] = [[]]
+
+    @property
+    def crowded(self) -> dict[int, Chunk]:
+        """The components that have more ranks than CPUs, by number."""
+        return {n: each for n, each in enumerate(self._parts) if each.ranks > _cpus(each)}
 
     def _add(self, name: str, value: str, given: Option) -> None:
         for component in self.components:

@@ -18,7 +18,7 @@ from osvhpc.core.config import limits
 from osvhpc.core.config.options import Settings
 from osvhpc.core.errors import OsvhpcError, UsageError
 
-_LAYOUT = (*sbatch.SIZES, "ntasks-per-node", "cpus-per-task", "mincpus", "overcommit")
+_LAYOUT = (*sbatch.SIZES, "ntasks-per-node", "cpus-per-task", "mincpus")
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _GPUS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
 _REQUEUE = ("requeue", "no-requeue")
@@ -127,7 +127,8 @@ def for_slurm(
     # Without guests, mpirun would see only the first component of a heterogeneous job.
     uniform = flags is None or request.has("I") or outputs.is_array(given)
     apart = flags is not None and bool(chosen.chunks)
-    components = nodes.Nodes(given, notify).translate(_largest_node, apart=apart, uniform=uniform)
+    asked = nodes.Nodes(given, notify)
+    components = asked.translate(_largest_node, apart=apart, uniform=uniform)
     common = [*resources.translate(given, notify), *options.translate(given, notify)]
     names_files = any(map(request.has, "oejk")) or not _is_slurms(request)
     if names_files and not request.has("I"):
@@ -139,6 +140,10 @@ def for_slurm(
     components = [_yielding(each, request, notify) for each in components]
     if not all(qsub.find(each, "nodes") for each in components):
         components = components[:1]
+    if not any(each.name in _LAYOUT for each in (*request.head.slurms, *_typed(request))):
+        for number, chunk in asked.crowded.items():
+            suffix = f"_HET_GROUP_{number}" * (len(components) > 1)
+            task = task._replace(env=task.env | variables.of_crowded(chunk, suffix))
     # sbatch applies the script's own options to the first component alone.
     inherited = itertools.chain([[]], itertools.repeat(request.head.slurms))
     theirs: list[str] = []

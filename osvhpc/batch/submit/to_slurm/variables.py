@@ -35,6 +35,18 @@ def at_submission(options: Sequence[Option], env: Mapping[str, str]) -> dict[str
     return found | _listed(options, env)
 
 
+def of_crowded(chunk: chunks.Chunk, suffix: str) -> dict[str, str]:
+    """What Slurm would set if it knew all the chunk's ranks. mpirun, srun and we read these."""
+    found = {
+        "SLURM_NTASKS": chunk.count * chunk.ranks,
+        "SLURM_NPROCS": chunk.count * chunk.ranks,
+        "SLURM_TASKS_PER_NODE": f"{chunk.ranks}(x{chunk.count})",
+        "SLURM_NTASKS_PER_NODE": chunk.ranks,
+        "SLURM_OVERCOMMIT": 1,
+    }
+    return {name + suffix: str(value) for name, value in found.items()}
+
+
 def in_job(env: Mapping[str, str], slots: Sequence[int]) -> dict[str, str]:
     """For a Slurm job with SLOTS on each node."""
     renamed = {
