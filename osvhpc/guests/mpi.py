@@ -61,7 +61,10 @@ _INTEL_BETWEEN_GUESTS = {
     "I_MPI_SHM_HEAP_VSIZE": "0",
     "I_MPI_SHM_CELL_EXT_NUM_TOTAL": "0",
 }
-_MPICH_SEGMENTS, _INTEL_SEGMENTS = "/dev/shm/mpich_", "/dev/shm/Intel_MPI_"
+# UCX's newer way to choose protocols looks up the network interface hundreds of times as a rank
+# starts. Each look is some twenty calls to the host, and with TCP alone there is little to choose.
+_MPICH_DEFAULTS = {"UCX_PROTO_ENABLE": "n"}
+_IN_DEV_SHM = ("mpich_", "Intel_MPI_")
 # MPI-IO would keep its shared file pointer in a mapped file, of which each guest has a copy.
 _LOCKED_POINTER = {"OMPI_MCA_sharedfp": "lockedfile"}
 _LUSTRE_MAGIC, _STATFS_WORDS = 0x0BD00BD0, 15
@@ -99,12 +102,10 @@ def _is_intel(env: Mapping[str, str]) -> bool:
     )
 
 
-def segment_prefix(env: Mapping[str, str], folder: str, *, linked: bool) -> str:
-    """How the paths of a rank's shared-memory files begin. Open MPI is told to use FOLDER, and
-    MPICH has no such setting."""
-    if not _is_mpich(env, linked=linked):
-        return f"{folder}/"
-    return _INTEL_SEGMENTS if _is_intel(env) else _MPICH_SEGMENTS
+def segment_redirects(folder: str) -> dict[str, str]:
+    """Puts the segments of MPICH and Intel MPI in FOLDER, which ends with the job. They have no
+    setting for that, and a killed MPICH leaves its files in /dev/shm."""
+    return {f"/dev/shm/{name}*": f"{folder}/shm.{name}" for name in _IN_DEV_SHM}
 
 
 def _for_mpich(request: GuestRequest, *, shares_memory: bool, is_intel: bool) -> dict[str, str]:
@@ -142,7 +143,7 @@ def environment(
     shares_memory = bool(segments and request.machine.shared_memory)
     if _is_mpich(env, linked=linked):
         required = _for_mpich(request, shares_memory=shares_memory, is_intel=_is_intel(env))
-        return {**_for_romio(request), **env, **required}
+        return {**_MPICH_DEFAULTS, **_for_romio(request), **env, **required}
     if not linked and "PMIX_NAMESPACE" not in env:
         return dict(env)
     place, result = request.place, dict(env)

@@ -10,7 +10,8 @@ import pytest
 from mpirun_shim import kinds
 from osvhpc.bench.codes import own, suite
 from osvhpc.bench.codes.case import Case, Command
-from tests.vm.harness import empty, lines, run
+from tests.guests import PROGRAMS
+from tests.vm.harness import Job, empty, lines, processes_under, run, wait_until
 
 PREFIXES = [Path(each) for each in os.environ.get("OSVHPC_TEST_MPI", "").split(":") if each]
 NO_OTHER = pytest.mark.skip(reason="OSVHPC_TEST_MPI lists no prefixes of other MPI installations")
@@ -72,6 +73,22 @@ def prefix(request):
 def test_another_mpi(quick_guest, prefix, tmp_path, name):
     (case,) = [case for case in own.cases(prefix) if case.name.endswith(name)]
     assert_same(*results(quick_guest, case, tmp_path))
+
+
+def test_a_killed_job_leaves_no_segment(osv, prefix, tmp_path):
+    own.build(PROGRAMS / "ranks.c", tmp_path / "ranks", prefix)
+    before, words = {*os.listdir("/dev/shm")}, ("-np", 2, tmp_path / "ranks", "wait")
+    with Job(osv, tmp_path / "job", *words, OSVHPC_MPIRUN=own.launcher_of(prefix)) as job:
+        job.await_files("ready-0", "ready-1")
+        opened = {
+            os.path.realpath(path)
+            for pid in processes_under(job.folder)
+            for path in Path(f"/proc/{pid}/fd").glob("*")
+        }
+        job.process.kill()
+        wait_until(lambda: not processes_under(job.folder))
+    assert not opened & {f"/dev/shm/{name}" for name in {*os.listdir("/dev/shm")} - before}
+    wait_until(lambda: not [*job.folder.glob("osvhpc-*/job-*")])
 
 
 def assert_in_guests(outcome, ranks):

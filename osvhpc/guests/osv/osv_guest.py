@@ -131,13 +131,14 @@ def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, .
     """LINKED says for each rank whether its program uses Open MPI."""
     layout, place, shared = request.layout, request.place, request.machine.shared_memory
     redirects = sysfs.write(request.folder / "hardware", layout, request.machine.ram)
+    # Ranks that the launcher puts on one node must use the same folder, even in different guests.
+    segments = request.folder.parent if request.split else request.folder
+    redirects |= mpi.segment_redirects(str(segments))
     common: list[Field] = [("redirect", path) for pair in redirects.items() for path in pair]
     if place.number:
         common.append(("subnet", f"{addresses.BASE + place.number} {addresses.MASK_BITS}"))
     if place.hostname:
         common.append(("hostname", place.hostname))
-    # Ranks that the launcher puts on one node must use the same folder, even in different guests.
-    segments = request.folder.parent if request.split else request.folder
     result = []
     for rank, binding, uses_mpi in zip(request.ranks, layout.bindings, linked, strict=True):
         env = mpi.environment(rank.env, request, linked=uses_mpi, segments=str(segments))
@@ -145,8 +146,7 @@ def ranks(request: GuestRequest, linked: Sequence[bool]) -> tuple[tuple[Field, .
         own: list[Field] = [("program", rank.program), ("cpu", binding.home), ("stack", stack)]
         own += [("spawns", 1)] if rank.role == "daemon" else []
         if shared and request.split:
-            prefix = mpi.segment_prefix(rank.env, str(segments.resolve()), linked=uses_mpi)
-            own.append(("across", f"{shared[1]} {prefix}"))
+            own.append(("across", f"{shared[1]} {segments.resolve()}/"))
         result.append(
             (*rank_fields(rank, binding), *process_fields(rank, rank.argv, env), *own, *common)
         )

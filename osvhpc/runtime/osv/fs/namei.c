@@ -50,6 +50,16 @@ static long name_proxys_file(struct task *task, const char *path, struct buffer 
     return error ?: is_hosts ? 0 : strcmp(folder, "/fd/") ? -ENOENT : rank_refuse(task->rank, "open on another process's descriptor that is not the host's");
 }
 
+/* What follows PATTERN in PATH, or NULL. It is a file or folder, or with a last * the start of a name. */
+static const char *after_redirected(const char *path, const char *pattern)
+{
+    size_t size = strlen(pattern);
+    if (size && pattern[size - 1] == '*')
+        return strncmp(path, pattern, size - 1) ? NULL : path + size - 1;
+    const char *rest = after(path, pattern);
+    return rest && (!*rest || *rest == '/') ? rest : NULL;
+}
+
 long path_for_host(struct task *task, char path[PATH_MAX])
 {
     struct rank *rank = task->rank;
@@ -70,7 +80,7 @@ long path_for_host(struct task *task, char path[PATH_MAX])
         error = name_proxys_file(task, path, &changed);
     }
     for (char **pair = rank->redirects; !changed.size && pair[0] && pair[1]; pair += 2)
-        if ((rest = after(path, pair[0])) && (!*rest || *rest == '/'))
+        if ((rest = after_redirected(path, pair[0])))
             buffer_print(&changed, "%s%s", pair[1], rest);
     error = error ?: changed.size < PATH_MAX ? 0 : -ENAMETOOLONG;
     if (changed.size && !error)

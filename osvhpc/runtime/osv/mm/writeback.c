@@ -43,18 +43,17 @@ static void path_of(struct page_cache *cache, char path[PATH_MAX])
  * writer unmaps them. By then MPI has mostly deleted them. */
 static bool is_mpi_segment(struct page_cache *cache)
 {
-    static const char *const names[] = {"/vader_segment.", "/sm_segment.", "/osc_sm.", "/osc_rdma."};
+    static const char *const names[] = {"/vader_segment.", "/sm_segment.", "/osc_sm.", "/osc_rdma.",
+                                        "/shm.mpich_", "/shm.Intel_MPI_"};
     char path[PATH_MAX];
     if (cache->name_checked)
         return cache->due == NEVER;
     cache->name_checked = true;
     path_of(cache, path);
-    bool found = after(path, "/dev/shm/mpich_");
     for (size_t i = 0; i < COUNT(names); i++)
-        found = found || after(strrchr(path, '/') ?: "", names[i]);
-    if (found)
-        cache->due = NEVER;
-    return found;
+        if (after(strrchr(path, '/') ?: "", names[i]))
+            cache->due = NEVER;
+    return cache->due == NEVER;
 }
 
 /* Linux would have sent SIGBUS for the store itself. It is too late for a handler to help, so the
