@@ -41,7 +41,7 @@ def test_two_mpirun_lines_give_bare_metals_results(cluster):
         cd "$PBS_O_WORKDIR" || exit
         mpirun -np 4 "./$1" wait
         GIVEN=$1 perl -e 'system @ARGV' /usr/bin/mpirun -np 4 -x GIVEN "./$1" where "$1" </dev/null
-        mpirun -np 4 {MEMORY}
+        PATH=/usr/bin:/bin mpirun -np 4 {MEMORY}
         touch done; until [ -e leave ]; do sleep 0.2; done
         exit 3
     """

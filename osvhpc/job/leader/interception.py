@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -76,6 +77,9 @@ def environment(
     path, has_root = given.get("PATH", os.defpath), abilities.uses_root(chosen) or chosen.vm.sandbox
     has_spares = bool(chosen.vm.spare_nodes) and not inside
     shims = _shims(ledger.folder / "shims", job, path, has_root=has_root, has_spares=has_spares)
+    # The script may set PATH anew. But Open MPI splits this name at spaces and colons, and passes
+    # it through a shell, so an odd path has to be left to PATH.
+    agent = str(folder / _RSH) if re.fullmatch(r"[\w./@+\[\]-]+", str(folder)) else _RSH
     mapping = (
         {"OMPI_MCA_odls": rendezvous.IN_GUEST_STARTER, "OMPI_MCA_routed": "direct"}
         if inside
@@ -92,12 +96,12 @@ def environment(
         rendezvous.JOB: job.id,
         "OMPI_MCA_ras": "^slurm,tm",
         "OMPI_MCA_plm": "rsh",
-        "OMPI_MCA_plm_rsh_agent": _RSH,
+        "OMPI_MCA_plm_rsh_agent": agent,
         "OMPI_MCA_orte_launch_agent": f"exec {_DAEMON} orted",
         "OMPI_MCA_orte_default_hostfile": str(ledger.folder / HOSTFILE),
         "PRTE_MCA_ras": "^slurm,pbs",
         "PRTE_MCA_plm": "ssh",
-        "PRTE_MCA_plm_ssh_agent": _RSH,
+        "PRTE_MCA_plm_ssh_agent": agent,
         "PRTE_MCA_prte_launch_agent": f"exec {_DAEMON} prted",
         "PRTE_MCA_prte_default_hostfile": str(ledger.folder / HOSTFILE),
         "HYDRA_HOST_FILE": str(ledger.folder / HYDRA_HOSTFILE),

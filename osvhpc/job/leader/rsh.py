@@ -71,6 +71,9 @@ def main(arguments: list[str]) -> None:
     # mpirun ends its daemons itself. If this process died first, mpirun would not wait for ranks.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
+    # The daemon's command starts with a script of the job's, and the user may have set PATH anew.
+    if (ours := os.path.join(folder, "bin")) not in (path := os.get_exec_path()):
+        os.environ["PATH"] = os.pathsep.join([*path, ours])
     try:
         agent = _agent_of(Ledger(Path(folder)), words[0])
         command = _with_proxies(words[0], " ".join(words[1:]))
