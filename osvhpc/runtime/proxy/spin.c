@@ -13,6 +13,7 @@
 
 /* In nanoseconds */
 #define AWAKE 250000        /* after a call */
+#define AWAKE_FOR_FUSE 1000000 /* on an idle CPU: a guest has one file proxy, and FUSE spaces its calls out */
 #define BETWEEN_POLLS 20000 /* of the descriptors, while it is awake */
 #define BETWEEN_LOADS 10000000
 #define END_OF_BURST 5000000 /* without a call */
@@ -20,8 +21,8 @@
 #define LONG_BURST 500  /* calls */
 #define MOST_SKIPPED 64 /* calls after which it does not watch, once watching has failed */
 
-static uint64_t last_call, last_poll, last_load, calls_in_burst;
-static bool is_awake;
+static uint64_t last_call, last_poll, last_load, calls_in_burst, awake_for;
+static bool is_awake, is_file_proxy;
 static unsigned to_skip, penalty;
 static int load_file = -1;
 static long cpu_count;
@@ -44,6 +45,7 @@ void spin_start(pid_t launcher)
             sched_setaffinity(0, sizeof allowed, allowed);
         }
     }
+    is_file_proxy = option("connection", 0);
     cpu_count = sysconf(_SC_NPROCESSORS_ONLN);
     load_file = descriptor_set_aside(open("/proc/loadavg", O_RDONLY));
 }
@@ -71,6 +73,7 @@ void spin_note_call(void)
     else if (to_skip)
         to_skip--;
     is_awake = connection_has_rings() && !to_skip && (calls_in_burst > LONG_BURST || has_cpu_to_itself());
+    awake_for = is_awake && is_file_proxy && has_cpu_to_itself() ? AWAKE_FOR_FUSE : AWAKE;
     connection_listen(is_awake);
 }
 
@@ -93,7 +96,7 @@ bool spin_for_call(void)
         if (connection_has_call())
             return true;
     connection_wake_guest(false);
-    if (now() - last_call > AWAKE) {
+    if (now() - last_call > awake_for) {
         is_awake = false;
         to_skip = penalty;
         penalty = LESSER(2 * penalty + 1, MOST_SKIPPED);
