@@ -39,6 +39,11 @@ SCRIPTS = {
         punch(fd, 1, 2), view[:4], view.seek(0), view.write(b'abc'), view.flush(), read('file')[:4]
         os.ftruncate(fd, 1), os.ftruncate(fd, 8192), view[:4], view.seek(1), view.write(b'b')
         view.close(), os.close(fd), read('file')[:4]""",
+    "mapping-and-appender": """
+        (fd := new('file', bytes(8192))) and len(view := mmap.mmap(fd, 0))
+        (appender := os.open('file', os.O_RDWR | os.O_APPEND)) > 0
+        [(view.write(bytes([n])), os.pread(appender, 1, n)) for n in range(9)]
+        view.close(), os.close(fd), os.close(appender)""",
     "fifo": """
         os.mkfifo('pipe'), brief('pipe'), attempt(os.open, 'pipe', os.O_WRONLY | os.O_NONBLOCK)
         (out := os.open('pipe', os.O_NONBLOCK)) and os.read(out, 9), ready(out)

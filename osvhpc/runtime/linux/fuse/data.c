@@ -31,9 +31,12 @@ long do_read(struct operation *operation)
 {
     const struct fuse_read_in *in = operation->in;
     size_t size = LESSER(in->size, LARGEST_TRANSFER);
+    bool is_direct = in->read_flags & FUSE_READ_LOCKOWNER; /* only a direct read has that flag */
+    if (is_direct && size && operation->node->shadow) /* it must see earlier stores to a mapping */
+        drop_cached_range(operation->node, in->offset, size);
     operation->node->has_cached_data = true;
     long got = transfer(HANDLE(in)->descriptor->number, operation->out, size, in->offset, false);
-    if (got >= 0 && !(in->read_flags & FUSE_READ_LOCKOWNER)) { /* only a direct read has that flag */
+    if (got >= 0 && !is_direct) {
         memset((char *)operation->out + got, 0, size - got);
         shadow_record(operation->node, in->offset, operation->out, size);
     }
