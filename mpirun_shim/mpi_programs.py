@@ -75,6 +75,13 @@ class Programs:
         return any(self._is_mpi(command[index:]) for index in range(1, len(command)))
 
 
+class _Sandboxed(Programs):
+    """Every command counts. Or a program could leave the sandbox by not being linked to MPI."""
+
+    def place(self, command: Sequence[str]) -> int | None:
+        return 0
+
+
 def of_job(cwd: str) -> Programs:
     """For the job that this process is part of, and ranks that start in CWD."""
     if rendezvous.JOB_HAS_ROOT not in os.environ:
@@ -85,6 +92,8 @@ def of_job(cwd: str) -> Programs:
 
     job = Ledger.of(os.environ[rendezvous.JOB]).job()
     chosen = settings.load(job.guest, job.vm or [], job.cwd, env=job.env or {})
+    if chosen.vm.sandbox:
+        return _Sandboxed(cwd, os.environ)
     root = view.root_of(chosen, lambda _: None)
     assert root
     files = view.of(root, chosen, [(cwd, os.environ)]).files

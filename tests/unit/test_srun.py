@@ -96,6 +96,13 @@ def test_with_a_root_the_programs_are_the_roots(place, built, tmp_path, monkeypa
     assert [place(line)[0] for line in ("solver", "hostname")] == ["@ solver", "hostname"]
 
 
+def test_in_a_sandbox_every_command_goes_into_the_guests(place, monkeypatch):
+    ledger.claim(ledger.Job("7", "job", "alice", ["sh"], "/", 0, vm=["sandbox=true"]))
+    monkeypatch.setenv(rendezvous.JOB_HAS_ROOT, "1")
+    for line in ("hostname", "./bind.sh ./app", "env ./app"):
+        assert place(line) == (f"@ {line}", [])
+
+
 def test_a_broadcast_is_refused(place):
     with pytest.raises(UsageError, match="--bcast"):
         place("--bcast=/tmp/app ./app")
