@@ -18,7 +18,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
@@ -138,9 +138,9 @@ class RootFile:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise BadRootError(path, "it is damaged") from None
 
-    def __del__(self) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.fd >= 0:
-            os.close(self.fd)
+            close(self.fd)  # when Python exits, the name `os` may be gone first
 
     def _entry(self, index: int) -> Entry:
         return Entry._make(ENTRY.unpack_from(self._map, self._table_at + index * ENTRY.size))

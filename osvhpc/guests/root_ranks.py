@@ -22,6 +22,7 @@ HOSTS_MPI = (
 )
 """Variables that lead to the files of the host's MPI."""
 _HOSTS_OWN = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LD_AUDIT", *HOSTS_MPI)
+_OWN_LAUNCHER = "use `osvhpc mpirun` with no OSVHPC_MPIRUN, and a root that holds its own mpirun"
 _OVERRIDE = re.compile(r"(?:APPTAINER|SINGULARITY)ENV_(.+)")
 
 
@@ -73,7 +74,7 @@ def libraries_of(program: str, env: Mapping[str, str], cwd: str, files: FileSyst
         return []
 
 
-def _require_one_job(rank: RankRequest, root: RootFile, files: FileSystem) -> None:
+def _require_one_job(rank: RankRequest, root: RootFile, files: FileSystem, cure: str) -> None:
     """A program without an MPI library may load one later, or start another that does."""
     libraries = libraries_of(rank.program, rank.env, rank.cwd, files) if rank.program else []
     families = mpi_survey.families_of(libraries) or mpi_survey.of(root).families
@@ -82,7 +83,7 @@ def _require_one_job(rank: RankRequest, root: RootFile, files: FileSystem) -> No
         raise UsageError(
             f"the root's {' and '.join(families)} cannot join this launcher's job, so "
             f"{rank.argv[0]} would run as {rank.world_size} jobs of one rank",
-            "use `osvhpc mpirun` with no OSVHPC_MPIRUN, and a root that holds its own mpirun",
+            cure,
         )
 
 
@@ -105,8 +106,9 @@ def _after_scripts(rank: RankRequest, root: RootFile, files: FileSystem) -> Rank
 
 
 def adapt(
-    ranks: tuple[RankRequest, ...], root: RootFile, files: FileSystem
+    ranks: tuple[RankRequest, ...], root: RootFile, files: FileSystem, cure: str = _OWN_LAUNCHER
 ) -> tuple[RankRequest, ...]:
+    """CURE is the advice for a launcher that the root's MPI cannot join."""
     result, checked = [], set()
     for rank in ranks:
         argv, env = [stubs.meaning(word) for word in rank.argv], environment(rank.env, root)
@@ -115,7 +117,7 @@ def adapt(
         not_found = None if program else _absent(argv[0], rank.cwd, files)
         rank = rank._replace(program=program, not_found=not_found, argv=argv, env=env)
         if rank.world_size > 1 and program not in checked and (program or root.record.scripts):
-            _require_one_job(rank, root, files)
+            _require_one_job(rank, root, files, cure)
             checked.add(program)
         result.append(_after_scripts(rank, root, files) if root.record.scripts else rank)
     return tuple(result)

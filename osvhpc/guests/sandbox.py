@@ -68,8 +68,11 @@ def _hosts_software(ranks: Sequence[RankRequest]) -> dict[str, str]:
     paths = [path for path in _SOFTWARE if os.path.isdir(path) and not os.path.islink(path)]
     paths += [path for pattern in _SETTINGS for path in glob.glob(f"/etc/{pattern}")]
     for rank in {rank.program: rank for rank in ranks if rank.program}.values():
-        loaded = check(rank.program, rank.env, rank.cwd).closure
-        paths += [rank.program, *(each.path for each in (loaded.members if loaded else ()))]
+        paths.append(rank.program)
+        if loaded := check(rank.program, rank.env, rank.cwd).closure:
+            # A program can name any ELF file as its library, such as a core file of the user's.
+            libraries = [each for each in loaded.members if each.facts.position_independent]
+            paths += [each.path for each in (loaded.program, *libraries)]
     paths = [os.path.normpath(path) for path in paths if os.path.exists(path)]
     outside = [
         p for p in paths if p in _SOFTWARE or not p.startswith(tuple(f"{s}/" for s in _SOFTWARE))
@@ -219,7 +222,8 @@ def confine(request: GuestRequest) -> GuestRequest:
         ports |= own
     confined = tuple(ranks)
     if own_root and not request.idle:
-        confined = root_ranks.adapt(confined, own_root, seen.files)
+        cure = "a sandbox has the host's launcher: load one that suits, or use srun --mpi=pmix"
+        confined = root_ranks.adapt(confined, own_root, seen.files, cure)
     seen = seen._replace(launcher_port=min(ports, default=0))
     machine = request.machine._replace(confiner=proxy_program.confiner(request.machine.qemu))
     return replace(request, ranks=confined, view=seen, machine=machine)

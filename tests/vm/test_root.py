@@ -51,6 +51,18 @@ def test_the_roots_launcher_runs_its_solver_with_no_mpi_on_the_host(
     assert (ours.status, lines(ours.stdout), ours.files) == (0, lines(bare.stdout), bare.files)
 
 
+@pytest.mark.long
+def test_a_root_runs_in_a_sandbox(quick_guest, image, tmp_path):
+    roots.write(tmp_path, {"dummy": b"outside\n"})
+    vm, work = f"root={image},sandbox=true", empty(tmp_path / "work")
+    ours = run(
+        quick_guest.command("mpirun", "-np", 2, SOLVER, vm=vm), work, quick_guest.environment()
+    )
+    assert lines(ours.stdout) == [b"rank 0 has 12285", b"rank 1 has 12285"], ours.stderr
+    words = quick_guest.command("exec", "cat", "/etc/os-release", "../dummy", vm=vm)
+    assert run(words, work, quick_guest.environment()).stdout == b"ID=ours\n"
+
+
 def test_a_rank_sees_the_root_and_the_jobs_folders_alone(quick_guest, image, tmp_path):
     work, shared = tmp_path / "work", Path("/usr/include")
     roots.write(work, {"here": b"here\n"})
@@ -91,11 +103,14 @@ def test_a_program_that_only_the_host_has_is_not_found(image, tmp_path):
     assert b"ls: no such program in the root" in ours.stderr
 
 
-def test_a_launcher_that_the_roots_mpi_cannot_join_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("more", "cure"), [("", b"holds its own mpirun"), (",sandbox=true", b"the host's launcher")]
+)
+def test_a_launcher_that_the_roots_mpi_cannot_join_is_refused(tmp_path, more, cure):
     files = {"usr/bin/solver": (0o755, b"#!/usr/bin/python3\n"), "usr/lib/libmpich.so.12": b""}
     (tmp_path / "mpich.tar").write_bytes(roots.tar(files))
-    ours = run([*OSVHPC, "mpirun", "--vm", "root=mpich.tar", "-np", 2, "solver"], tmp_path)
-    assert ours.status == 2
+    ours = run([*OSVHPC, "mpirun", "--vm", f"root=mpich.tar{more}", "-np", 2, "solver"], tmp_path)
+    assert (ours.status, cure in ours.stderr) == (2, True)
     assert b"solver would run as 2 jobs of one rank" in ours.stderr
 
 

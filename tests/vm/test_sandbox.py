@@ -3,9 +3,12 @@
 import os
 import socket
 import subprocess
+import types
+from pathlib import Path
 
 import pytest
 
+from osvhpc.guests import sandbox
 from tests import roots
 from tests.vm.harness import OSVHPC, empty, lines, run
 
@@ -64,6 +67,18 @@ def test_the_launcher_starts_nothing_for_a_rank(osv, programs, tmp_path):
     )
     assert ours.stdout == b"refused\n", ours.stderr
     assert not (tmp_path / "started").exists()
+
+
+def test_a_core_file_that_a_program_names_as_its_library_stays_hidden(tmp_path):
+    core, library, program = (tmp_path / name for name in ("core", "library.so", "program"))
+    for path in (core, library):
+        subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", path], check=True)
+    link = ["cc", "-xc", "-", "-xnone", "-Wl,--no-as-needed", core, library, "-o", program]
+    subprocess.run(link, input=b"int main() {}", check=True)
+    with core.open("r+b") as file:
+        os.pwrite(file.fileno(), b"\4", 16)  # its type becomes ET_CORE
+    rank = types.SimpleNamespace(program=str(program), env={}, cwd="/")
+    assert {*tmp_path.iterdir()} - {*map(Path, sandbox._hosts_software([rank]))} == {core}
 
 
 def test_the_home_is_refused_as_the_working_folder(tmp_path):
