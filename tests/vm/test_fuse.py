@@ -212,6 +212,16 @@ def test_a_file_that_is_open_follows_its_size_on_the_host(guest, tmp_path):
         assert guest("os.lseek(fd, 0, os.SEEK_END)") == len(text) - 2
 
 
+def test_a_lock_brings_the_size_that_the_host_gave_a_file(guest, tmp_path):
+    guest("(fd := new('file', b'one')), (log := os.open('file', os.O_WRONLY | os.O_APPEND))")
+    guest("(copy := new('copy', b''))")
+    lock = "fcntl.flock(fd, fcntl.LOCK_EX) or"
+    (tmp_path / "file").write_bytes(b"one and two")
+    assert guest(f"{lock} os.copy_file_range(fd, copy, 99, 0)") == 11
+    (tmp_path / "file").write_bytes(b"less")
+    assert guest(f"{lock} (os.write(log, b'!'), os.lseek(log, 0, os.SEEK_CUR))") == (1, 5)
+
+
 def test_appends_from_both_sides_all_arrive(guest, tmp_path):
     guest("(fd := os.open('log', os.O_CREAT | os.O_WRONLY | os.O_APPEND))")
     guest.send("sum(os.write(fd, b'g' * 2999 + b'\\n') for _ in range(100))")

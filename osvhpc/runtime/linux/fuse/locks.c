@@ -162,7 +162,7 @@ static long set_lock(struct operation *operation, bool waits)
     /* As on NFS, a lock orders a mapping's stores with those of other nodes. */
     if (operation->node->shadow && unlocks)
         drop_cached_data(operation->node);
-    operation->data_is_stale = !unlocks && !operation->volume->cached;
+    operation->data_is_stale = operation->size_is_stale = !unlocks && !operation->volume->cached;
     struct flock range = host_range(&in->lk);
     int number = owner->descriptor->number, kind = unlocks ? LOCK_UN : in->lk.type == F_RDLCK ? LOCK_SH : LOCK_EX;
     struct host_call *call =

@@ -81,6 +81,17 @@ void drop_cached_data(struct node *node)
     drop_cached_range(node, 0, 0);
 }
 
+/* The kernel trusts the size that it last saw when it appends, copies a range or serves a mapping's fault.
+ * FUSE has no message that corrects it, so the server looks the file up through its own mount. */
+static void refresh_size(struct node *node)
+{
+    char path[PATH_MAX];
+    struct stat ignored;
+    hand_over();
+    if (!node_path(node, NULL, path))
+        fstatat(mount_points[0], path + 1, &ignored, AT_SYMLINK_NOFOLLOW);
+}
+
 static long do_init(struct operation *operation)
 {
     const struct fuse_init_in *in = operation->in;
@@ -184,7 +195,10 @@ static long perform(uint32_t opcode, struct operation *operation)
     long result = handlers[opcode].handle(operation);
     if (use != NO_PATHS)
         pthread_rwlock_unlock(&paths);
-    if (operation->data_is_stale) /* this waits for other requests, so no lock may be held */
+    /* These wait for other requests, so no lock may be held. */
+    if (operation->size_is_stale && result >= 0)
+        refresh_size(operation->node);
+    if (operation->data_is_stale)
         drop_cached_data(operation->node);
     return result;
 }

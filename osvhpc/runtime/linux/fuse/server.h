@@ -80,6 +80,7 @@ struct operation {
     void *out;      /* room for LARGEST_TRANSFER bytes */
     struct cancellation cancellation;
     bool data_is_stale; /* the kernel must drop the file's cached data before it gets the reply */
+    bool size_is_stale; /* and it must ask for the file's size */
 };
 /* Gives the size of the reply that it left in OUT, or a negative errno. */
 typedef long fuse_handler(struct operation *operation);
