@@ -19,7 +19,7 @@ from osvhpc.core.files import PARTIAL
 from osvhpc.core.filesystem import FileSystem
 from osvhpc.guests import root_ranks, view
 
-_FORMAT = 1
+_FORMAT = 2
 _KEPT_SECONDS = 30 * 86400
 _SIZES = "sizes"
 _DAEMONS = {"OMPI_MCA_orte_launch_agent": "orted", "PRTE_MCA_prte_launch_agent": "prted"}

@@ -32,6 +32,7 @@ _HELPERS = {
     mpi_survey.MPICH: ("hydra_pmi_proxy", "hydra_bstrap_proxy"),
 }
 _TEXT = re.compile(r"help-[\w.-]+\.txt|[\w-]+-mca-params\.conf|prte\.conf|\w+-default-hostfile")
+_PLUGIN_PATH = re.compile(r"^([ \t]*\w*component_path[ \t]*=[ \t]*)(.*)", re.MULTILINE)
 _PLUGIN = re.compile(r"(pmix_|prte_)?mca_\w+\.so")
 _FOR_RANKS = re.compile(
     r"(mca_|help-(mpi-|opal-)?)(btl|bml|coll|pml|mtl|osc|io|fs|fbtl|fcoll|sharedfp|topo|op|vprotocol"
@@ -95,6 +96,25 @@ class _Copy:
                 continue
             if _PLUGIN.fullmatch(name) or _TEXT.fullmatch(name):
                 self.file(path, f"tree{path}")
+                if name.endswith(".conf"):
+                    self.redirect_plugins(self.partial / f"tree{path}")
+
+    def redirect_plugins(self, settings: Path) -> None:
+        """Debian's settings name the plug-ins' folder by its full path, which on the host is
+        missing or holds those of another version."""
+
+        def in_tree(folder: str) -> str:
+            if not folder.startswith("/"):
+                return folder
+            place = f"tree{posixpath.normpath(folder)}"
+            (self.partial / place).mkdir(parents=True, exist_ok=True)
+            return str(self.final / place)
+
+        text = _PLUGIN_PATH.sub(
+            lambda line: line[1] + ":".join(map(in_tree, line[2].strip().split(":"))),
+            os.fsdecode(settings.read_bytes()),
+        )
+        settings.write_bytes(os.fsencode(text))
 
     def script(self, place: str, lines: list[str], words: list[str | Path]) -> None:
         (path := self.partial / place).parent.mkdir(exist_ok=True)

@@ -1,7 +1,9 @@
 """Roots whose MPI is not the host's: Debian 13, and each installation in OSVHPC_TEST_MPI."""
 
+import glob
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -17,13 +19,25 @@ pytestmark = pytest.mark.long
 CROWDED = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
 
 
+def hiding_mpi():
+    """What to put before a command, so that the host's Open MPI and PMIx are not there at all."""
+    words = ["bwrap", "--dev-bind", "/", "/"]
+    for pattern in ("lib/*/openmpi", "lib/*/pmix*", "share/openmpi"):
+        words += [w for path in glob.glob(f"/usr/{pattern}") for w in ("--tmpfs", path)]
+    for name in ("mpi", "open-", "pmix"):
+        for path in Path("/usr/lib/x86_64-linux-gnu").glob(f"lib{name}*.so.*"):
+            words += [] if path.is_symlink() else ["--ro-bind", os.devnull, path]
+    return words
+
+
 def test_debian_13_runs_with_no_mpi_on_the_host(quick_guest, programs, tmp_path):
     words = ("-np", 2, programs / "reduce", "out")
     bare = run(["mpirun", *words], empty(tmp_path / "bare"))
     env = quick_guest.environment(PATH=without_mpi(tmp_path / "path"), **CROWDED)
     vm = f"root={roots.debian_13()},share={programs}"
-    ours = run(quick_guest.command("mpirun", *words, vm=vm), empty(tmp_path / "guest"), env)
-    assert ours.status == 0, ours.stderr
+    command = [*hiding_mpi(), *quick_guest.command("mpirun", *words, vm=vm)]
+    ours = run(command, empty(tmp_path / "guest"), env)
+    assert (ours.status, b"component" in ours.stderr) == (0, False), ours.stderr
     assert (lines(ours.stdout), ours.files) == (lines(bare.stdout), bare.files)
 
 
