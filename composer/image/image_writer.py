@@ -33,7 +33,7 @@ _PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _LIBNFS = re.compile(r".*/libnfs\.so\.(\d+)")
 _LAST_LIBNFS = 14  # libnfs 6 changed its calls
 _USUAL_FILES = {
-    "/etc/hosts": b"127.0.0.1 localhost\n",
+    "/etc/hosts": b"127.0.0.1 localhost osv.local\n",  # the second is OSv's own host name
     "/etc/passwd": b"root:x:0:0:root:/:/bin/false\n",
     "/etc/group": b"root:x:0:\n",
 }

@@ -56,6 +56,13 @@ def test_a_launchs_environment_wins_over_a_packages(osv, tmp_path):
     assert done.stdout.split() == [b"baked", b"composed", b"launch", b"/usr/bin"], done.stderr
 
 
+def test_an_image_finds_the_address_of_its_own_name(osv, tmp_path):
+    files = {"usr/bin/hostname": Path(shutil.which("hostname"))}
+    image = compose(osv, composing.folder(tmp_path / "app", "glibc", files=files), tmp_path / "i")
+    done = osvhpc(osv, "run", "--vm", "ram=256", image, "/usr/bin/hostname", "--ip-address")
+    assert (done.returncode, done.stdout) == (0, b"127.0.0.1\n"), done.stderr
+
+
 LANGUAGES = {
     "python": (
         "python3",
@@ -85,6 +92,20 @@ def test_a_runtime_is_the_hosts_own_build(osv, tmp_path, runtime):
     bare = subprocess.check_output([program, main, "x", "y z"], cwd=app, env=os.environ)
     done = osvhpc(osv, "run", "--vm", "ram=1G", compose(osv, app, tmp_path / "image"))
     assert (done.returncode, done.stdout) == (0, bare), done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.skipif("SPARK_HOME" not in os.environ, reason="SPARK_HOME names no Apache Spark")
+def test_the_historic_spark_is_the_hosts_own(osv, tmp_path):
+    worker = "org.apache.spark.deploy.worker.Worker"
+    line = f"/java.so -Xmx256m -cp /conf:/jars/* {worker} --help"
+    run = f"runtime: native\nconfig_set: {{go: {{bootcmd: {line}}}}}\n"
+    app = composing.folder(tmp_path / "app", "apache.spark-2.1.1", files={"meta/run.yaml": run})
+    words = ["java", "-cp", f"{os.environ['SPARK_HOME']}/jars/*", worker, "--help"]
+    bare = subprocess.run(["env", "SPARK_LOCAL_IP=127.0.0.1", *words], capture_output=True)
+    usage = bare.stderr[bare.stderr.index(b"Usage: Worker") :]
+    done = osvhpc(osv, "run", "--vm", "ram=1G", compose(osv, app, tmp_path / "image"))
+    assert (done.returncode, usage in done.stdout + done.stderr) == (0, True), done.stderr
 
 
 @pytest.mark.long

@@ -58,6 +58,7 @@ def test_of_a_repeated_key_the_last_counts(folder, stored):
         ("openjdk8-zulu-full", "java"),
         ("python-2.7", "python"),
         ("openfoam.pisofoam-2.4.0", "openfoam.pisofoam"),
+        ("apache.spark-2.1.1", "spark"),
         ("node-micro", None),
     ],
 )
