@@ -22,12 +22,16 @@ _FINDS_THE_JOB = re.compile(
 )
 
 
+def plain_srun(env: Mapping[str, str]) -> list[str]:
+    """srun takes a job's variables for its own options. From 23.11, SLURM_CPUS_PER_TASK or
+    SLURM_TRES_PER_TASK would override --whole, and leave a node's guests one task's CPUs."""
+    shaping = [n for n in env if re.match("S(LURM|RUN)_", n) and not _FINDS_THE_JOB.fullmatch(n)]
+    return ["/usr/bin/env", *(f"-u{name}" for name in shaping), tools.find("srun", "slurm-client")]
+
+
 def _slurm(given: Allocation, words: Sequence[str], env: Mapping[str, str]) -> Iterator[list[str]]:
     """A step for each of the job's components, which has all that the job has on its nodes."""
-    # srun takes a job's variables for its own options. From 23.11, SLURM_CPUS_PER_TASK or
-    # SLURM_TRES_PER_TASK would override --whole, and leave a node's guests one task's CPUs.
-    shaping = [n for n in env if re.match("S(LURM|RUN)_", n) and not _FINDS_THE_JOB.fullmatch(n)]
-    srun = ["/usr/bin/env", *(f"-u{name}" for name in shaping), tools.find("srun", "slurm-client")]
+    srun = plain_srun(env)
     components, left = allocation.slurm_components(env), {host.name for host in given.hosts}
     for number, component in enumerate(components):
         names = [host.name for host in component.hosts if host.name in left]

@@ -1,6 +1,7 @@
 """A script that goes on in a new shell, and what vsub does for requeue=true."""
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from osvhpc.batch.requeue import queueing, statements
 from osvhpc.job.leader import requeueing
 from tests.unit.test_vsub import vsub  # noqa: F401
+from tests.vm.harness import wait_until
 
 SCRIPT = r"""#!/bin/bash
 set -eu; umask 027
@@ -52,6 +54,15 @@ def test_a_script_goes_on_from_its_mark_as_if_undisturbed(tmp_path, shell):
     assert mark.line == 16
     assert run("next", line=mark.line, state=statements.state(first, mark)) == expected
     assert statements.read(tmp_path / "next/mark").line == 18
+
+
+def test_a_statement_that_a_preemption_has_ended_is_not_done(tmp_path):
+    text = "false\ntouch preempted; false\necho never\n"
+    statements.write(tmp_path / "job", text, tmp_path, tmp_path, 0, "", "[[ -e preempted ]]")
+    with subprocess.Popen(["bash", "job"], cwd=tmp_path, start_new_session=True) as shell:
+        wait_until(lambda: (tmp_path / statements.HELD).exists() or shell.poll() is not None)
+        os.killpg(shell.pid, signal.SIGKILL)
+    assert statements.read(tmp_path / statements.MARK).line == 2
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,11 @@ osvhpc_write() {
 osvhpc_mark() {
     osvhpc_status=$? osvhpc_options=$(set +o)
     [[ -o errexit ]] && osvhpc_options+=$'\nset -e'  # $( ) turns it off
-    osvhpc_write "${@:2}" >|FOLDER/partial && command -p mv -f FOLDER/partial FOLDER/"$1"
+    if ((osvhpc_status)) && PREEMPTED; then  # that is why the statement failed, so it is not done
+        : >|FOLDER/hold
+    else
+        osvhpc_write "${@:2}" >|FOLDER/partial && command -p mv -f FOLDER/partial FOLDER/"$1"
+    fi
     while [[ -e FOLDER/hold ]]; do : >|FOLDER/held; command -p sleep 1; done
     return "$osvhpc_status"
 }
@@ -121,11 +125,19 @@ def state(first: Mark, mark: Mark) -> str:
     return text + "shopt -s extglob\n" + mark.commands  # its functions may need that to be read
 
 
-def write(path: Path, text: str, folder: Path, events: Path, line: int, carried: str) -> None:
+def write(
+    path: Path,
+    text: str,
+    folder: Path,
+    events: Path,
+    line: int,
+    carried: str,
+    preempted: str = "((0))",
+) -> None:
     """Writes the script TEXT to PATH, to start at LINE with the state CARRIED, and to keep marks
-    in FOLDER. Every line keeps its number."""
+    in FOLDER. Every line keeps its number. PREEMPTED is a condition, for bash."""
     here = shlex.quote(str(folder))
-    paths = {"FOLDER": here, "EVENTS": shlex.quote(str(events))}
+    paths = {"FOLDER": here, "EVENTS": shlex.quote(str(events)), "PREEMPTED": preempted}
     functions = re.sub("|".join(paths), lambda match: paths[match[0]], _FUNCTIONS)
     (folder / "functions").write_bytes(os.fsencode(functions))
     # The old shell's functions include ours, with its folder in them.

@@ -13,6 +13,7 @@ from osvhpc.core.tasks import in_thread
 from osvhpc.guests import toolchain
 from osvhpc.job.node.node import Node
 from osvhpc.job.protocol import rendezvous
+from osvhpc.job.state import preemption
 from osvhpc.net import messages
 from osvhpc.net.connections import Connection, ConnectionLostError
 from plm_osvrest.launch_agent import DaemonEnd, DaemonOutput, StartDaemon
@@ -52,7 +53,9 @@ async def _forward(output: asyncio.StreamReader, connection: Connection) -> None
 
 async def serve(node: Node, connection: Connection, request: StartDaemon) -> None:
     connection.break_on_silence()
-    arm = die_with_parent()
+    # The SIGTERM that starts a grace time would make the daemon kill its ranks before their save.
+    is_shielded = preemption.folder_of(node.context.ledger) is not None
+    arm = die_with_parent([signal.SIGTERM] * is_shielded)
 
     def set_apart() -> None:
         os.setpgrp()  # a daemon signals its ranks' whole group, which may be its own
@@ -78,6 +81,7 @@ async def serve(node: Node, connection: Connection, request: StartDaemon) -> Non
         for task in (forwarding, hung_up):
             task.cancel()
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)  # Open MPI may put the daemon in a subshell
+            # Open MPI may put the daemon in a subshell.
+            os.killpg(process.pid, signal.SIGKILL if is_shielded else signal.SIGTERM)
         with contextlib.suppress(ConnectionLostError, asyncio.CancelledError):
             await asyncio.gather(forwarding, hung_up, return_exceptions=True)

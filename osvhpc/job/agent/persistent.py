@@ -27,7 +27,7 @@ from osvhpc.job.node.proxies import ProxyGroup
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.protocol.leader import Booted, Finish, Finished, LeadJob, Notice
 from osvhpc.job.snapshot import health, restoring, restoring_ranks
-from osvhpc.job.state import restores
+from osvhpc.job.state import preemption, restores
 from osvhpc.job.state.ledger import Ledger
 from osvhpc.job.state.run_folders import RunFolder
 from osvhpc.net import messages
@@ -124,6 +124,9 @@ class _Agent:
         await group.gather()
         if group.all[0].rank.launched:
             group.send_notices_to(self._show)
+        if folder := preemption.folder_of(self.node.context.ledger):
+            for proxy in group.all:
+                proxy.outlive_preemption(folder)
         await asyncio.shield(self.booting)
         settings = self.node.settings
         setting = None if choose.has_own_system(settings) else settings.vm.restore

@@ -1,8 +1,8 @@
 """Runs one allocation of a job with `requeue=true`, as the parent of its leader.
 
-Shortly before the wall time it saves the running launch, kills the script, and asks for another
-allocation. That one starts from the script's last mark, and restores the launch. After a crash or a
-preemption the same happens, with the last periodic save.
+Shortly before the wall time, or in a preempted job's grace time, it saves the running launch, kills
+the script, and asks for another allocation. That one starts from the script's last mark, and
+restores the launch. After a crash the same happens, with the last periodic save.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from osvhpc.batch.allocation import Allocation
-from osvhpc.batch.requeue import queueing, statements
+from osvhpc.batch.requeue import grace_time, queueing, statements
 from osvhpc.batch.submit import wrapper
 from osvhpc.batch.submit.to_slurm import running
 from osvhpc.core import processes, records
 from osvhpc.core.errors import OsvhpcError
 from osvhpc.core.files import write_text
 from osvhpc.job.snapshot import coordinator
-from osvhpc.job.state import saves
+from osvhpc.job.state import preemption, saves
 from osvhpc.job.state.ledger import Ledger
 
 FORMAT = 1
@@ -121,7 +121,9 @@ class Run:
             notify(f"allocation {self.start.number} goes on at line {self.start.line or 1}{saved}")
         self.marks = _marks(self.start.job)
         self.is_cut = False
-        self._over = threading.Event()
+        self._over, self._is_due = threading.Event(), threading.Event()
+        self._watch = grace_time.Watch(given.id) if given.system == "slurm" else None
+        self._is_ending = False
 
     def prepare(self, path: Path) -> list[str]:
         """Writes the script to PATH, and gives the flags that its job needs besides."""
@@ -130,7 +132,10 @@ class Run:
         shutil.rmtree(self.marks, ignore_errors=True)
         self.marks.mkdir(0o700)
         text, events = self.task.script or "", ledger.folder / "events"
-        statements.write(path, text, self.marks, events, start.line, start.state)
+        preempted = grace_time.condition(self.given.id) if self._watch else "((0))"
+        statements.write(path, text, self.marks, events, start.line, start.state, preempted)
+        if self._watch:
+            preemption.expect(ledger)
         write_text(self.record, json.dumps({"format": FORMAT, **start._asdict()}))
         return [f"--vm=restore={start.save}"] if start.save else []
 
@@ -154,13 +159,25 @@ class Run:
                         return True
             except (OsvhpcError, OSError) as error:
                 if mark and str(error) not in shown and not self._over.is_set():
-                    self.notify(f"the wall time is near, and there is no save: {error}")
+                    self.notify(f"the allocation is about to end, and there is no save: {error}")
                     shown.add(str(error))
             await asyncio.sleep(_POLL_SECONDS)
         return held.exists()
 
-    def _cut_after(self, seconds: float) -> None:
-        if self._over.wait(seconds):
+    def _await_preemption(self, watch: grace_time.Watch) -> None:
+        if watch.wait():
+            preemption.answer(Ledger.of(self.start.job), preemption.PREEMPTED)
+            self.notify("the job has been preempted")
+            self._is_due.set()
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGTERM:
+            self._is_ending = True
+            preemption.answer(Ledger.of(self.start.job), preemption.ENDING)
+
+    def _cut_after(self, seconds: float | None) -> None:
+        self._is_due.wait(seconds)
+        if self._over.is_set():
             return
         (self.marks / statements.HOLD).touch()
         if not asyncio.run(self._save_or_hold()):
@@ -179,8 +196,8 @@ class Run:
         has_moved = reached.line > max(self.start.line, first_line)
         return has_moved or reached.save == self.start.job
 
-    def _come_back(self, wrapper_text: str) -> None:
-        if not self._has_progressed():
+    def _come_back(self, wrapper_text: str, *, is_preempted: bool) -> None:
+        if not is_preempted and not self._has_progressed():
             raise OsvhpcError(
                 "the job has made no progress in this allocation, so it is not requeued",
                 "mend what stopped it, or ask for a longer wall time",
@@ -208,15 +225,24 @@ class Run:
         except OsvhpcError as error:
             seconds = None
             self.notify(f"the job's wall time is not known, so no save precedes it: {error}")
-        if seconds:
-            wait = seconds - margin(seconds)
-            threading.Thread(target=self._cut_after, args=[wait], daemon=True).start()
-        status = running.run(command, env)
+        wait = seconds - margin(seconds) if seconds else None
+        threading.Thread(target=self._cut_after, args=[wait], daemon=True).start()
+        if self._watch:
+            threading.Thread(target=self._await_preemption, args=[self._watch], daemon=True).start()
+        status = running.run(command, env, self._on_signal)
         self._over.set()
+        is_preempted = False
+        if self._watch:
+            self._watch.close()
+            # The notice ends whatever the script runs under srun, and perhaps the script with it.
+            # After a SIGTERM, Slurm has decided: it requeues the job, or that has been cancelled.
+            may_be = bool(status) and not self._is_ending
+            is_preempted = may_be and grace_time.is_running(self.given.id)
         events = Ledger.of(self.start.job).events()
         has_failed = any(each["event"] == "failure" for each in events)
-        if self.is_cut or (has_failed and status == OsvhpcError.status):
-            self._come_back(wrapper_text)
+        is_lost = (has_failed and status == OsvhpcError.status) or is_preempted
+        if self.is_cut or is_lost:
+            self._come_back(wrapper_text, is_preempted=is_preempted)
             return None
         if not status:
             _forget(self.start.job)

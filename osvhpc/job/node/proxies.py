@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import marshal
+import signal
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -53,6 +54,8 @@ class RankProxy:
         self.guest: str = description["guest"]
         self.port = 0
         """Its rank's serial port."""
+        self.options: list[str] = []
+        """For the native proxy, besides its guest's."""
         self.freezer: Freezer | None = None
         self.status = 0
         self.usage = b""
@@ -82,7 +85,13 @@ class RankProxy:
         self.tell("exec", str(program))
         if self.freezer:
             self.tell("freezer", fds=self.freezer.fds)
-        self.tell("go", *options, fds=fds)
+        self.tell("go", *options, *self.options, fds=fds)
+
+    def outlive_preemption(self, folder: Path) -> None:
+        """FOLDER is that of job.state.preemption. A launcher's daemon then has SIGTERM blocked,
+        which the rank must not inherit."""
+        self.options.append(f"preemption={folder}")
+        self.rank = self.rank._replace(blocked=self.rank.blocked & ~(1 << signal.SIGTERM - 1))
 
     def close_freezer(self) -> None:
         if self.freezer:

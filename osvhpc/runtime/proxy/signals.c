@@ -1,5 +1,6 @@
 /* Signals do not act on the proxy. It passes them on to its rank.
  * Masks are set with the system call itself, since glibc hides signals 32 and 33 from its callers. */
+#include <dirent.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -10,6 +11,8 @@
 /* Stops from the terminal must stop the proxy, like any job. */
 #define PASSED_ON (~(BIT(SIGTTIN) | BIT(SIGTTOU)))
 #define ENDING (BIT(SIGTERM) | BIT(SIGINT) | BIT(SIGHUP))
+#define VERDICT_LOOKS 200
+#define LOOK_MICROSECONDS 50000
 
 int signal_descriptor = -1;
 _Thread_local volatile sig_atomic_t was_interrupted;
@@ -54,6 +57,27 @@ void signals_start(void)
         proxy_fail("raise `ulimit -n`", "the proxy cannot receive signals: %s", strerror(errno));
 }
 
+/* Slurm starts a preempted job's grace time with a SIGTERM, which the rank must outlive to be saved.
+ * job/state/preemption.py describes the folder that tells it from others. */
+static bool is_preemption_notice(const struct signalfd_siginfo *info)
+{
+    const char *folder = info->ssi_signo == SIGTERM ? option("preemption", 0) : NULL;
+    bool is_preempted = false, is_ending = false;
+    for (int looks = info->ssi_uid ? 1 : VERDICT_LOOKS; folder; usleep(LOOK_MICROSECONDS)) {
+        DIR *listing = opendir(folder); /* a listing makes NFS look anew */
+        if (!listing)
+            break;
+        for (struct dirent *entry; (entry = readdir(listing));) {
+            is_preempted |= !strcmp(entry->d_name, "preempted");
+            is_ending |= !strcmp(entry->d_name, "ending");
+        }
+        closedir(listing);
+        if (is_preempted || is_ending || !--looks)
+            break;
+    }
+    return is_preempted && !is_ending;
+}
+
 void signals_forward(void)
 {
     struct signalfd_siginfo info = {.ssi_signo = INTERRUPT};
@@ -70,7 +94,8 @@ void signals_forward(void)
             had_sigterm = had_sigterm || info.ssi_signo == SIGTERM;
             agent_report_signal(info.ssi_signo);
         }
-        send_signal(&info);
+        if (!is_preemption_notice(&info))
+            send_signal(&info);
     }
 }
 
