@@ -1,4 +1,4 @@
-"""In a job with spare nodes, stays as the parent of mpirun, and starts it again after a move."""
+"""In a job with several nodes, stays as the parent of mpirun, and starts it again after a move."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from mpirun_shim import supervisor
 from osvhpc.job.protocol import rendezvous
+from osvhpc.job.proxy import starter
 from osvhpc.job.state.relaunch import Relaunch
 
 _POLL_SECONDS = 0.02
@@ -26,6 +27,7 @@ def _input_offset() -> int | None:
 
 
 def run(program: str, words: list[str], env: dict[str, str], ledger: str) -> NoReturn:
+    env = starter.put_first(env)
     if (offset := _input_offset()) is None:
         supervisor.become(program, words, env)
     relaunch = Relaunch(ledger)

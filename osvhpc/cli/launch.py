@@ -98,7 +98,7 @@ def mpirun(name: str, guest: str | None, vm: list[str], arguments: list[str]) ->
             from osvhpc.job.state import saves
 
             saves.latest(chosen.vm.restore)  # or mpirun would bury the error in its own
-    elif ledger := os.environ.get(rendezvous.JOB_HAS_SPARES):
+    elif ledger := os.environ.get(rendezvous.JOB_CAN_MOVE):
         from mpirun_shim import relauncher
 
         relauncher.run(real, words, env, ledger)

@@ -56,6 +56,6 @@ def migrate(job: str, subject: str, to: str | None) -> None:
         click.echo(
             f"moved {move.guest} from {move.origin} to {move.target}; "
             f"it paused for {move.pause * 1000:.0f} ms"
-            + f", and needs {move.origin} until its present ranks end"
-            * (not move.frees_origin)
+            + f", and needs {move.origin} until its present ranks end: {move.tie}"
+            * bool(move.tie)
         )

@@ -80,6 +80,24 @@ def test_a_guest_moves_and_moves_again(running):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("launcher", ["osvhpc mpirun", "mpirun"])
+def test_a_move_in_a_job_with_no_spare_node(slurm_of_three, osv, launcher):  # noqa: F811
+    cluster = slurm_of_three
+    cluster.configure(kernel=osv.env["OSVHPC_KERNEL"])
+    script = SCRIPT.replace("nodes=3", "nodes=2").replace("mpirun", launcher, 1)
+    job = cluster.submit(script, "-vm", "distro=osv,ram=256M")
+    job.await_files("steps-1")
+    said = cluster.run("osvhpc", "migrate", job.id, "n2", "--to", "n1").stdout
+    assert guests_on(cluster) == [2, 0, 0]
+    if launcher == "mpirun":
+        assert "needs n2 until its present ranks end: their launcher cannot be started" in said
+    else:
+        assert "needs n2" not in said
+        switch_off(cluster, "n2")
+    assert_ends_whole(cluster, job)
+
+
+@pytest.mark.long
 def test_a_waiting_guest_moves(slurm, osv):  # noqa: F811
     """Its ranks sleep meanwhile, so that this is quick enough for the lab node's one CPU."""
     slurm.configure(kernel=osv.env["OSVHPC_KERNEL"])

@@ -75,7 +75,8 @@ def environment(
         ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"), "none"
     )
     path, has_root = given.get("PATH", os.defpath), abilities.uses_root(chosen) or chosen.vm.sandbox
-    has_spares = bool(chosen.vm.spare_nodes) and not inside
+    can_move = len(job.hosts or ()) > 1 and not inside
+    has_spares = can_move and bool(chosen.vm.spare_nodes)
     shims = _shims(ledger.folder / "shims", job, path, has_root=has_root, has_spares=has_spares)
     # The script may set PATH anew. But Open MPI splits this name at spaces and colons, and passes
     # it through a shell, so an odd path has to be left to PATH.
@@ -91,7 +92,7 @@ def environment(
         **given,
         **mapping,
         **({rendezvous.JOB_HAS_ROOT: "1"} if has_root else {}),
-        **({rendezvous.JOB_HAS_SPARES: str(ledger.folder)} if has_spares else {}),
+        **({rendezvous.JOB_CAN_MOVE: str(ledger.folder)} if can_move else {}),
         "PATH": f"{shims}{path}:{folder}",
         rendezvous.JOB: job.id,
         "OMPI_MCA_ras": "^slurm,tm",

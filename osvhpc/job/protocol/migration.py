@@ -96,3 +96,5 @@ class Relaunched(Message):
     target: str | None
     """None if there is no launch that can be saved and started again. Nothing has changed then."""
     pause: float
+    obstacle: str = ""
+    """Why there is none."""

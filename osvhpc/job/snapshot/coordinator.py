@@ -49,7 +49,8 @@ class Move(NamedTuple):
     origin: str
     target: str
     pause: float
-    frees_origin: bool
+    tie: str = ""
+    """Why its running ranks still need the origin, if they do."""
 
 
 def _agents(ledger: Ledger) -> dict[str, connections.Address]:
@@ -191,12 +192,14 @@ async def _announce_move(ledger: Ledger, guest: GuestLocation) -> None:
             await _receive_from_all(told, Done)
 
 
-async def _move(ledger: Ledger, guest: GuestLocation, target: str, *, alone: bool) -> Move:
+async def _move(
+    ledger: Ledger, guest: GuestLocation, target: str, tie: str, *, alone: bool
+) -> Move:
     request = SendGuest(guest.name, _agents(ledger)[target], alone)
     with await messages.call(guest.agent, request) as connection:
         moved = await messages.receive(connection, Moved)
     await _announce_move(ledger, guest)
-    return Move(guest.name, guest.node, target, moved.pause, not moved.has_ranks)
+    return Move(guest.name, guest.node, target, moved.pause, tie if moved.has_ranks else "")
 
 
 async def move_slots(
@@ -214,15 +217,14 @@ async def move_slots(
 
 async def _relaunch(
     ledger: Ledger, guests: list[GuestLocation], targets: list[str], *, alone: bool
-) -> list[Move]:
-    """None are moved unless that frees their node: the first has the script, so it cannot be."""
+) -> Relaunched:
+    """None are moved unless that frees their node."""
     first, _ = (ledger.job().hosts or [("", 0)])[0]
     if guests[0].node == first:
-        return []
+        return Relaunched(None, 0, "the job's script and launcher run there")
     request = MoveLaunch([guest.name for guest in guests], targets, alone)
     with await messages.call(_agents(ledger)[first], request) as connection:
-        done = await messages.receive(connection, Relaunched)
-    return [Move(g.name, g.node, done.target, done.pause, True) for g in guests if done.target]
+        return await messages.receive(connection, Relaunched)
 
 
 def _chosen(ledger: Ledger, subject: str) -> list[GuestLocation]:
@@ -252,10 +254,12 @@ async def migrate(ledger: Ledger, subject: str, to: str | None) -> list[Move]:
         )
     if guests[0].node in targets:
         raise UsageError(f"{guests[0].name} is on {to} already", "name another node")
-    moves = await _relaunch(ledger, guests, targets, alone=not to)
+    done = await _relaunch(ledger, guests, targets, alone=not to)
+    moves = [Move(g.name, g.node, done.target, done.pause) for g in guests if done.target]
     while len(moves) < len(guests):
         try:
-            moves.append(await _move(ledger, guests[len(moves)], targets[0], alone=not to))
+            guest = guests[len(moves)]
+            moves.append(await _move(ledger, guest, targets[0], done.obstacle, alone=not to))
         except OsvhpcError:
             if not (targets := targets[1:]):
                 raise

@@ -24,6 +24,10 @@ from osvhpc.net import messages
 from osvhpc.net.connections import Connection
 
 _POLL_SECONDS, _ANSWER_SECONDS = 0.05, 30
+_UNSUPERVISED = (
+    "their launcher cannot be started again; that needs `osvhpc mpirun`, or mpirun in a job with "
+    "spare_nodes, and no pipe as its input"
+)
 _one_at_a_time = asyncio.Lock()
 
 
@@ -55,10 +59,12 @@ async def _restores(ledger: Ledger, relaunch: Relaunch, save: Save) -> bool:
     return meeting.may_go()
 
 
-async def _move(ledger: Ledger, request: MoveLaunch) -> Relaunched | None:
+async def _move(ledger: Ledger, request: MoveLaunch) -> Relaunched:
     relaunch, job = Relaunch(ledger.folder), ledger.job().id
-    if relaunch.supervisors() != 1:
-        return None
+    if (count := relaunch.supervisors()) != 1:
+        return Relaunched(
+            None, 0, "the job is running several launches" if count else _UNSUPERVISED
+        )
 
     def guests() -> list[GuestLocation]:
         return [guest for guest in ledger.guests() if guest.name in request.guests]
@@ -69,9 +75,9 @@ async def _move(ledger: Ledger, request: MoveLaunch) -> Relaunched | None:
         began, before = time.monotonic(), saves.of(job)
         try:
             save = await coordinator.save(ledger, "move", periodic=not by_hand)
-        except OsvhpcError:
+        except OsvhpcError as error:
             if saves.of(job) == before:
-                return None
+                return Relaunched(None, 0, error.message)
             raise
         await _until(lambda: not relaunch.supervisors())
         try:
@@ -93,8 +99,8 @@ async def serve(node: Node, connection: Connection, request: MoveLaunch) -> None
     async def move() -> Relaunched:
         async with _one_at_a_time:
             done = await _move(node.context.ledger, request)
-        if not done:
-            return Relaunched(None, 0)
+        if not done.target:
+            return done
         facts = {"seconds": done.pause, "pause": done.pause, "to": done.target}
         for guest in request.guests:
             node.context.log("phase", guest=guest, phase="migrate", **facts)
