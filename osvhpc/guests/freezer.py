@@ -8,10 +8,13 @@ import re
 import socket
 import struct
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from osvhpc.core.descriptors import memory_file
 
-TRANSCRIPT_SIZE, TRANSCRIPT_HEAD = 16 << 20, struct.Struct("<QQIHBB")  # as in proxy/saving.h
+TRANSCRIPT_SIZE = 16 << 20
+_HEAD = struct.Struct("<QQIH??IHH1024s1024s")
+HEAD_SIZE = _HEAD.size
 _PMIX_SERVER = re.compile(r"tcp4://([0-9.]+):([0-9]+)")
 
 
@@ -25,6 +28,22 @@ def pmi_socket(env: Mapping[str, str]) -> int | None:
     return int(env["PMI_FD"]) if env.get("PMI_FD", "").isdecimal() else None
 
 
+class Head(NamedTuple):
+    """The struct transcript_head of proxy/saving.h."""
+
+    used: int = 0
+    input_bytes: int = 0
+    pmi_socket: int = 0
+    pmix_port: int = 0
+    launcher_is_gone: bool = False
+    is_kept: bool = False
+    has_connected: int = 0
+    stdout_size: int = 0
+    stderr_size: int = 0
+    stdout: bytes = b""
+    stderr: bytes = b""
+
+
 class Freezer:
     """For the proxies behind one serial port. ENV is their rank's, as its launcher gave it."""
 
@@ -35,8 +54,14 @@ class Freezer:
         port, number = server[1] if server else 0, 0 if pmi is None else pmi + 1
         with contextlib.suppress(OSError):  # `ulimit -f` counts here; the job just cannot be saved
             self.transcript.truncate(TRANSCRIPT_SIZE)
-            head = TRANSCRIPT_HEAD.pack(0, 0, number, port, launcher_is_gone, False)
-            os.pwrite(self.transcript.fileno(), head, 0)
+            self.write_head(Head(0, 0, number, port, launcher_is_gone))
+
+    def read_head(self) -> Head:
+        data = os.pread(self.transcript.fileno(), HEAD_SIZE, 0)
+        return Head(*_HEAD.unpack(data.ljust(HEAD_SIZE, b"\0")))
+
+    def write_head(self, head: Head) -> None:
+        os.pwrite(self.transcript.fileno(), _HEAD.pack(*head), 0)
 
     @property
     def fds(self) -> list[int]:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import random
+import signal
 import socket
 import struct
 import subprocess
@@ -16,13 +17,15 @@ from osvhpc.core.errors import OsvhpcError
 from osvhpc.guests.freezer import Freezer
 from osvhpc.job.node.launches import Past
 from osvhpc.job.snapshot import rollback
+from osvhpc.job.snapshot.proxies import transcripts
 from osvhpc.job.snapshot.proxies.dumping import Dumper, Served
 from osvhpc.job.snapshot.proxies.frozen import FrozenTree
 from osvhpc.job.snapshot.proxies.loading import Loader, Successor
-from osvhpc.job.state import saved_ranks, saves
+from osvhpc.job.state import preemption, saved_ranks, saves
+from osvhpc.job.state.ledger import Ledger
 from osvhpc.runtime.abi import wire
 from tests.runtime.build import ENVIRONMENT
-from tests.runtime.guest import HERE, Guest, Out
+from tests.runtime.guest import HERE, Guest, Out, playing
 from tests.vm.harness import empty, snapshot
 
 BLOCKS = {"flags": wire.CALL_BLOCKS}
@@ -151,6 +154,36 @@ def test_a_journal_that_cannot_be_kept_spoils_its_save_and_not_the_job(start, tm
     assert guest.call("write", fd, b"x", 1) == 1
     with pytest.raises(OsvhpcError, match="could not be kept"):
         rollback.read(save)
+
+
+@pytest.mark.parametrize(
+    ("writes", "held"),
+    [([b"one\ntw", b"o"], b"two"), ([b"one", b"\n"], b""), ([b"a" * 1000, b"b" * 30], b"b" * 6)],
+)
+def test_the_line_that_slurm_would_hold_back_is_known(start, tmp_path, writes, held):
+    guest, freezer = start(tmp_path)
+    for data in writes:
+        assert guest.call("write", 2, data, len(data)) == len(data)
+    assert transcripts.read(freezer).lines == (b"", held)
+
+
+@pytest.mark.parametrize(
+    ("answers", "first"),
+    [
+        ([preemption.PREEMPTED], signal.SIGRTMAX),
+        ([preemption.ENDING], signal.SIGTERM),
+        ([preemption.PREEMPTED, preemption.ENDING], signal.SIGTERM),
+    ],
+)
+def test_only_the_sigterm_of_a_grace_time_is_kept_from_the_rank(program, tmp_path, answers, first):
+    preemption.expect(ledger := Ledger(tmp_path))
+    for name in answers:
+        preemption.answer(ledger, name)
+    with playing(program, tmp_path, f"preemption={preemption.folder_of(ledger)}") as guest:
+        assert guest.call("access", ".", 0) == 0
+        guest.process.send_signal(signal.SIGTERM)
+        guest.process.send_signal(signal.SIGRTMAX)
+        assert guest.hear(wire.MESSAGE_SIGNAL).data[:4] == struct.pack("I", first)
 
 
 def is_locked(path):

@@ -8,7 +8,7 @@ import fcntl
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -86,6 +86,8 @@ def _require_alone(save: Save, job: str) -> None:
         found = zip(others, presence.survey([Ledger.of(each) for each in others]), strict=True)
         live = [name for name, all_ in found if any(a.sign is presence.Sign.ALIVE for a in all_)]
         if not live:
+            for name in others:  # it may have been killed in the middle of a save
+                saves.clear_unfinished(name)
             return
         if time.monotonic() > deadline:
             raise OsvhpcError(
@@ -151,17 +153,14 @@ def _take_over_folders(
             own.reclaim_later(Path(host.session))
 
 
-def _put_files_back(
-    save: Save, printed: Mapping[str, saved_ranks.Output], ours: Sequence[int]
-) -> str:
-    """Gives a notice, if anything was replaced. OURS are the pids whose output is this job's."""
+def _put_files_back(save: Save, sizes: Mapping[str, int]) -> str:
+    """Gives a notice, if anything was replaced. SIZES are those that output is cut back to."""
     name = f"{save.folder.parent.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     undoing = rollback.Rollback(Path(store(), "replaced", name))
     try:
         undoing.run(rollback.read(save.folder))
-        for path, output in printed.items():
-            if outputs.can_be_cut(path, output, ours):
-                undoing.cut_back(Path(path), output.size)
+        for path, size in sizes.items():
+            undoing.cut_back(Path(path), size)
     except OSError as error:
         raise OsvhpcError(
             f"cannot put the job's files back: {error}",
@@ -227,20 +226,31 @@ class _Restore:
             self.successors.append(Successor(tree, frozen, proxy))
         await state_files.load(guest, entry, self.save.folder)
 
+    async def _go_back(self, host: saved_ranks.Host, loader: Loader) -> None:
+        """Puts the job's files and output back, and lets all nodes go on."""
+        save, group = self.save, self.group
+        ours = [saving_ranks.launcher_of(self.node, group), self.by_rank[0].rank.pid]
+        # After a move, all that follows the save in the output is about that move.
+        is_move = save.job == self.node.context.job.id
+        printed = {} if is_move else host.outputs
+        sizes = {p: each.size for p, each in printed.items() if outputs.can_be_cut(p, each, ours)}
+        is_printed = False
+        if (stdout := loader.first_stdout()) is not None:
+            load = partial(state_files.load_file, save.folder)
+            printing = partial(outputs.print_again, host.outputs, ours, stdout, load)
+            is_printed = await in_thread(printing)
+        if notice := await in_thread(partial(_put_files_back, save, sizes)):
+            group.notify(notice)
+        if (notice or save.periodic) and not host.outputs and not is_move:
+            group.notify("the job's output went to no file, so what followed the save comes again")
+        self.meeting.go(output_is_back=is_printed or bool(sizes))
+
     async def _agree(self, host: saved_ranks.Host, loader: Loader) -> None:
         self.meeting.ready(min(self.by_rank), len(self.by_rank))
         if self.leads:
             size = self.group.all[0].rank.world_size or 1
             await self._until(lambda: self.meeting.ready_ranks() >= size)
-            ours = [saving_ranks.launcher_of(self.node, self.group), self.by_rank[0].rank.pid]
-            if (stdout := loader.first_stdout()) is not None:
-                load = partial(state_files.load_file, self.save.folder)
-                await in_thread(partial(outputs.print_again, host.outputs, ours, stdout, load))
-            # After a move, all that follows the save in the output is about that move.
-            printed = {} if self.save.job == self.node.context.job.id else host.outputs
-            if notice := await in_thread(partial(_put_files_back, self.save, printed, ours)):
-                self.group.notify(notice)
-            self.meeting.go()
+            await self._go_back(host, loader)
         await self._until(self.meeting.may_go)
 
     async def _carry(self, successor: Successor, carrying: asyncio.Task[None] | None) -> None:
@@ -268,9 +278,11 @@ class _Restore:
             await in_thread(loader.prepare)
             servers = {i: await each.translator.connect() for i, each in loader.attachments.items()}
             await self._agree(host, loader)
-            past = await in_thread(
-                partial(loader.load, partial(state_files.load_file, save.folder))
+            load, is_back = (
+                partial(state_files.load_file, save.folder),
+                self.meeting.output_is_back(),
             )
+            past = await in_thread(partial(loader.load, load, output_is_back=is_back))
         blocks = {s: [self.by_rank[rank] for rank in e["ranks"]] for s, e in places.items()}
         restored = Launch(self.group, blocks, past, [save.folder])
         trees = [each.tree for each in self.successors]

@@ -16,7 +16,7 @@ from osvhpc.job.node.node import Node
 from osvhpc.job.node.proxies import ProxyGroup
 from osvhpc.job.node.slot import GuestSlot
 from osvhpc.job.node.slot_state import State
-from osvhpc.job.protocol.snapshot import RESTORED, SavedGuest
+from osvhpc.job.protocol.snapshot import RESTORED, NotYetError, SavedGuest
 from osvhpc.job.snapshot import boot_files, pages, state_files
 from osvhpc.job.snapshot.launcher import attaching
 from osvhpc.job.snapshot.proxies import inputs, outputs, private_files
@@ -48,6 +48,8 @@ def obstacle(node: Node) -> str | None:
 
 def launcher_of(node: Node, group: ProxyGroup) -> int:
     """The pid whose output is the launch's, or 0 if that is not known on this node."""
+    if srun := outputs.srun_of(group.all[0].rank):
+        return srun
     return outputs.launcher_of(node.context.job.id) if node.script else group.front_end
 
 
@@ -104,7 +106,22 @@ class RankSaver:
             words = [*launcher, "osvhpc", "exec", *vm]
         return f"cd {shlex.quote(rank.cwd)} && {shlex.join([*words, *rank.argv])}"
 
+    def _require_started(self) -> None:
+        """A rank knows its PMIx server by its variables, so it could not find a new one."""
+        for proxy in self.launch.group.all:
+            if proxy.done or not proxy.freezer:
+                continue
+            head, rank = proxy.freezer.read_head(), proxy.rank
+            has_root = abilities.uses_root(self._node.settings)
+            is_to_meet = head.is_kept and head.pmix_port and not head.has_connected
+            if is_to_meet and (has_root or inputs.may_use_mpi(rank)):
+                raise NotYetError(
+                    f"rank {rank.world_rank} has not yet called MPI_Init, "
+                    "and could not do so under a new launcher"
+                )
+
     def _prepare(self) -> None:
+        self._require_started()
         ranks = {proxy.rank.program: proxy.rank for proxy in self.launch.group.all}
         for slot in self.launch.blocks:
             assert slot.guest

@@ -84,7 +84,9 @@ class Meeting:
     def has_failed(self) -> bool:
         return "failed" in _names(self._folder)
 
-    def go(self) -> None:
+    def go(self, *, output_is_back: bool) -> None:
+        if output_is_back:
+            (self._folder / "output").touch()
         jobs = dict.fromkeys([*self._save.continues, self._save.job])
         write_text(self._ledger.folder / _LINEAGE, "\n".join(jobs))
         withdraw(self._ledger)
@@ -92,3 +94,7 @@ class Meeting:
 
     def may_go(self) -> bool:
         return "go" in _names(self._folder)
+
+    def output_is_back(self) -> bool:
+        """Whether the launcher's output ends where it did at the save. Ask after `may_go`."""
+        return "output" in _names(self._folder)

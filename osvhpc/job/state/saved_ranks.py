@@ -157,6 +157,8 @@ class Rank(msgspec.Struct):
     """How much of its stdin it has read."""
     status: int | None = None
     """If it has ended."""
+    held_lines: tuple[bytes, bytes] = (b"", b"")
+    """The unfinished lines on its stdout and stderr, if its launcher was holding them back."""
 
 
 class Tree(msgspec.Struct):

@@ -1,6 +1,7 @@
 /* Notes what a save must know, and could not learn from the proxy's descriptors: all that the rank
- * and its launcher have said to each other, how much input it has read, which files it has read,
- * and which sockets are pairs. The notes are in memory that a rank's proxies share with the agent. */
+ * and its launcher have said to each other, how much input it has read, which lines of output it has
+ * begun, which files it has read, and which sockets are pairs. The notes are in memory that a
+ * rank's proxies share with the agent. */
 #include <netinet/in.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -13,7 +14,7 @@
 atomic_int launcher_socket = -1;
 static struct transcript_head *head;
 static uint32_t seen[SEEN]; /* hashes of the paths that were noted lately */
-static atomic_bool has_stdin = true;
+static atomic_bool has_stream[3] = {true, true, true}; /* the number is still that of the inherited one */
 
 void transcript_start(int memory)
 {
@@ -65,6 +66,7 @@ static void note_connection(int fd, const struct sockaddr_in *address, size_t si
         proxy_fail("save a job only once it has called MPI_Init",
                    "this rank was saved before it had met its launcher, and cannot meet a new one");
     launcher_socket = fd;
+    head->has_connected = true;
     add(NOTE_CONNECTED, "", 0);
 }
 
@@ -73,6 +75,25 @@ static void note_pair(const int *ends)
     struct stat one, other;
     if (head->used < TRANSCRIPT_SIZE / 2 && !fstat(ends[0], &one) && !fstat(ends[1], &other))
         add(NOTE_PAIR, (uint64_t[]){one.st_ino, other.st_ino}, 2 * sizeof(uint64_t));
+}
+
+/* Slurm holds a line back until it is finished, so a save finds it in no file. */
+static void note_output(int fd, const char *data, size_t size)
+{
+    if ((fd != STDOUT_FILENO && fd != STDERR_FILENO) || !has_stream[fd])
+        return;
+    const char *end = data + size, *newline = memrchr(data, '\n', size);
+    size_t added = newline ? (size_t)(end - newline - 1) : size;
+    size_t held = ((newline ? 0 : head->line_size[fd - 1]) + added) % LONGEST_LINE;
+    added = LESSER(added, held);
+    memcpy(head->line[fd - 1] + held - added, end - added, added);
+    head->line_size[fd - 1] = held;
+}
+
+static void note_outputs(int fd, const struct iovec *part, size_t size)
+{
+    for (; size; size -= LESSER(size, part->iov_len), part++)
+        note_output(fd, part->iov_base, LESSER(size, part->iov_len));
 }
 
 static void note_transfer(long number, const uint64_t arg[6], size_t size)
@@ -85,7 +106,9 @@ static void note_transfer(long number, const uint64_t arg[6], size_t size)
         add_message(sends ? NOTE_SENT : NOTE_RECEIVED, (void *)arg[1], size);
     else if ((int)arg[0] == launcher_socket)
         add(sends ? NOTE_SENT : NOTE_RECEIVED, (void *)arg[1], size);
-    else if (!(int)arg[0] && has_stdin && !sends)
+    else if (number == SYS_write)
+        note_output(arg[0], (char *)arg[1], size);
+    else if (!(int)arg[0] && has_stream[STDIN_FILENO] && !sends)
         __atomic_fetch_add(&head->input_bytes, size, __ATOMIC_RELAXED);
 }
 
@@ -97,8 +120,11 @@ void transcript_note(long number, const uint64_t arg[6], long result)
     case SYS_read: case SYS_recvfrom: case SYS_recvmsg: case SYS_write: case SYS_sendto: case SYS_sendmsg:
         note_transfer(number, arg, result);
         break;
+    case SYS_writev:
+        note_outputs(arg[0], (void *)arg[1], result);
+        break;
     case SYS_splice: case SYS_sendfile: case SYS_copy_file_range:
-        if (!(int)arg[number == SYS_sendfile] && has_stdin)
+        if (!(int)arg[number == SYS_sendfile] && has_stream[STDIN_FILENO])
             __atomic_fetch_add(&head->input_bytes, result, __ATOMIC_RELAXED);
         break;
     case SYS_openat:
@@ -115,7 +141,7 @@ void transcript_note(long number, const uint64_t arg[6], long result)
     case SYS_close:
         if ((int)arg[0] == launcher_socket)
             launcher_socket = -1;
-        if (!(int)arg[0])
-            has_stdin = false;
+        if ((unsigned)arg[0] < COUNT(has_stream))
+            has_stream[(unsigned)arg[0]] = false;
     }
 }

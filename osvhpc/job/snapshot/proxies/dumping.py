@@ -165,15 +165,8 @@ class Dumper:
             if fd is not None and said.sent:
                 self.launcher_sockets.append((said, socket.socket(fileno=os.dup(fd))))
         status = None if dumps else proxy.status
-        return saved.Rank(rank.world_rank, rank.argv, env, said, notes.input_bytes, status)
-
-    def _require_started(self, trees: Sequence[saved.Tree], files: set[str]) -> None:
-        """A rank that has not met its PMIx server could not meet a new one."""
-        ranks = [tree.rank for tree in trees if tree.rank and tree.rank.status is None]
-        uses_mpi = any(os.path.basename(path).startswith("libmpi.") for path in files)
-        for rank in ranks if uses_mpi else ():
-            if not rank.conversation and freezer.pmix_server(rank.launcher_env):
-                raise NotYetError(f"rank {rank.number} has not yet called MPI_Init")
+        held = notes.lines if dumps and outputs.is_line_buffered(rank) else (b"", b"")
+        return saved.Rank(rank.world_rank, rank.argv, env, said, notes.input_bytes, status, held)
 
     def describe(self, store: Store, launcher: int, programs: set[str]) -> saved.Host:
         """PROGRAMS are the ranks' own files and their libraries."""
@@ -198,7 +191,6 @@ class Dumper:
         targets.match_sockets()
         opened = {each.path for each in targets.all if isinstance(each, saved.Named)}
         read = programs.union(opened, *(each.files for each in notes))
-        self._require_started(trees, read)
         ranks = [served.proxy for served in self._ports if served.proxy]
         printed = outputs.collect(launcher, [e.rank.pid for e in ranks if not e.done], store)
         cwd = ranks[0].rank.cwd if ranks else "/tmp"

@@ -19,7 +19,7 @@ from osvhpc.guests import freezer
 from osvhpc.job.node.launches import Past
 from osvhpc.job.node.proxies import RankProxy
 from osvhpc.job.snapshot.launcher import attaching, pmi, pmix
-from osvhpc.job.snapshot.proxies import private_files, reopening, transcripts
+from osvhpc.job.snapshot.proxies import outputs, private_files, reopening, transcripts
 from osvhpc.job.snapshot.proxies.frozen import FrozenProxy, FrozenTree
 from osvhpc.job.state import saved_ranks as saved
 
@@ -126,8 +126,19 @@ class Loader:
         """That of rank 0, unless its launcher would mark each line."""
         for (old, _, proxy), given in zip(self._successors, self._given, strict=True):
             if proxy and old.rank and not old.rank.number:
-                return None if any(map(_MARKING.search, proxy.rank.env)) else given.get(1)
+                is_labelled = proxy.rank.env.get("SLURM_LABELIO", "0") != "0"
+                is_marked = is_labelled or any(map(_MARKING.search, proxy.rank.env))
+                return None if is_marked else given.get(1)
         return None
+
+    def _begin_lines(self, index: int) -> tuple[bytes, bytes]:
+        """Prints the lines that the old launcher was holding back, and gives them."""
+        rank, given = self._successors[index].old.rank, self._given[index]
+        lines = rank.held_lines if rank else (b"", b"")
+        for number, line in enumerate(lines, start=1):
+            if number in given:
+                outputs.write_all(given[number], line)
+        return lines
 
     def _multiply(self, old: saved.Tree, tree: FrozenTree) -> None:
         if old.switch:
@@ -175,7 +186,8 @@ class Loader:
             except OSError:
                 raise reopening.lock_is_taken(targets[number]) from None
 
-    def load(self, load: Load) -> Past:
+    def load(self, load: Load, *, output_is_back: bool = False) -> Past:
+        """OUTPUT_IS_BACK says that the launcher's output ends where it did at the save."""
         host, past = self._host, Past(self._host.folder, self._host.session, {}, {}, {})
         private_files.put_back(host.private_files, load)
         for old, tree, _ in self._successors:
@@ -196,12 +208,14 @@ class Loader:
                 if is_file and (status.st_dev, status.st_ino) != file.identity:
                     past.files[status.st_dev, status.st_ino] = file.identity
         read = set(host.inputs)
-        for (old, tree, _), fds in zip(self._successors, opened, strict=True):
+        for index, (old, tree, _) in enumerate(self._successors):
             for proxy in old.proxies:
-                self._fill(tree.proxies[proxy.channel], proxy, old, fds, past)
+                self._fill(tree.proxies[proxy.channel], proxy, old, opened[index], past)
             said = (old.rank and old.rank.conversation) or saved.Conversation("pmi", b"", b"")
             consumed = old.rank.input_bytes if old.rank else 0
             notes = said.sent, said.received, said.protocol == "pmix", consumed
-            transcripts.write(tree.freezer, transcripts.Transcript(*notes, read, reopener.peers))
+            lines = self._begin_lines(index) if output_is_back else (b"", b"")
+            noted = transcripts.Transcript(*notes, read, reopener.peers, lines)
+            transcripts.write(tree.freezer, noted)
             read = set()
         return past

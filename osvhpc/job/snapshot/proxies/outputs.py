@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from osvhpc.core.ranks import RankRequest
 from osvhpc.job.protocol import rendezvous
 from osvhpc.job.snapshot.proxies import describing
 from osvhpc.job.state.saved_ranks import Output
@@ -23,6 +24,7 @@ from osvhpc.job.state.saved_ranks import Output
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "prte", "mpiexec.hydra")
 _QUIET_LOOKS, _LOOK_SECONDS, _MOST_LOOKS = 5, 0.02, 250
 _TAIL = 4096
+_TCP, _LISTENS = (Path("/proc/net/tcp"), Path("/proc/net/tcp6")), "0A"
 
 
 def launcher_of(job: str) -> int:
@@ -34,6 +36,37 @@ def launcher_of(job: str) -> int:
             if is_launcher and mark in (process / "environ").read_bytes().split(b"\0"):
                 found.append(int(process.name))
     return found[0] if len(found) == 1 else 0
+
+
+def _srun_port(rank: RankRequest) -> int:
+    """The one that its srun listens on, or 0 if another launcher has started it."""
+    port = rank.env.get("SLURM_SRUN_COMM_PORT", "")
+    is_mpiruns = "OMPI_COMM_WORLD_RANK" in rank.env or "MPI_LOCALNRANKS" in rank.env
+    return int(port) if rank.launched and port.isdecimal() and not is_mpiruns else 0
+
+
+def srun_of(rank: RankRequest) -> int:
+    """The pid of the srun that has started RANK, or 0 unless that runs on this node."""
+    if not (port := _srun_port(rank)):
+        return 0
+    rows = (
+        row.split() for table in _TCP if table.exists() for row in table.read_text().splitlines()
+    )
+    listening = (row for row in rows if row[1].endswith(f":{port:04X}") and row[3] == _LISTENS)
+    sockets = {f"socket:[{row[9]}]" for row in listening}
+    for process in Path("/proc").glob("[0-9]*") if sockets else ():
+        with contextlib.suppress(OSError):
+            is_srun = (process / "comm").read_bytes() == b"srun\n"
+            if is_srun and not sockets.isdisjoint(map(os.readlink, (process / "fd").iterdir())):
+                return int(process.name)
+    return 0
+
+
+def is_line_buffered(rank: RankRequest) -> bool:
+    """Whether Slurm holds RANK's lines back until they are finished. With --unbuffered, its stdout
+    is a terminal."""
+    is_piped = any(fd == 1 and stat.S_ISFIFO(mode) for fd, _, mode, _, _ in rank.descriptors)
+    return is_piped and bool(_srun_port(rank))
 
 
 def streams_of(pids: Iterable[int]) -> Iterator[tuple[str, Path]]:
@@ -100,20 +133,32 @@ def can_be_cut(path: str, output: Output, writers: Iterable[int]) -> bool:
         return False
 
 
+def write_all(fd: int, data: bytes) -> None:
+    """FD is a rank's, and so may be one that does not block."""
+    (waiting := select.poll()).register(fd, select.POLLOUT)
+    while data and waiting.poll():
+        with contextlib.suppress(BlockingIOError):
+            data = data[os.write(fd, data) :]
+
+
 def print_again(
     outputs: Mapping[str, Output],
     writers: Iterable[int],
     stdout: int,
     load: Callable[[Path, int, str], None],
-) -> None:
-    """STDOUT is the first rank's, and leads to that of one of the WRITERS."""
+) -> bool:
+    """Whether the output is then as at the save. STDOUT is the first rank's, and leads to that of
+    one of the WRITERS."""
     for path, link in streams_of(writers):
-        if link.name == "1" and (output := outputs.get(path)) and link.stat().st_size < output.size:
-            (waiting := select.poll()).register(stdout, select.POLLOUT)
-            with tempfile.TemporaryFile(dir=os.path.dirname(path)) as copy:
-                load(Path(f"/proc/self/fd/{copy.fileno()}"), output.size, output.index)
-                done = 0
-                while done < output.size and waiting.poll():
-                    with contextlib.suppress(BlockingIOError):
-                        done += os.write(stdout, os.pread(copy.fileno(), _TAIL, done))
-            return
+        output, size = outputs.get(path), link.stat().st_size
+        if link.name != "1" or not output or size > output.size:
+            continue
+        if size == output.size:
+            return _tail(link, size) == output.tail
+        with tempfile.TemporaryFile(dir=os.path.dirname(path)) as copy:
+            load(name := Path(f"/proc/self/fd/{copy.fileno()}"), output.size, output.index)
+            was_cut_short = _tail(link, size) == _tail(name, size)  # as an earlier restore may be
+            for done in range(size * was_cut_short, output.size, _TAIL):
+                write_all(stdout, os.pread(copy.fileno(), _TAIL, done))
+        return True
+    return False

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests.freezer import TRANSCRIPT_HEAD, TRANSCRIPT_SIZE, Freezer
+from osvhpc.guests.freezer import HEAD_SIZE, TRANSCRIPT_SIZE, Freezer
 
 _SENT, _RECEIVED, _CONNECTED, _FILE, _PAIR = range(5)
 _NOTE, _INODES = struct.Struct("<II"), struct.Struct("<QQ")
@@ -23,6 +23,8 @@ class Transcript(NamedTuple):
     files: set[str]
     peers: dict[int, int]
     """Sockets' inodes."""
+    lines: tuple[bytes, bytes]
+    """The unfinished ones on stdout and stderr."""
 
 
 def _notes(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -34,19 +36,15 @@ def _notes(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def read(freezer: Freezer) -> Transcript:
-    fd, size = freezer.transcript.fileno(), TRANSCRIPT_HEAD.size
-    used, input_bytes, *_, is_kept = TRANSCRIPT_HEAD.unpack(
-        os.pread(fd, size, 0).ljust(size, b"\0")
-    )
-    if not is_kept:
+    if not (head := freezer.read_head()).is_kept:
         raise OsvhpcError("its proxy had no memory for a transcript", "raise `ulimit -f` and `-v`")
-    if size + used > TRANSCRIPT_SIZE:
+    if HEAD_SIZE + head.used > TRANSCRIPT_SIZE:
         raise OsvhpcError(
             f"it has exchanged more than {TRANSCRIPT_SIZE >> 21} MiB with its launcher",
             "that is more than a save can repeat",
         )
     parts: dict[int, list[bytes]] = {kind: [] for kind in range(_PAIR + 1)}
-    for kind, data in _notes(os.pread(fd, used, size)):
+    for kind, data in _notes(os.pread(freezer.transcript.fileno(), head.used, HEAD_SIZE)):
         parts[kind].append(data)
         if kind == _CONNECTED:
             parts[_SENT], parts[_RECEIVED] = [], []
@@ -55,9 +53,10 @@ def read(freezer: Freezer) -> Transcript:
         b"".join(parts[_SENT]),
         b"".join(parts[_RECEIVED]),
         bool(parts[_CONNECTED]),
-        input_bytes,
+        head.input_bytes,
         set(map(os.fsdecode, parts[_FILE])),
         peers | {other: one for one, other in peers.items()},
+        (head.stdout[: head.stdout_size], head.stderr[: head.stderr_size]),
     )
 
 
@@ -71,6 +70,12 @@ def write(freezer: Freezer, past: Transcript) -> None:
         *((_PAIR, _INODES.pack(*pair)) for pair in past.peers.items()),
     )
     data = b"".join(_NOTE.pack(kind, len(note)) + note for kind, note in notes)
-    fd, size = freezer.transcript.fileno(), TRANSCRIPT_HEAD.size
-    rest = TRANSCRIPT_HEAD.unpack(os.pread(fd, size, 0))[2:]
-    os.pwrite(fd, TRANSCRIPT_HEAD.pack(len(data), past.input_bytes, *rest) + data, 0)
+    os.pwrite(freezer.transcript.fileno(), data, HEAD_SIZE)
+    (stdout, stderr), head = past.lines, freezer.read_head()
+    head = head._replace(stdout=stdout, stdout_size=len(stdout))
+    head = head._replace(stderr=stderr, stderr_size=len(stderr))
+    freezer.write_head(
+        head._replace(
+            used=len(data), input_bytes=past.input_bytes, has_connected=past.has_connected
+        )
+    )
