@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +14,7 @@ from osvhpc.bench import foam
 from tests.batch.cluster import HOME, wait_for
 from tests.guests import osv  # noqa: F401
 from tests.vm.harness import snapshot
-from tests.vm.restarts import STEPS
+from tests.vm.restarts import MPI4PY, STEPS, needs_mpi4py
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 PAIRS = ("n1,n2", "n2,n3", "n1,n3", "n1,n2")
@@ -34,19 +33,6 @@ restart 50 a.restart b.restart
 thermo 10
 thermo_modify flush yes
 run 600
-"""
-SCRIPT = """
-import hashlib, time
-from mpi4py import MPI
-
-world, state = MPI.COMM_WORLD, b"%d" % MPI.COMM_WORLD.rank
-with open(f"log-{world.rank}", "w", buffering=1) as log:
-    for step in range(300):
-        state = hashlib.sha256(b"".join(world.allgather(state)) + state).digest()
-        print(step, state.hex(), file=log)
-        if not world.rank:
-            print(step, state.hex(), flush=True)
-        time.sleep(0.05)
 """
 TIMES = re.compile(
     rb"^(Date|Time  |Host|PID|ExecutionTime|Loop time|Performance|Total wall|[\d.]+% CPU"
@@ -68,20 +54,15 @@ class Launches:
         """On bare metal, without VM."""
         size = ["-N2", f"-w{nodes}", "--overcommit", f"--ntasks-per-node={self.ranks // 2}"]
         flags = [] if vm is None else ["--guest", self.guest, "--vm", f"ram=512M,{vm}"]
-        if self.launcher == "srun":
-            words = ["srun", "--mpi=pmix", *size, *(["osvhpc", "exec", *flags] if flags else [])]
+        if self.launcher == "mpirun":
+            mapping = ["--map-by", f"ppr:{self.ranks // 2}:node", "--oversubscribe"]
+            command = [*["osvhpc"] * bool(flags), "mpirun", *flags, *mapping, "-bind-to", "none"]
         else:
-            options = [
-                "--map-by",
-                f"ppr:{self.ranks // 2}:node",
-                "--oversubscribe",
-                "-bind-to",
-                "none",
-            ]
-            ours = ["osvhpc", "mpirun", *flags] if flags else ["mpirun"]
-            words = ["sbatch", "-Q", "--wait", *size, "-o../out", "-e../err", "--open-mode=append"]
-            words += ["--wrap", " ".join([*ours, *options, *self.words])]
-        command = [*words, *self.words] if self.launcher == "srun" else words
+            command = ["srun", "--mpi=pmix", *size, *(["osvhpc", "exec", *flags] if flags else [])]
+        command += self.words
+        if self.launcher != "srun on a login node":
+            files = "-o../out", "-e../err", "--open-mode=append"
+            command = ["sbatch", "-Q", "--wait", *size, *files, "--wrap", " ".join(command)]
         with self.out.open("ab") as out, self.out.with_name("err").open("ab") as err:
             self.cluster.give(self.work.parent)
             command = self.cluster.command(*command, cwd=self.work, env=self.env)
@@ -120,6 +101,15 @@ class Launches:
                     os.kill(pid, signal.SIGKILL)
         self.cluster.cancel_all()
 
+    def in_rounds(self, rounds):
+        """The ALLOW of a program that waits before each of its ROUNDS."""
+
+        def allow(part):
+            for number in range(round(part * rounds)):
+                self.work.with_name(f"round-{number}").touch()
+
+        return allow
+
     def check(self, prepare, times=3, allow=lambda _: None):
         """ALLOW gets the part of the work that may be done before the next save."""
         prepare(self.work)
@@ -135,8 +125,8 @@ class Launches:
             allow(part := (number + 1) / (times + 2))
             job = self.reach(int(total * part) - 1)
             first = first or job
-            # Only `osvhpc mpirun` can cut its output back, so srun's ranks stop at their save.
-            is_killed = self.launcher == "mpirun" and number != 1
+            # A login node's output cannot be cut back, so there the ranks stop at their save.
+            is_killed = self.launcher != "srun on a login node" and number != 1
             self.cluster.run("osvhpc", "checkpoint", job, *["--stop"] * (not is_killed))
             if is_killed:
                 saved_at = self.out.stat().st_size
@@ -160,7 +150,8 @@ def cluster(slurm_of_three, osv):  # noqa: F811
 @pytest.mark.parametrize(
     ("launcher", "guest", "times"),
     [
-        ("srun", "osv", 1),
+        ("srun on a login node", "osv", 1),
+        ("srun", "osv", 2),
         ("mpirun", "osv", 3),
         ("mpirun", "linux", 1),
     ],
@@ -173,11 +164,7 @@ def test_a_busy_job(cluster, launcher, guest, times):
         work.mkdir()
         (work / "input").write_bytes(bytes(range(8)) * STEPS * rounds)
 
-    def allow(part):
-        for number in range(round(part * rounds)):
-            job.work.with_name(f"round-{number}").touch()
-
-    job.check(prepare, times, allow)
+    job.check(prepare, times, job.in_rounds(rounds))
 
 
 def test_openfoam(cluster, tmp_path):
@@ -200,10 +187,7 @@ def test_lammps(cluster):
     job.check(with_file("in.melt", LAMMPS))
 
 
-@pytest.mark.skipif(
-    not Path("/usr/lib/python3/dist-packages/mpi4py").exists(),
-    reason="mpi4py is not installed (Debian: python3-mpi4py)",
-)
+@needs_mpi4py
 def test_mpi4py(cluster):
-    job = Launches(cluster, "mpirun", ["/usr/bin/python3", "script.py"], "auto")
-    job.check(with_file("script.py", SCRIPT))
+    job = Launches(cluster, "mpirun", ["/usr/bin/python3", "script.py", "10"], "osv")
+    job.check(with_file("script.py", MPI4PY), allow=job.in_rounds(10))

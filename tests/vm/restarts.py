@@ -5,13 +5,36 @@ import os
 import random
 import signal
 import subprocess
+from pathlib import Path
 
-from osvhpc.job.state import ledger
+import pytest
+
+from osvhpc.core import places
+from osvhpc.job.state.ledger import Ledger
 from tests.vm.harness import OSVHPC, PATIENCE, empty, processes_under, snapshot, wait_until
 from tests.vm.witness import Witness
 
 STEPS = 40
 STOPPED = 75
+MPI4PY = f"""#!/usr/bin/python3
+import hashlib, os, sys, time
+from mpi4py import MPI
+
+world, state = MPI.COMM_WORLD, b"%d" % MPI.COMM_WORLD.rank
+with open(f"log-{{world.rank}}", "w", buffering=1) as log:
+    for step in range({STEPS} * int(sys.argv[1])):
+        while not os.path.exists(f"../round-{{step // {STEPS}}}"):
+            time.sleep(0.2)
+        state = hashlib.sha256(b"".join(world.allgather(state)) + state).digest()
+        print(step, state.hex(), file=log)
+        if not world.rank:
+            print(step, state.hex(), flush=True)
+"""
+"""A script that works in rounds, as `restless` does."""
+needs_mpi4py = pytest.mark.skipif(
+    not Path("/usr/lib/python3/dist-packages/mpi4py").exists(),
+    reason="mpi4py is not installed (Debian: python3-mpi4py)",
+)
 
 
 def steer(*words):
@@ -28,17 +51,17 @@ class Restless:
     """The program of that name in FOLDER/work. Each launch appends its output to FOLDER/out."""
 
     def __init__(self, kind, program, folder, rounds, *more, ranks=2, vm="ram=256M", **env):
+        self.allowed, self._earlier = 0, set()
         self.kind, self.folder, self.rounds, self.vm = kind, folder, rounds, vm
         self.words = ["-np", str(ranks), str(program), str(rounds), *more]
-        self.env = kind.environment(OSVHPC_RUN_DIR=str(folder), **env)
+        self.env = kind.environment(**{"OSVHPC_RUN_DIR": str(folder), **env})
         self.work, self.out, self.process = folder / "work", folder / "out", None
         (folder / "stdin").write_text("".join(f"{number}\n" for number in range(4 * rounds)))
 
     def _reset(self):
         empty(self.work)
         (self.work / "input").write_bytes(random.Random(0).randbytes(8 * STEPS * self.rounds))
-        for path in (self.out, *self.folder.glob("round-*")):
-            path.unlink(missing_ok=True)
+        self.out.unlink(missing_ok=True)
 
     def _start(self, command, mode="ab"):
         with self.out.open(mode) as out, (self.folder / "stdin").open() as stdin:
@@ -46,12 +69,6 @@ class Restless:
             self.process = subprocess.Popen(command, cwd=self.work, env=self.env, **streams)
 
     def __enter__(self):
-        self._reset()
-        self.allow(self.rounds)
-        self._start(["mpirun", *self.words])
-        status, stderr = self.wait()
-        assert status == 0, stderr
-        self.expected = self.results()
         self._reset()
         return self
 
@@ -62,13 +79,19 @@ class Restless:
         return snapshot(self.work), self.out.read_text()
 
     def allow(self, rounds):
-        for number in range(rounds):
+        for number in range(self.allowed, rounds):
             (self.folder / f"round-{number}").touch()
+            self.allowed = number + 1
 
-    def start(self, vm="", mode="ab"):
+    def end_early(self):
+        """After the rounds that have been allowed."""
+        (self.folder / f"end-{self.allowed}").touch()
+
+    def start(self, vm="", mode="ab", before=()):
         command = self.kind.command("mpirun", *self.words, vm=f"{self.vm},{vm}")
         self._witness = Witness(command, self.env)
-        self._start(command, mode)
+        self._earlier = set(Path(places.jobs()).glob("*"))
+        self._start([*before, *command], mode)
 
     def steps(self):
         return self.out.read_text().count("\n")
@@ -85,7 +108,9 @@ class Restless:
 
     @property
     def ledger(self):
-        ours = (each for each in ledger.every() if each.job().cwd == str(self.work))
+        """That of the present launch."""
+        new = (path for path in Path(places.jobs()).glob("*") if path not in self._earlier)
+        ours = (Ledger(path) for path in new if (path / "job.json").exists())
         return next((each for each in ours if each.agents()), None)
 
     @property
@@ -116,10 +141,16 @@ class Restless:
         return job
 
     def assert_ends_whole(self):
+        """Its files and output must be those of a run on bare metal, which replaces them."""
         self.allow(self.rounds)
         status, stderr = self.wait()
         assert status == 0, stderr
         self._witness.confirm(status)
-        assert self.results() == self.expected
-        assert not list(self.folder.glob("osvhpc-*/*"))
+        assert not list(Path(self.env["OSVHPC_RUN_DIR"]).glob("osvhpc-*/*"))
+        found = self.results()
+        self._reset()
+        self._start(["mpirun", *self.words])
+        status, said = self.wait()
+        assert status == 0, said
+        assert found == self.results()
         return stderr

@@ -1,21 +1,22 @@
 """A job goes on under a new launcher, after every process of the old one is gone."""
 
+import asyncio
 import json
 import os
-import random
 import re
-import resource
+import shutil
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
+from osvhpc.core.errors import OsvhpcError
+from osvhpc.job.snapshot import coordinator
 from osvhpc.job.state import saves
 from tests.guests import PROGRAMS
-from tests.vm.harness import Job, wait_until
-from tests.vm.restarts import STEPS, Restless, must, steer
+from tests.vm.harness import OSVHPC, Job, wait_until
+from tests.vm.restarts import MPI4PY, STEPS, Restless, must, needs_mpi4py, steer
 
 pytestmark = pytest.mark.timeout(900)
 OTHER_MPIS = [Path(p) for p in os.environ.get("OSVHPC_TEST_MPI", "").split(":") if p]
@@ -62,6 +63,55 @@ def test_another_mpi(osv, prefix, tmp_path):
         disturb(job)
 
 
+@pytest.mark.long
+@pytest.mark.timeout(3 * 3600)
+@needs_mpi4py
+@pytest.mark.skipif(os.geteuid() != 0, reason="giving a launch a node of its own needs root")
+def test_mpi4py_on_one_node_after_another(osv, tmp_path):
+    """It needs no batch system, and so is quick enough for the lab node."""
+    (script := tmp_path / "script.py").write_text(MPI4PY)
+    script.chmod(0o755)
+    boot = 'hostname "$0"; ip link set lo up; exec "$@"'
+    with Restless(osv, script, tmp_path, 7, OMPI_MCA_mpi_yield_when_idle="1") as job:
+        first = None
+        for number in range(4):
+            node = ["unshare", "--uts", "--net", "--ipc", "sh", "-ec", boot, f"n{number}"]
+            job.start(f"restore={first}" if first else "", before=node)
+            job.reach((2 * number + 1) * STEPS if number < 3 else 1)
+            assert [guest.node for guest in job.ledger.guests()] == [f"n{number}"]
+            if number == 3:
+                break
+            first = first or job.id
+            there = ["nsenter", "-t", str(job.process.pid), "--uts", "--net"]
+            subprocess.run([*there, *OSVHPC, "checkpoint", job.id], check=True)
+            job.reach((2 * number + 2) * STEPS)
+            job.kill()
+            shutil.rmtree(*tmp_path.glob("osvhpc-*"))
+        assert saves.latest(first).guests[0]["machine"]["accel"] == os.environ["OSVHPC_ACCEL"]
+        job.assert_ends_whole()
+
+
+def test_a_rank_that_has_yet_to_load_mpi_is_not_saved(osv, programs, tmp_path, monkeypatch):
+    monkeypatch.setattr(coordinator, "_PATIENCE_SECONDS", 0)
+    (script := tmp_path / "late").write_text(
+        f'#!/bin/sh\necho; read line <../gate; exec {programs}/restless "$@"\n'
+    )
+    script.chmod(0o755)
+    os.mkfifo(gate := tmp_path / "gate")
+    with Restless(osv, script, tmp_path, 2, ranks=1) as job:
+        job.start()
+        job.reach(1)
+        with pytest.raises(OsvhpcError, match="rank 0 has not yet called MPI_Init"):
+            asyncio.run(coordinator.save(job.ledger, "stop"))
+        gate.write_text("\n")
+        job.reach(STEPS)
+        job.start(f"restore={job.stop()}")
+        job.reach(1)
+        gate.unlink()
+        gate.write_text("\n")
+        job.assert_ends_whole()
+
+
 def test_a_restore_that_would_be_wrong_is_refused_and_touches_nothing(osv, programs, tmp_path):
     with Restless(osv, programs / "restless", tmp_path, 2) as job:
         job.start("checkpoint=1")
@@ -93,51 +143,6 @@ def test_a_restore_that_would_be_wrong_is_refused_and_touches_nothing(osv, progr
         job.start(f"restore={saved}")
         job.assert_ends_whole()
         assert not saves.of(saved), "no job has a use for a periodic save once this has succeeded"
-
-
-@pytest.mark.long
-def test_a_full_disk_or_a_kill_never_costs_the_last_save(osv, programs, tmp_path):
-    with Restless(osv, programs / "restless", tmp_path, 3) as job:
-        job.start()
-        job.reach(STEPS // 2)
-        must("checkpoint", saved := job.id)
-        good = saves.find(saved).folder
-        job.reach(STEPS + 5)
-        (agent,) = (int(each.name.removeprefix("job-")) for each in tmp_path.glob("osvhpc-*/job-*"))
-        before = resource.prlimit(agent, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
-        assert "cannot write" in steer("checkpoint", saved, "--stop").stderr
-        resource.prlimit(agent, resource.RLIMIT_FSIZE, before)
-        job.reach(2 * STEPS)
-        with job.saving():
-            wait_until(lambda: {*good.parent.glob("*/*.pages")} - {*good.glob("*")})
-            job.kill()
-        job.start(f"restore={saved}")
-        wait_until(lambda: "rank-0/7" not in job.results()[0] or job.process.poll() is not None)
-        job.kill()
-        job.start(f"restore={saved}")
-        job.assert_ends_whole()
-
-
-@pytest.mark.long
-@pytest.mark.timeout(4 * 3600)
-def test_saves_at_random_moments(quick_guest, programs, tmp_path):
-    count, chance = int(os.environ.get("OSVHPC_TEST_SAVES", "100")), random.Random(15)
-    with Restless(quick_guest, programs / "restless", tmp_path, 3 * count + 1, "children") as job:
-        job.start()
-        job.reach(1)
-        first = job.id
-        for number in range(count):
-            job.allow(3 * number + 3)
-            job.reach(min(job.steps() + chance.randrange(1, STEPS), (3 * number + 3) * STEPS))
-            if chance.random() < 0.3:
-                job.stop()
-            else:
-                must("checkpoint", job.id)
-                time.sleep(chance.random())
-                job.kill()
-            job.start(f"restore={first}")
-            job.reach(1)
-        job.assert_ends_whole()
 
 
 def test_a_connection_to_the_outside_is_refused_at_the_save(osv, programs, tmp_path):

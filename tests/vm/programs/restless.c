@@ -1,5 +1,6 @@
 /* Ranks that are busy with messages, files and all that a proxy holds, and whose results depend on
- * every step. `restless ROUNDS [children]`: round N starts once ../round-N exists. */
+ * every step. `restless ROUNDS [children]`: round N starts once ../round-N exists,
+ * unless ../end-N does by then. */
 #include "check.h"
 
 #include <mpi.h>
@@ -119,8 +120,12 @@ int main(int argc, char **argv)
     setvbuf(stdin, NULL, _IONBF, 0);
     for (long step = 0; step < STEPS * atol(argv[1]); step++) {
         unsigned long value;
+        if (!rank) /* so most saves find a line unfinished */
+            printf("%ld ", step), fflush(stdout);
         while (access(named("../../round-%ld", step / STEPS), F_OK))
             usleep(20000);
+        if (step % STEPS == 0 && !access(named("../../end-%ld", step / STEPS), F_OK))
+            break;
         talk(step, rank, size);
         put(pipe_ends[1]), take(pipe_ends[0]), put(pair[0]), take(pair[1]), take(input), put(scratch);
         MUST(pread(scratch, &value, 8, step / 2 * 8) == 8 && (mix(value), pread(table, &value, 8, step % 8 * 8) == 8));
@@ -134,7 +139,7 @@ int main(int argc, char **argv)
         if (!rank && step % 10 == 0 && fgets(line, sizeof line, stdin))
             mix(atol(line));
         if (!rank)
-            printf("%ld %lx\n", step, sum);
+            printf("%lx\n", sum);
         fprintf(log, "%ld %lx\n", step, sum);
         fflush(NULL);
         MUST(read(timer, &value, sizeof value) > 0);
