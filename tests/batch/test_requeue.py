@@ -54,7 +54,8 @@ IN_ROUNDS = f"""#!/bin/bash
 cd "$PBS_O_WORKDIR/work"
 echo before >>../story; trap 'echo trap >>../story' EXIT
 LAUNCHER /srv/programs/restless {ROUNDS} children >../log
-echo "status $?" >>../story
+echo "status $?" >>../story; false
+true
 """
 
 
@@ -84,12 +85,18 @@ class InRounds:
         wait_for(is_there, explain=self.job.describe)
 
     def await_allocation(self, number):
+        """And its restore."""
+        jobs = self.cluster.local(HOME) / ".local/state/osvhpc/jobs"
+
         def is_there():  # Slurm holds a requeued job back for two minutes
             self.cluster.shell(f"scontrol update JobId={self.job.id} StartTime=now || true")
             assert self.job.status() is None, self.job.describe()
-            return f"allocation {number} goes on at line 5, with its saved ranks" in self.job.stderr
+            return (jobs / f"{self.job.id}-{number}/continues").exists()
 
         wait_for(is_there, explain=self.job.describe)
+
+    def await_save(self):
+        wait_for((self.saves / self.job.id / "save.json").exists, explain=self.job.describe)
 
     def assert_ends_whole(self, story):
         bare = self._prepared(self.cluster.run_folder())
@@ -130,12 +137,42 @@ def test_a_preempted_job_is_saved_in_its_grace_time(in_osv, slurm_of_three, laun
 
 @pytest.mark.long
 @pytest.mark.timeout(1800)
+def test_with_no_grace_time_a_job_goes_on_from_its_periodic_save(in_osv, slurm_of_three):
+    job = InRounds(slurm_of_three, "mpirun -np 2", f"checkpoint={10 * SLOWNESS}")
+    job.finish_round(0)
+    job.await_save()
+    job.finish_round(1)
+    with slurm_of_three.preempting(grace_time=0):
+        job.await_allocation(2)
+    job.assert_ends_whole(["before", "trap", "status 0", "trap"])
+    slurm_of_three.assert_clean()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_a_statement_that_the_notice_of_a_preemption_ends_runs_again(in_osv, slurm_of_three):
+    cluster, step = slurm_of_three, "srun -n1 sh -c 'test -e begun || { touch begun; sleep 999; }'"
+    script = f'#!/bin/bash\ncd "$PBS_O_WORKDIR"\n{step}\necho "status $?" >>story\n'
+    job = cluster.submit(script, "-vm", "requeue=true,ram=256M")
+    job.await_files("begun")
+
+    def has_ended():
+        cluster.shell(f"scontrol update JobId={job.id} StartTime=now || true")
+        return job.status() is not None
+
+    with cluster.preempting(grace_time=600):
+        wait_for(has_ended, explain=job.describe)
+    assert (job.status(), (job.folder / "story").read_text()) == (0, "status 0\n"), job.describe()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("victim", [0, 1], ids=["first", "second"])
 def test_after_a_crash_a_job_goes_on_from_its_periodic_save(in_osv, slurm_of_three, victim):
     cluster = slurm_of_three
     job = InRounds(cluster, "mpirun -np 2", f"checkpoint={10 * SLOWNESS}")
     job.finish_round(0)
-    wait_for((job.saves / job.job.id / "save.json").exists, explain=job.job.describe)
+    job.await_save()
     job.finish_round(1)
     nodes = [node for node in cluster.nodes if cluster.pids_of("qemu-system", node)]
     with cluster.crashed(nodes[victim]):

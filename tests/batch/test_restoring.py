@@ -119,7 +119,7 @@ class Launches:
         shutil.rmtree(self.work.parent)
         self.work.parent.mkdir()
         prepare(self.work)
-        self.dead, first = set(), None
+        self.dead, first = {*self.cluster.local(HOME).glob(".local/state/osvhpc/jobs/*")}, None
         for number, nodes in enumerate(PAIRS[:times]):
             self.start(nodes, f"restore={first}" if first else "")
             allow(part := (number + 1) / (times + 2))

@@ -3,11 +3,14 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
+from osvhpc.batch.allocation import Allocation
 from osvhpc.batch.requeue import queueing, statements
 from osvhpc.job.leader import requeueing
+from osvhpc.job.state.ledger import Ledger
 from tests.unit.test_vsub import vsub  # noqa: F401
 from tests.vm.harness import wait_until
 
@@ -65,11 +68,32 @@ def test_a_statement_that_a_preemption_has_ended_is_not_done(tmp_path):
     assert statements.read(tmp_path / statements.MARK).line == 2
 
 
+@pytest.mark.parametrize(("delay", "line"), [(0, 2), (3600, 4), (None, 4)])
+def test_a_launch_that_failed_with_its_node_is_not_done(tmp_path, monkeypatch, delay, line):
+    """DELAY is the time from the launch's end to the job's failure."""
+    monkeypatch.setenv("OSVHPC_HOME", str(tmp_path))
+    (ledger := Ledger.of("7")).create()
+    (marks := ledger.folder / "marks").mkdir()
+    start = """{"time": '$(date +%s.%N)', "event": "phase", "phase": "start", "guest": "g"}"""
+    text = f"false\necho '{start}' >events/n1.jsonl; false\nfalse\ntrue\n"
+    statements.write(tmp_path / "job", text, marks, ledger.folder / "events", 0, "")
+    subprocess.run(["bash", tmp_path / "job"], cwd=ledger.folder, check=True)
+    if delay is not None:
+        ledger.log("leader", "failure", time=time.time() + delay)
+    assert requeueing.following(requeueing.Start(job="7"), "7-2").line == line
+
+
 @pytest.mark.parametrize(
     ("text", "seconds"), [("1-02:03:04", 93784), ("3:04", 184), ("3600", 3600), ("UNLIMITED", None)]
 )
 def test_times(text, seconds):
     assert queueing._seconds(text) == seconds
+
+
+def test_slurm_is_asked_about_one_member_of_an_array():
+    env = {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}
+    names = [queueing.slurm_id(Allocation("slurm", job, ()), env) for job in ("7", "8")]
+    assert names == ["7_3", "8"]
 
 
 def test_the_margin():

@@ -15,23 +15,24 @@ import threading
 from osvhpc.batch import remote_start
 
 _RETRY_SECONDS = 60
+_IN_GRACE_TIME = " PreemptTime=[0-9].* SuspendTime=None "
+"""A job that was preempted by suspending it keeps that time after it has been resumed."""
 _STEP = ("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--mpi=none", "--cpu-bind=none")
 _SLEEPER = ("--job-name=osvhpc-notice", "/bin/sleep", "infinity")
 
 
 def _question(job: str) -> list[str]:
-    """A command that prints a time if JOB has been preempted, and otherwise a word."""
-    return ["env", "SLURM_TIME_FORMAT=standard", "squeue", "-h", "-j", job, "-O", "PreemptTime"]
+    return ["env", "SLURM_TIME_FORMAT=standard", "scontrol", "--oneliner", "show", "job", job]
 
 
 def condition(job: str) -> str:
     """`is_running` for bash."""
-    return f"[[ $({shlex.join(_question(job))}) == [0-9]* ]]"
+    return f"{shlex.join(_question(job))} | command -p grep -q {shlex.quote(_IN_GRACE_TIME)}"
 
 
 def is_running(job: str) -> bool:
     said = subprocess.run(_question(job), stdin=subprocess.DEVNULL, capture_output=True).stdout
-    return bool(re.match(rb"[0-9]", said))
+    return bool(re.search(_IN_GRACE_TIME.encode(), said))
 
 
 class Watch:

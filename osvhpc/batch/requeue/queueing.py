@@ -62,10 +62,17 @@ def _seconds(text: str) -> int | None:
     return int(match[1] or 0) * 86400 + sum(int(n) * 60**power for power, n in enumerate(parts))
 
 
+def slurm_id(given: Allocation, env: Mapping[str, str]) -> str:
+    """One member of an array has the array's own number, which Slurm's commands take for all."""
+    array, member = env.get("SLURM_ARRAY_JOB_ID"), env.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{member}" if array == given.id and member else given.id
+
+
 def seconds_left(given: Allocation, env: Mapping[str, str]) -> int | None:
     """For a job that has just begun. None if it has no limit."""
     if given.system == "slurm":
-        text = os.fsdecode(tools.run(["squeue", "-h", "-j", given.id, "-o", "%L"], "slurm-client"))
+        question = ["squeue", "-h", "-j", slurm_id(given, env), "-o", "%L"]
+        text = os.fsdecode(tools.run(question, "slurm-client"))
         return _seconds(text.partition("\n")[0])
     if given.system == "torque":
         return _seconds(env.get("PBS_WALLTIME", ""))
@@ -76,7 +83,7 @@ def seconds_left(given: Allocation, env: Mapping[str, str]) -> int | None:
 
 def requeue(given: Allocation) -> None:
     """Slurm then ends this allocation's processes, the caller too."""
-    tools.run(["scontrol", "requeue", given.id], "slurm-client")
+    tools.run(["scontrol", "requeue", slurm_id(given, os.environ)], "slurm-client")
 
 
 def resubmit(given: Allocation, path: Path, again: wrapper.Resubmission, number: int) -> str:

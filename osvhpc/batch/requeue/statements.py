@@ -45,6 +45,7 @@ osvhpc_mark() {
     if ((osvhpc_status)) && PREEMPTED; then  # that is why the statement failed, so it is not done
         : >|FOLDER/hold
     else
+        ((osvhpc_status)) && command -p ln FOLDER/mark FOLDER/failed."$(command -p date +%s.%N)" || :
         osvhpc_write "${@:2}" >|FOLDER/partial && command -p mv -f FOLDER/partial FOLDER/"$1"
     fi
     while [[ -e FOLDER/hold ]]; do : >|FOLDER/held; command -p sleep 1; done
@@ -110,6 +111,11 @@ def read(path: Path) -> Mark | None:
         return Mark(int(line), int(pid), starts.splitlines(), commands, variables)
     except (OSError, ValueError):
         return None
+
+
+def failures(folder: Path) -> list[tuple[float, Path]]:
+    """When each statement that has failed ended, and the mark from before it."""
+    return sorted((float(p.name.partition(".")[2]), p) for p in folder.glob("failed.[0-9]*"))
 
 
 def state(first: Mark, mark: Mark) -> str:

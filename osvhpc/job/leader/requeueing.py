@@ -36,6 +36,7 @@ FORMAT = 1
 MOST_ALLOCATIONS = 100
 _RECORD = "requeue.json"
 _USUAL_MARGIN, _POLL_SECONDS = 600, 0.5
+_NOTICING_SECONDS = 60
 
 
 class Start(NamedTuple):
@@ -69,16 +70,29 @@ def _is_first_launch(job: str, mark: statements.Mark, until: float) -> bool:
     return max(starts.values(), default=0) <= 1
 
 
+def _last_mark(job: str) -> Path:
+    """A launcher may notice a lost node before the leader does, and the script then runs on. Its
+    last launch is not done if it failed just before the job did."""
+    events = Ledger.of(job).events()
+    starts = [each["time"] for each in events if each.get("phase") == "start"]
+    failures = [each["time"] for each in events if each["event"] == "failure"]
+    for ended, path in statements.failures(_marks(job)) if starts and failures else ():
+        has_launched = (mark := statements.read(path)) and len(mark.starts) < len(starts)
+        if has_launched and ended >= max(starts[-1], failures[0] - _NOTICING_SECONDS):
+            return path
+    return _marks(job) / statements.MARK
+
+
 def following(last: Start, job: str) -> Start:
     """Where the allocation that began with LAST has got to, as the start of JOB."""
     folder, start = _marks(last.job), last._replace(number=last.number + 1, job=job)
-    first, mark = (statements.read(folder / name) for name in (statements.FIRST, statements.MARK))
+    first, mark = map(statements.read, (folder / statements.FIRST, path := _last_mark(last.job)))
     old, new = Ledger.of(last.job).folder, Ledger.of(job).folder
     if first and mark:
         save = last.save if mark.line == last.line else ""
         if own := saves.of(last.job):
             # Files' times, as both are the file server's.
-            is_newer = own.folder.stat().st_mtime >= (folder / statements.MARK).stat().st_mtime
+            is_newer = own.folder.stat().st_mtime >= path.stat().st_mtime
             fits = own.restartable and _is_first_launch(last.job, mark, own.saved_at)
             save = last.job if is_newer and fits else ""
         start = start._replace(line=mark.line, state=statements.state(first, mark), save=save)
@@ -122,7 +136,8 @@ class Run:
         self.marks = _marks(self.start.job)
         self.is_cut = False
         self._over, self._is_due = threading.Event(), threading.Event()
-        self._watch = grace_time.Watch(given.id) if given.system == "slurm" else None
+        self._slurm_id = queueing.slurm_id(given, os.environ)
+        self._watch = grace_time.Watch(self._slurm_id) if given.system == "slurm" else None
         self._is_ending = False
 
     def prepare(self, path: Path) -> list[str]:
@@ -132,7 +147,7 @@ class Run:
         shutil.rmtree(self.marks, ignore_errors=True)
         self.marks.mkdir(0o700)
         text, events = self.task.script or "", ledger.folder / "events"
-        preempted = grace_time.condition(self.given.id) if self._watch else "((0))"
+        preempted = grace_time.condition(self._slurm_id) if self._watch else "((0))"
         statements.write(path, text, self.marks, events, start.line, start.state, preempted)
         if self._watch:
             preemption.expect(ledger)
@@ -237,7 +252,7 @@ class Run:
             # The notice ends whatever the script runs under srun, and perhaps the script with it.
             # After a SIGTERM, Slurm has decided: it requeues the job, or that has been cancelled.
             may_be = bool(status) and not self._is_ending
-            is_preempted = may_be and grace_time.is_running(self.given.id)
+            is_preempted = may_be and grace_time.is_running(self._slurm_id)
         events = Ledger.of(self.start.job).events()
         has_failed = any(each["event"] == "failure" for each in events)
         is_lost = (has_failed and status == OsvhpcError.status) or is_preempted

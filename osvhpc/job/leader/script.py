@@ -34,7 +34,7 @@ class Script:
         self._group_signals = GroupSignals()
         self._forwarding: set[asyncio.Task[None]] = set()
         self._got_sigterm = self._all_got_sigterm = False
-        self._failed = True
+        self._failed, self._goes_on = True, chosen.vm.requeue
         if choose.has_own_system(chosen):
             first, _ = next(iter(ledger.roster().values()))
             env = given | {rendezvous.JOB: job.id, rendezvous.IN_GUEST: first}
@@ -115,6 +115,8 @@ class Script:
 
     async def end(self) -> None:
         """After a fault, ends the script and all that it started."""
+        if self._failed and self._goes_on:  # its traps are for the job's real end
+            self.process.kill()
         for number in (signal.SIGTERM, signal.SIGKILL) if self._failed else ():
             self._send(number)
             await self._wait_for_rest(_GRACE_SECONDS)
