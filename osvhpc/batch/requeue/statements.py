@@ -45,7 +45,8 @@ osvhpc_mark() {
     if ((osvhpc_status)) && PREEMPTED; then  # that is why the statement failed, so it is not done
         : >|FOLDER/hold
     else
-        ((osvhpc_status)) && command -p ln FOLDER/mark FOLDER/failed."$(command -p date +%s.%N)" || :
+        ((osvhpc_status)) && command -p ln FOLDER/mark \
+            FOLDER/failed."$(command -p date +%s.%N)" || :
         osvhpc_write "${@:2}" >|FOLDER/partial && command -p mv -f FOLDER/partial FOLDER/"$1"
     fi
     while [[ -e FOLDER/hold ]]; do : >|FOLDER/held; command -p sleep 1; done
