@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 from pathlib import Path
@@ -86,7 +85,7 @@ def test_mpi4py_on_one_node_after_another(osv, tmp_path):
             subprocess.run([*there, *OSVHPC, "checkpoint", job.id], check=True)
             job.reach((2 * number + 2) * STEPS)
             job.kill()
-            shutil.rmtree(*tmp_path.glob("osvhpc-*"))
+            wait_until(lambda: not [*tmp_path.glob("osvhpc-*/job-*")])  # the next node has none
         assert saves.latest(first).guests[0]["machine"]["accel"] == os.environ["OSVHPC_ACCEL"]
         job.assert_ends_whole()
 
