@@ -11,11 +11,13 @@ extern const struct route persistent_routes[]; /* only OSv has these */
 
 #define RUNNING (-1)
 
-/* What /ranks knows of a rank. It is never freed. */
+/* What /ranks knows of a rank. It lasts until RANKS_REMEMBERED more have started after that one's end. */
+#define RANKS_REMEMBERED 256
 struct rank_record {
     struct rank_record *next;
     int pid;           /* the rank proxy's */
     atomic_int status; /* as wait gives it, or RUNNING */
+    uint64_t expires;  /* at this count of started ranks; 0 until its end has been noticed */
     void *rank;
     char *label, *program; /* what the agent calls it */
     _Atomic uint64_t read_bytes, written_bytes; /* on regular files */
@@ -24,7 +26,7 @@ struct rank_record {
 
 /* Shows a rank under /ranks, once it has started. */
 void rank_list(struct rank_record *record, const char *label, const char *program);
-struct rank_record *rank_record_of(uint64_t pid); /* or NULL */
+struct rank_record *running_rank(uint64_t pid); /* or NULL */
 
 /* One "fd" field of POST /ranks: a descriptor as the rank proxy inherited it. */
 struct inherited {
@@ -32,7 +34,8 @@ struct inherited {
 };
 bool parse_inherited(const char *text, struct inherited *descriptor);
 
-/* Each kind of guest has these three. The first fills in RECORD's rank, or fails the response. */
+/* Each kind of guest has these four. The first fills in RECORD's rank, or fails the response. */
 void rank_launch(struct rank_record *record, const struct request *, struct response *);
 void rank_signal(struct rank_record *record, int number);
 struct rank_usage rank_usage(struct rank_record *record);
+bool rank_forget(struct rank_record *record); /* frees its rank, unless something still needs that */

@@ -31,9 +31,9 @@ static void perform(const struct request *request, struct response *response)
         return;
     }
     buffer_add(&data, request->body + sizeof command, request->body_size - sizeof command); /* now aligned */
-    struct rank_record *record = rank_record_of(command.process);
+    struct rank_record *record = running_rank(command.process);
     int64_t result = command.operation != DEBUG_LIST ? debug_perform(&command, data.data, &output)
-                     : record && record->status == RUNNING ? debug_list(record, &output) : -ESRCH;
+                     : record ? debug_list(record, &output) : -ESRCH;
     response->content_type = "application/octet-stream";
     buffer_add(&response->body, &result, sizeof result);
     buffer_add(&response->body, output.data, output.size);

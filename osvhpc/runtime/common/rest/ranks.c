@@ -1,11 +1,16 @@
 /* /ranks: what OSv's /app lacks, namely a rank's own arguments, environment, streams, signals,
  * exit status and use of resources. */
 #include <limits.h>
+#include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "routes.h"
 
+/* Adding to the front of the list needs no lock, since a caller may hold its rank's. All else does. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(struct rank_record *) records;
+static _Atomic uint64_t started;
 
 void rank_list(struct rank_record *record, const char *label, const char *program)
 {
@@ -13,6 +18,26 @@ void rank_list(struct rank_record *record, const char *label, const char *progra
     record->program = duplicate(program ?: "");
     while (!atomic_compare_exchange_weak(&records, &record->next, record))
         continue;
+    started++;
+}
+
+/* A persistent guest may serve any number of ranks in turn. */
+static void forget_old_ranks(void)
+{
+    pthread_mutex_lock(&lock);
+    for (struct rank_record *before = records, *record; before && (record = before->next);) {
+        if (record->status != RUNNING && !record->expires)
+            record->expires = started + RANKS_REMEMBERED;
+        if (!record->expires || started < record->expires || !rank_forget(record)) {
+            before = record;
+            continue;
+        }
+        before->next = record->next;
+        free(record->label);
+        free(record->program);
+        free(record);
+    }
+    pthread_mutex_unlock(&lock);
 }
 
 bool parse_inherited(const char *text, struct inherited *descriptor)
@@ -59,6 +84,7 @@ static void start_rank(const struct request *request, struct response *response)
         http_fail(response, 400, "give the proxy's pid");
         return;
     }
+    forget_old_ranks();
     struct rank_record *record = allocate(sizeof *record);
     *record = (struct rank_record){.pid = pid, .status = RUNNING};
     rank_launch(record, request, response);
@@ -72,7 +98,9 @@ static void list_ranks(const struct request *request, struct response *response)
 {
     bool only_running = http_parameter(request, "running");
     const char *comma = "";
+    forget_old_ranks(); /* for those that Open MPI's daemon has started */
     buffer_print(&response->body, "[");
+    pthread_mutex_lock(&lock);
     for (struct rank_record *record = records; record; record = record->next) {
         if (only_running && record->status != RUNNING)
             continue;
@@ -80,14 +108,25 @@ static void list_ranks(const struct request *request, struct response *response)
         describe(&response->body, record, true);
         comma = ", ";
     }
+    pthread_mutex_unlock(&lock);
     buffer_print(&response->body, "]");
 }
 
-struct rank_record *rank_record_of(uint64_t pid)
+static struct rank_record *record_of(uint64_t pid)
 {
     struct rank_record *record = records;
     while (record && (uint64_t)record->pid != pid)
         record = record->next;
+    return record;
+}
+
+struct rank_record *running_rank(uint64_t pid)
+{
+    pthread_mutex_lock(&lock);
+    struct rank_record *record = record_of(pid);
+    if (record && record->status != RUNNING)
+        record = NULL;
+    pthread_mutex_unlock(&lock);
     return record;
 }
 
@@ -96,7 +135,7 @@ static struct rank_record *named(const struct request *request, struct response 
 {
     uint64_t pid;
     const char *rest = parse_number(request->rest, &pid);
-    struct rank_record *record = rest && !strcmp(rest, tail) ? rank_record_of(pid) : NULL;
+    struct rank_record *record = rest && !strcmp(rest, tail) ? record_of(pid) : NULL;
     if (!record)
         http_fail(response, 404, "no such rank");
     return record;
@@ -104,21 +143,23 @@ static struct rank_record *named(const struct request *request, struct response 
 
 static void get_rank(const struct request *request, struct response *response)
 {
+    pthread_mutex_lock(&lock);
     struct rank_record *record = named(request, response, "");
     if (record)
         describe(&response->body, record, true);
+    pthread_mutex_unlock(&lock);
 }
 
 static void signal_rank(const struct request *request, struct response *response)
 {
+    pthread_mutex_lock(&lock);
     struct rank_record *record = named(request, response, "/signal");
     uint64_t number;
-    if (!record)
-        return;
-    if (!http_number(request, "number", &number) || number < 1 || number > 64)
+    if (record && (!http_number(request, "number", &number) || number < 1 || number > 64))
         http_fail(response, 400, "give a signal from 1 to 64 as number");
-    else if (record->status == RUNNING)
+    else if (record && record->status == RUNNING)
         rank_signal(record, number);
+    pthread_mutex_unlock(&lock);
 }
 
 const struct route rank_routes[] = {

@@ -75,6 +75,12 @@ struct rank_usage rank_usage(struct rank_record *record)
     return meter_read(&rank->meter, rank->process);
 }
 
+bool rank_forget(struct rank_record *record)
+{
+    free(record->rank);
+    return true;
+}
+
 static void set_process(struct rank *rank, pid_t process)
 {
     pthread_mutex_lock(&rank->lock);

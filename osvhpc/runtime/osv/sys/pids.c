@@ -4,6 +4,7 @@
 #include "sys/process.h"
 
 #include "host/connection.h"
+#include "routes.h"
 
 #define SHORTCUTS 256
 #define HIGHEST_PID (1 << 22) /* that Linux gives out */
@@ -11,7 +12,8 @@
 pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 struct rank *processes;
 
-/* Ranks that are never freed can be found with no lock. MPI looks one up for each large message. */
+/* A leader is freed only long after it has left this table, so it can be found here with no lock.
+ * MPI looks one up for each large message. */
 static struct rank *_Atomic lasting[SHORTCUTS];
 static atomic_int last_id = HIGHEST_PID;
 
@@ -96,7 +98,7 @@ void process_add(struct rank *rank, struct rank *parent)
     processes = rank_hold(rank);
     pthread_mutex_unlock(&process_lock);
     if (rank->leader == rank)
-        lasting[(unsigned)rank->pid % SHORTCUTS] = rank_hold(rank);
+        lasting[(unsigned)rank->pid % SHORTCUTS] = rank_hold(rank); /* until rank_forget */
 }
 
 void process_remove(struct rank *rank)
@@ -105,9 +107,24 @@ void process_remove(struct rank *rank)
     while (*slot != rank)
         slot = &(*slot)->next;
     *slot = rank->next;
+    atomic_compare_exchange_strong(&lasting[(unsigned)rank->pid % SHORTCUTS], &(struct rank *){rank}, NULL);
     rank->parent = NULL;
     rank->reaped = true;
     rank_put(rank);
+}
+
+/* Its descendants may outlive it, and they use its record. */
+bool rank_forget(struct rank_record *record)
+{
+    struct rank *leader = record->rank;
+    pthread_mutex_lock(&process_lock);
+    bool is_needed = leader->references > 1;
+    for (struct rank *each = processes; each && !is_needed; each = each->next)
+        is_needed = each->leader == leader;
+    pthread_mutex_unlock(&process_lock);
+    if (!is_needed)
+        rank_put(leader);
+    return !is_needed;
 }
 
 struct rank **processes_where(bool (*matches)(const struct rank *, const void *), const void *argument)
