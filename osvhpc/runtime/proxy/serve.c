@@ -46,6 +46,16 @@ static bool may_wait(const struct call *call)
     }
 }
 
+/* A signal that a call raises must reach the guest before the reply. Few ranks ask for signals about
+ * their files, and the others are spared the look. */
+static bool may_have_raised_signal(const struct call *call, long result)
+{
+    static bool wants_signals;
+    int command = call->wire.number == SYS_fcntl ? (int)call->arg[1] : -1;
+    wants_signals |= command == F_SETOWN || command == F_SETOWN_EX || command == F_NOTIFY || command == F_SETLEASE;
+    return wants_signals || result == -EFBIG;
+}
+
 static void dispatch(struct call *call)
 {
     long result = call_check(call);
@@ -56,6 +66,8 @@ static void dispatch(struct call *call)
         worker_start(call);
         return;
     }
+    if (may_have_raised_signal(call, result))
+        signals_forward();
     if (result || call->wire.number != CALL_FORK) /* a new proxy leaves the reply to its parent */
         reply(call, result);
     free(call);

@@ -23,6 +23,16 @@ static bool linux_is_before(int major, int minor)
     return its[0] < major || (its[0] == major && its[1] < minor);
 }
 
+static double first_number_in(const char *path)
+{
+    double number = -1;
+    FILE *file = fopen(path, "r");
+    if (fscanf(file, "%lf", &number) != 1)
+        abort();
+    fclose(file);
+    return number;
+}
+
 /* Its neighbours keep it a mapping of its own. */
 static char *map_apart(size_t size, int protection)
 {
@@ -51,6 +61,19 @@ CASE(a_mapping_is_shown_with_its_access_and_its_pages)
     TRY(mlock(pages, 4 * PAGE)), show_mapping(pages);
     TRY(mprotect(pages, 4 * PAGE, PROT_READ | PROT_WRITE)), show_mapping(pages);
     munmap(pages - PAGE, 6 * PAGE);
+}
+
+CASE(mappings_are_limited_in_number)
+{
+    int status, most = first_number_in("/proc/sys/vm/max_map_count");
+    bool is_usual = most == 65530; /* some hosts allow a million, which would take long */
+    if (!fork()) {
+        for (int count = 0; is_usual && count < most + 10; count++) /* unlike neighbours are not joined */
+            if (mmap(NULL, PAGE, count % 2 ? PROT_READ : PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
+                _exit(errno != ENOMEM || count < most - 1000);
+        _exit(is_usual);
+    }
+    wait(&status), CHECK(!status);
 }
 
 CASE(a_mapping_can_be_looked_up)
@@ -100,16 +123,6 @@ CASE(time_in_calls_is_system_time)
     CHECK(used.tms_cutime > before.tms_cutime && used.tms_cstime > before.tms_cstime);
 }
 
-static double first_number_in(const char *path)
-{
-    double number = -1;
-    FILE *file = fopen(path, "r");
-    if (fscanf(file, "%lf", &number) != 1)
-        abort();
-    fclose(file);
-    return number;
-}
-
 CASE(sysinfo_agrees_with_proc)
 {
     struct sysinfo info;
@@ -124,4 +137,5 @@ CASE(sysinfo_agrees_with_proc)
 CASE(a_malformed_date_is_found_out_first)
 {
     TRY(syscall(SYS_settimeofday, &(struct timeval){-1, 0}, NULL)), TRY(syscall(SYS_settimeofday, &(struct timeval){0, -1}, NULL));
+    TRY(clock_settime(CLOCK_REALTIME, &(struct timespec){-1, 0})), TRY(clock_settime(CLOCK_MONOTONIC, &(struct timespec){0}));
 }

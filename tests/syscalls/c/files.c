@@ -3,6 +3,7 @@
 
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 CASE(a_negative_offset_is_not_the_current_one)
 {
@@ -21,6 +22,20 @@ CASE(closing_any_descriptor_of_a_file_gives_up_its_record_locks)
     TRY(fcntl(other, F_OFD_GETLK, &range));
     puts(range.l_type == F_UNLCK ? "free" : "held");
     close(locker), close(other), unlink("locked");
+}
+
+CASE(a_file_about_the_hardware_has_no_other_name)
+{
+    TRY(link("/proc/cpuinfo", "cpus")), TRY(rename("/sys/devices/system/cpu/online", "cpus"));
+}
+
+CASE(a_signal_for_a_change_comes_before_its_call_returns)
+{
+    int folder = open(".", O_RDONLY), late = 0;
+    catch_signal(SIGIO);
+    for (int turn = 1; turn <= 20; turn++) /* a kernel may lack F_NOTIFY */
+        late += !fcntl(folder, F_NOTIFY, DN_CREATE) && !mkdir("new", 0700) && signals_caught != turn, rmdir("new");
+    SHOW(late), close(folder);
 }
 
 CASE(waits_check_their_mask_and_timeout)

@@ -97,6 +97,8 @@ long forward(struct task *task, int number, const uint64_t *arg);
 /* fs/open.c */
 long file_open(struct task *task, int host_folder, const char *path, int flags, int mode,
                struct file **file);
+/* The first line of a file, such as a setting of the host's kernel, or "". */
+void file_read_line(struct task *task, const char *path, char *to, size_t size);
 
 /* fs/text_busy.c */
 void writer_add(struct rank *rank, struct file *file);

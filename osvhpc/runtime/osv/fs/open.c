@@ -42,6 +42,17 @@ long file_open(struct task *task, int host_folder, const char *path, int flags, 
     return 0;
 }
 
+void file_read_line(struct task *task, const char *path, char *to, size_t size)
+{
+    struct file *file;
+    memset(to, 0, size);
+    if (file_open(task, AT_FDCWD, path, O_RDONLY, 0, &file))
+        return;
+    file_read_at(task, file, to, size - 1, 0);
+    file_drop(task, file);
+    to[strcspn(to, "\n")] = 0;
+}
+
 static long open_content(struct task *task, const struct buffer *content, struct file **file)
 {
     struct stat status;

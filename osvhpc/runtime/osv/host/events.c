@@ -31,6 +31,8 @@ void connection_note_ready(struct connection *connection, size_t host, short eve
 bool connection_take_signal(struct connection *connection, siginfo_t *info)
 {
     struct signalfd_siginfo from;
+    if (!__atomic_load_n(&connection->signals.size, __ATOMIC_RELAXED)) /* every system call asks */
+        return false;
     pthread_mutex_lock(&connection->lock);
     bool found = connection->signals.size >= sizeof from;
     if (found) {

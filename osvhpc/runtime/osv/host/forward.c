@@ -31,6 +31,15 @@ void forward_subjects(int number, unsigned *descriptors, unsigned *paths)
     }
 }
 
+/* Files of the agent's stand for those that describe the hardware. They must not be linked, moved or
+ * removed, so for these calls the host gets the path as it is, and gives Linux's error. */
+static long translate(struct task *task, int number, char *path)
+{
+    bool changes_names = number == SYS_link || number == SYS_linkat || number == SYS_unlink || number == SYS_unlinkat ||
+                         number == SYS_rename || number == SYS_renameat || number == SYS_renameat2 || number == SYS_rmdir;
+    return changes_names && (after(path, "/sys/") || !strcmp(path, "/proc/cpuinfo")) ? 0 : path_for_host(task, path);
+}
+
 static long describe(struct task *task, const struct signature *signature, const uint64_t *arg, int index,
                      struct host_call *call, struct scratch *scratch)
 {
@@ -54,7 +63,7 @@ static long describe(struct task *task, const struct signature *signature, const
     if (argument.kind == PATH || argument.kind == STRING) {
         char *text = scratch->strings[scratch->string_count++];
         long error = copy_string(task, text, value, PATH_MAX)
-                         ?: argument.kind == PATH ? path_for_host(task, text) : 0;
+                         ?: argument.kind == PATH ? translate(task, call->number, text) : 0;
         *to = (struct host_argument)TEXT(error ? "" : text);
         return error;
     }

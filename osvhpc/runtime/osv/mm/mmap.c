@@ -12,6 +12,7 @@
 #define MAP_KIND 0xf
 #define VALIDATED 3 /* MAP_SHARED_VALIDATE */
 #define VALID_FLAGS 0xfc17f9f3 /* those that it accepts on a file system without DAX */
+#define USUAL_MOST_REGIONS 65530
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
 uint64_t memory_total(void)
@@ -75,6 +76,21 @@ static long check_limits(struct rank *rank, const struct region *added)
         locked += each->locked ? size : 0;
     }
     return locked > most_locked ? -EAGAIN : all > most || data > most_data ? -ENOMEM : 0;
+}
+
+/* Without Linux's limit on their number, a program that leaks mappings would use up the guest's memory. */
+static bool has_too_many_regions(struct task *task)
+{
+    static _Atomic uint64_t most;
+    if (task->rank->region_count <= USUAL_MOST_REGIONS)
+        return false;
+    if (!most) {
+        char text[24];
+        uint64_t setting;
+        file_read_line(task, "/proc/sys/vm/max_map_count", text, sizeof text);
+        most = parse_number(text, &setting) ? setting : USUAL_MOST_REGIONS;
+    }
+    return task->rank->region_count > most;
 }
 
 static long choose_address(struct rank *rank, uint64_t address, uint64_t size, int flags)
@@ -177,7 +193,7 @@ long memory_map(struct task *task, uint64_t address, uint64_t size, int protecti
         return -EINVAL;
     if (region.grows_down && (file || region.shared))
         return -EINVAL;
-    if (size >> AREA_SHIFT)
+    if (size >> AREA_SHIFT || has_too_many_regions(task))
         return -ENOMEM;
     size = ROUND_UP(size, PAGE);
     if (!file && protection & PROT_WRITE && !(flags & MAP_NORESERVE) && size > memory_total())

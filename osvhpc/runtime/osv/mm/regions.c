@@ -30,11 +30,21 @@ struct region *region_at(struct rank *rank, uint64_t address)
     return region < last(rank) && region->start <= address ? region : NULL;
 }
 
+static void make_room_below(struct rank *rank)
+{
+    size_t count = rank->region_count, room = count / 2;
+    struct region *all = resize(rank->regions, ROUND_UP(room + count, (size_t)REGION_STEP) * sizeof *all);
+    rank->regions = memmove(all + room, all, count * sizeof *all);
+    rank->regions_skipped = room;
+}
+
 /* The array has room at both ends, and a change moves its shorter side. So mapping or unmapping in
  * order, up or down, takes constant time. */
 void region_insert(struct rank *rank, struct region region)
 {
     size_t below = region_after(rank, region.start) - rank->regions, above = rank->region_count - below;
+    if (!rank->regions_skipped && below < above && above > REGION_STEP)
+        make_room_below(rank);
     size_t skipped = rank->regions_skipped, used = skipped + rank->region_count;
     if (skipped && below < above) {
         rank->regions = memmove(rank->regions - 1, rank->regions, below * sizeof region);

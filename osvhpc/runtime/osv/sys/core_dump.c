@@ -185,18 +185,6 @@ static uint64_t put_all(struct output *out, const struct buffer *notes)
     return end;
 }
 
-/* The first line of a setting of the host's kernel, or "". */
-static void read_setting(struct task *task, const char *path, char *to, size_t size)
-{
-    struct file *file;
-    memset(to, 0, size);
-    if (file_open(task, AT_FDCWD, path, O_RDONLY, 0, &file))
-        return;
-    file_read_at(task, file, to, size - 1, 0);
-    file_drop(task, file);
-    to[strcspn(to, "\n")] = 0;
-}
-
 static void expand(struct task *task, char letter, struct buffer *path)
 {
     struct rank *rank = task->rank;
@@ -226,8 +214,8 @@ static long create(struct task *task, struct file **file)
 {
     char setting[256], uses_pid[4];
     struct buffer path = {0};
-    read_setting(task, "/proc/sys/kernel/core_pattern", setting, sizeof setting);
-    read_setting(task, "/proc/sys/kernel/core_uses_pid", uses_pid, sizeof uses_pid);
+    file_read_line(task, "/proc/sys/kernel/core_pattern", setting, sizeof setting);
+    file_read_line(task, "/proc/sys/kernel/core_uses_pid", uses_pid, sizeof uses_pid);
     const char *pattern = strchr("|@", *setting) ? "core.%p" : setting;
     for (const char *next = pattern; *next; next++) {
         if (*next != '%')

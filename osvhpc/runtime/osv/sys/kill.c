@@ -26,7 +26,7 @@ static bool is_echo(const siginfo_t *info)
     return found && info->si_code == SI_USER && !is_left_to_proxy(info->si_signo);
 }
 
-void signal_from_proxy(struct rank *rank, const siginfo_t *info)
+static void signal_from_proxy(struct rank *rank, const siginfo_t *info)
 {
     siginfo_t own = *info;
     bool names_descriptor = info->si_code == SI_SIGIO ||
@@ -36,6 +36,12 @@ void signal_from_proxy(struct rank *rank, const siginfo_t *info)
             own.si_fd = fd;
     if (!is_echo(info))
         signal_send(rank, NULL, &own);
+}
+
+void signals_take_from_proxy(struct rank *rank)
+{
+    for (siginfo_t info; connection_take_signal(rank->connection, &info);)
+        signal_from_proxy(rank, &info);
 }
 
 static long on_host(struct task *task, int pid, int number)

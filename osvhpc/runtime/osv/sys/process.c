@@ -128,13 +128,9 @@ long syscall_prctl(struct task *task, const uint64_t *arg)
 /* The load is the node's, as in /proc/loadavg. A rank that cannot see that file gets none. */
 static void read_loads(struct task *task, unsigned long loads[3])
 {
-    char text[64] = "";
+    char text[64];
     uint64_t parts[6] = {0}; /* units and hundredths */
-    struct file *file;
-    if (file_open(task, AT_FDCWD, "/proc/loadavg", O_RDONLY, 0, &file))
-        return;
-    file_read_at(task, file, text, sizeof text - 1, 0);
-    file_drop(task, file);
+    file_read_line(task, "/proc/loadavg", text, sizeof text);
     for (char *point; (point = strchr(text, '.'));)
         *point = ' ';
     parse_numbers(text, parts, COUNT(parts));

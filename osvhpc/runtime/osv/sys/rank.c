@@ -147,9 +147,7 @@ static void *supervise(void *argument)
     pthread_mutex_lock(&rank->lock);
     launch(supervisor);
     while (rank->tasks) {
-        siginfo_t info;
-        while (connection_take_signal(rank->connection, &info))
-            signal_from_proxy(rank, &info);
+        signals_take_from_proxy(rank);
         if (connection_broken(rank->connection))
             rank_end(rank, SIGKILL);
         task_sleep(supervisor, timers_expire(rank));

@@ -292,7 +292,7 @@ void signal_send(struct rank *rank, struct task *task, const siginfo_t *info); /
 long signal_queue(struct rank *rank, int tid, const siginfo_t *info, rlim_t most);
 bool signal_is_counted(const siginfo_t *info);
 bool signal_stops(int number); /* by default */
-void signal_from_proxy(struct rank *rank, const siginfo_t *info);
+void signals_take_from_proxy(struct rank *rank);
 void signal_raise(struct task *task, int number);
 void signal_force(struct task *task, int number, int code, uint64_t address);
 void signal_from_fault(struct task *task);

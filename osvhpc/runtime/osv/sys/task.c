@@ -140,6 +140,7 @@ static void run_once(struct task *task)
         if (task->just_opened == opened)
             task->just_opened = NULL;
         task_release(task);
+        signals_take_from_proxy(task->rank); /* the call may have raised one on the host */
     }
     if (!task->exiting)
         signal_deliver(task, call == SYS_rt_sigreturn ? -1 : call);

@@ -188,6 +188,17 @@ long syscall_settimeofday(struct task *task, const uint64_t *arg)
     return date.tv_sec < 0 || (unsigned long)date.tv_usec >= BILLION / 1000 ? -EINVAL : -EPERM;
 }
 
+long syscall_clock_settime(struct task *task, const uint64_t *arg)
+{
+    struct timespec time;
+    clockid_t id = arg[0];
+    if (id != CLOCK_REALTIME && (id >= 0 || read_clock(task, id) < 0))
+        return -EINVAL;
+    if (copy_in(task, &time, arg[1], sizeof time))
+        return -EFAULT;
+    return id == CLOCK_REALTIME && timespec_to_nanoseconds(time) < 0 ? -EINVAL : -EPERM;
+}
+
 long syscall_time(struct task *task, const uint64_t *arg)
 {
     time_t now = read_clock(task, CLOCK_REALTIME) / BILLION;
