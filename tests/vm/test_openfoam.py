@@ -1,4 +1,4 @@
-"""OpenFOAM cases that start other programs: a compiler, a shell, and addr2line for a stack trace."""
+"""OpenFOAM cases that start other programs: a compiler, a shell, or addr2line for a trace."""
 
 import os
 import re
