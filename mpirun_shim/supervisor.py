@@ -90,6 +90,18 @@ def hold_signals() -> Iterable[int]:
     return signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
 
 
+def _unless_stopped(code: int, ledger_folder: str) -> int:
+    """The ranks of a job that is saved and stopped all end with one status. But Hydra kills the
+    others when the first has ended, and may then report that signal."""
+    from pathlib import Path  # only a failure pays for these imports
+
+    from osvhpc.job.protocol.snapshot import StoppedError
+    from osvhpc.job.state.ledger import Ledger
+
+    is_stopped = any(each["event"] == "stopped" for each in Ledger(Path(ledger_folder)).events())
+    return StoppedError.status if is_stopped else code
+
+
 def run(
     program: str,
     words: list[str],
@@ -100,6 +112,8 @@ def run(
     ledger_folder: str,
 ) -> NoReturn:
     code = wait_for_mpirun(start(program, words, env, mask))
+    if code > 0:
+        code = _unless_stopped(code, ledger_folder)
     status = 128 - code if code < 0 else code
     event_log.append(ledger_folder, "launcher", "job-end", status=status)
     if agent:
