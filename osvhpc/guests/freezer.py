@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from osvhpc.core.descriptors import memory_file
 
-TRANSCRIPT_SIZE = 16 << 20
-_HEAD = struct.Struct("<QQIH??IHH1024s1024s")
+TRANSCRIPT_SIZE, LONGEST_LINE = 16 << 20, 16 << 10
+_HEAD = struct.Struct(f"<QQIH??QQQ{LONGEST_LINE}s{LONGEST_LINE}s")
 HEAD_SIZE = _HEAD.size
 _PMIX_SERVER = re.compile(r"tcp4://([0-9.]+):([0-9]+)")
 
@@ -61,7 +61,9 @@ class Freezer:
         return Head(*_HEAD.unpack(data.ljust(HEAD_SIZE, b"\0")))
 
     def write_head(self, head: Head) -> None:
-        os.pwrite(self.transcript.fileno(), _HEAD.pack(*head), 0)
+        """For a transcript that has no lines yet, so that those need take no memory."""
+        size = HEAD_SIZE if head.stdout_size or head.stderr_size else HEAD_SIZE - 2 * LONGEST_LINE
+        os.pwrite(self.transcript.fileno(), _HEAD.pack(*head)[:size], 0)
 
     @property
     def fds(self) -> list[int]:

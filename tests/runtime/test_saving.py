@@ -14,7 +14,7 @@ from errno import ENOENT
 import pytest
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests.freezer import Freezer
+from osvhpc.guests.freezer import LONGEST_LINE, Freezer
 from osvhpc.job.node.launches import Past
 from osvhpc.job.snapshot import rollback
 from osvhpc.job.snapshot.proxies import transcripts
@@ -158,13 +158,19 @@ def test_a_journal_that_cannot_be_kept_spoils_its_save_and_not_the_job(start, tm
 
 @pytest.mark.parametrize(
     ("writes", "held"),
-    [([b"one\ntw", b"o"], b"two"), ([b"one", b"\n"], b""), ([b"a" * 1000, b"b" * 30], b"b" * 6)],
+    [
+        ([b"one\ntw", b"o"], b"two"),
+        ([b"one", b"\n"], b""),
+        ([b"a" * (LONGEST_LINE - 24), b"b" * 30], b"b" * 6),
+    ],
+    ids=["unfinished", "finished", "long"],
 )
-def test_the_line_that_slurm_would_hold_back_is_known(start, tmp_path, writes, held):
+def test_the_line_that_a_launcher_may_hold_back_is_known(start, tmp_path, writes, held):
     guest, freezer = start(tmp_path)
     for data in writes:
         assert guest.call("write", 2, data, len(data)) == len(data)
-    assert transcripts.read(freezer).lines == (b"", held)
+    notes = transcripts.read(freezer)
+    assert (notes.lines, notes.has_long_line) == ((b"", held), len(writes[0]) > 100)
 
 
 @pytest.mark.parametrize(

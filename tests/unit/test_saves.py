@@ -1,10 +1,14 @@
 """The store of saved jobs."""
 
 import json
+import stat
 
 import pytest
 
 from osvhpc.core.errors import OsvhpcError, UsageError
+from osvhpc.core.ranks import RankRequest
+from osvhpc.job.snapshot.proxies import outputs
+from osvhpc.job.snapshot.proxies.transcripts import Transcript
 from osvhpc.job.state import saves
 
 GUESTS = [{"number": 1, "files": {"state": {"name": "1.state", "size": 5, "sha256": ""}}}]
@@ -70,3 +74,19 @@ def test_a_restored_jobs_save_replaces_its_forebears_and_answers_to_their_ids(ho
     assert {saves.latest(word).folder for word in ("21", "22.server", "23")} == {folder}
     with pytest.raises(UsageError, match="no saved state"):
         saves.latest("2")
+
+
+@pytest.mark.parametrize(
+    ("env", "mode", "held"),
+    [
+        ({"SLURM_SRUN_COMM_PORT": "9"}, stat.S_IFIFO, 6),
+        ({"SLURM_SRUN_COMM_PORT": "9"}, stat.S_IFCHR, 0),
+        ({"SLURM_SRUN_COMM_PORT": "9", "OMPI_COMM_WORLD_RANK": "0"}, stat.S_IFIFO, 0),
+        ({"PRTE_LAUNCHED": "1"}, stat.S_IFCHR, 1030),
+    ],
+    ids=["srun", "srun --unbuffered", "Open MPI 4", "Open MPI 5"],
+)
+def test_how_much_of_a_line_each_launcher_holds_back(env, mode, held):
+    rank = RankRequest(1, 0, True, "", None, [], env, "/", 0, [], [(1, 0, mode, 0, 0)], [], 0, 0)
+    notes = Transcript(b"", b"", True, 0, set(), {}, (b"a" * 1030, b""))
+    assert outputs.held_lines(rank, notes) == (b"a" * held, b"")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import socket
 import time
@@ -28,7 +27,7 @@ from osvhpc.job.node.proxies import ProxyGroup
 from osvhpc.job.node.slot import GuestSlot
 from osvhpc.job.node.slot_state import State
 from osvhpc.job.protocol.snapshot import SavedGuest
-from osvhpc.job.snapshot import boot_files, rollback, saving_ranks, state_files
+from osvhpc.job.snapshot import boot_files, old_folders, rollback, saving_ranks, state_files
 from osvhpc.job.snapshot.launcher import attaching
 from osvhpc.job.snapshot.proxies import outputs, reopening
 from osvhpc.job.snapshot.proxies.frozen import FrozenTree
@@ -130,29 +129,6 @@ def _machine(
     return saved._replace(qemu=planned.qemu, lan=planned.lan, numa_node=planned.numa_node)
 
 
-def _take_over_folders(
-    own: RunFolder, host: saved_ranks.Host, lasting: contextlib.ExitStack
-) -> None:
-    """The guests know these by their paths, so they are made here too."""
-    if (folder := Path(host.folder)) != own.folder:
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            lasting.callback(os.close, fd := os.open(folder, os.O_RDONLY))
-            if os.fstat(fd).st_uid != os.getuid():
-                raise PermissionError(0, "it is another user's")
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # as its agent did, against a sweep
-        except OSError as error:
-            raise OsvhpcError(
-                f"the saved guests need {folder} on {socket.gethostname()}: {error.strerror}",
-                "restore the job on another node, or once the job that has it has ended",
-            ) from None
-        own.reclaim_later(folder)
-    if host.session and not os.path.lexists(host.session):
-        with contextlib.suppress(OSError):  # Slurm's is in a folder of root's
-            Path(host.session).mkdir(0o700, parents=True)
-            own.reclaim_later(Path(host.session))
-
-
 def _put_files_back(save: Save, sizes: Mapping[str, int]) -> str:
     """Gives a notice, if anything was replaced. SIZES are those that output is cut back to."""
     name = f"{save.folder.parent.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
@@ -243,7 +219,7 @@ class _Restore:
             group.notify(notice)
         if (notice or save.periodic) and not host.outputs and not is_move:
             group.notify("the job's output went to no file, so what followed the save comes again")
-        self.meeting.go(output_is_back=is_printed or bool(sizes))
+        self.meeting.go(begins_lines=(is_printed or bool(sizes)) and not outputs.is_raw(ours[0]))
 
     async def _agree(self, host: saved_ranks.Host, loader: Loader) -> None:
         self.meeting.ready(min(self.by_rank), len(self.by_rank))
@@ -271,18 +247,16 @@ class _Restore:
         _require_same_programs(self.group, host, save)
         await in_thread(partial(_require_alone, save, node.context.job.id))
         await in_thread(partial(_require_unchanged, save, host, leads=self.leads))
-        _take_over_folders(run_folder, host, self.lasting)
+        made = self.lasting.enter_context(old_folders.taken_over(run_folder, host, save))
         await together(self._load_guest(slot, entry, host) for slot, entry in places.items())
         with contextlib.ExitStack() as copies:
             loader = Loader(host, self.successors, copies)
             await in_thread(loader.prepare)
             servers = {i: await each.translator.connect() for i, each in loader.attachments.items()}
             await self._agree(host, loader)
-            load, is_back = (
-                partial(state_files.load_file, save.folder),
-                self.meeting.output_is_back(),
-            )
-            past = await in_thread(partial(loader.load, load, output_is_back=is_back))
+            load = partial(state_files.load_file, save.folder)
+            begins = self.meeting.begins_lines()
+            past = await in_thread(partial(loader.load, load, begins_lines=begins, made=made))
         blocks = {s: [self.by_rank[rank] for rank in e["ranks"]] for s, e in places.items()}
         restored = Launch(self.group, blocks, past, [save.folder])
         trees = [each.tree for each in self.successors]

@@ -83,7 +83,8 @@ class _Saving:
         self.node, self.request, self.stack = node, request, stack
         self.occupied: Placed = []
         self.writers: dict[GuestSlot, state_files.Writer] = {}
-        self.ranks: saving_ranks.RankSaver | None = None
+        self.ranks: list[saving_ranks.RankSaver] = []
+        """One for each of the launcher's daemons on this node."""
 
     async def check(self) -> Checked:
         node, request = self.node, self.request
@@ -93,12 +94,12 @@ class _Saving:
             if reason := saving_ranks.obstacle(node):
                 return Checked(reason)
             going = [each for each in launches.running() if not each.group.done.is_set()]
-            busy = going[0].blocks if going else ()
+            busy = [slot for part in going for slot in part.blocks]
             self.occupied = [(slot, guest) for slot, guest in self.occupied if slot in busy]
-            if busy:
-                self.ranks = saving_ranks.RankSaver(
-                    node, request.folder, request.earlier, self.stack
-                )
+            self.ranks = [
+                saving_ranks.RankSaver(node, part, request.folder, request.earlier, self.stack)
+                for part in going
+            ]
         for slot, guest in self.occupied:
             await transfer.require_portable(guest, slot.name, stays=True)
         await self._prepare()
@@ -108,15 +109,17 @@ class _Saving:
             return Checked(next(filter(None, reasons), None), count)
         if not self.ranks:
             return Checked(NO_RANKS if request.phase == "suspend" else None, count)
-        group = self.ranks.launch.group.all
-        return Checked(None, count, len(group), group[0].rank.world_size or 1, self.ranks.command)
+        group = [proxy for part in self.ranks for proxy in part.launch.group.all]
+        return Checked(
+            None, count, len(group), group[0].rank.world_size or 1, self.ranks[0].command
+        )
 
     async def _prepare(self) -> None:
         for index, (slot, guest) in enumerate(self.occupied):
             self.writers[slot] = state_files.Writer(guest, self.request.folder / str(slot.number))
             await self.writers[slot].prepare(self.request.earlier, with_shared_memory=not index)
-        if self.ranks:
-            await self.ranks.prepare()
+        for part in self.ranks:
+            await part.prepare()
         if self.request.phase in ("checkpoint", "move"):
             await together(writer.write_memory() for writer in self.writers.values())
 
@@ -127,20 +130,21 @@ class _Saving:
             if self.ranks:
                 self.stack.push_async_callback(_release, guest)
             await self.stack.enter_async_context(transfer.undisturbed(guest))
-        if self.ranks:
-            await self.ranks.freeze()
+        for part in self.ranks:
+            await part.freeze()
         await together(_stop(guest) for _, guest in self.occupied)
-        if self.ranks:
-            await self.ranks.take()
+        for part in self.ranks:
+            await part.take()
 
     async def write(self, *, disks: bool) -> list[SavedGuest]:
-        if self.ranks:
-            await self.ranks.write()
+        for part in self.ranks:
+            await part.write()
         written = await together(_write(s, g, self.writers[s], disks) for s, g in self.occupied)
-        if self.ranks:
+        for part in self.ranks:
             for (slot, _), entry in zip(self.occupied, written, strict=True):
-                self.ranks.extend(slot, entry)
-            await self.ranks.start_journal()
+                if slot in part.launch.blocks:
+                    part.extend(slot, entry)
+            await part.start_journal()
         return written
 
     async def finish(self, written: list[SavedGuest]) -> None:
@@ -159,16 +163,16 @@ class _Saving:
         if job.system:  # its leader ends the script first, or that would go on to its next line
             node.fail(stopped)
             await asyncio.Future()
-        if self.ranks:
-            self.ranks.launch.group.notify(f"{stopped.message}; {stopped.hint}")
-            self.ranks.end(stopped.status)
+        for part in self.ranks:
+            part.launch.group.notify(f"{stopped.message}; {stopped.hint}")
+            part.end(stopped.status)
 
     async def end_launch(self) -> None:
         """For a move. The launcher sees its ranks succeed, and the slots are left empty."""
         await together(guest.end_machine() for _, guest in self.occupied)
-        if self.ranks:
-            await self.ranks.take_leave()
-            self.ranks.end(0)
+        for part in self.ranks:
+            await part.take_leave()
+            part.end(0)
 
 
 async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
@@ -182,7 +186,7 @@ async def save(node: Node, connection: Connection, request: SaveGuests) -> None:
             written = await saving.write(disks=order.disks)
         except BaseException as error:
             saves.abandon(request.folder)  # later, the coordinator may be committing it
-            if isinstance(error, Exception) and saving.ranks and saving.ranks.have_ended:
+            if isinstance(error, Exception) and any(part.have_ended for part in saving.ranks):
                 raise NotYetError(NO_RANKS) from None
             raise
         await messages.ask(connection, Written(written), Proceed)

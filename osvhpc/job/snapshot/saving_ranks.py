@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +31,15 @@ _OF_ONE_SUBMISSION = ("restore=", "requeue=", "keep_alive=")
 _NO_FILES = ("/proc/", "/sys/")
 
 
+def _is_one_launch(parts: Sequence[Launch]) -> bool:
+    """A launcher that takes guests for nodes has a daemon for each, and so several parts."""
+    ranks = [proxy.rank for part in parts for proxy in part.group.all]
+    slots = [slot for part in parts for slot in part.blocks]
+    worlds = {(rank.env.get("PMIX_NAMESPACE"), rank.world_size) for rank in ranks}
+    has_twins = len({rank.world_rank for rank in ranks}) < len(ranks) or len({*slots}) < len(slots)
+    return len(parts) <= 1 or (len(worlds) == 1 and not has_twins)
+
+
 def obstacle(node: Node) -> str | None:
     """Why no later launcher could take over what runs on NODE."""
     vm = node.settings.vm
@@ -41,7 +50,7 @@ def obstacle(node: Node) -> str | None:
         (vm.orted == "guest", "with orted=guest, its guests hold the launcher's own daemons"),
         (vm.fabric == "host", "with fabric=host, its ranks' connections belong to their nodes"),
         (is_split, "one of its guests has moved, and left its ranks' proxies behind"),
-        (len(launches.running()) > 1, "it is running several launches at once"),
+        (not _is_one_launch(launches.running()), "it is running several launches at once"),
     )
     return next((reason for holds, reason in obstacles if holds), None)
 
@@ -69,9 +78,14 @@ class RankSaver:
     """Its steps come in the order of its methods. The proxies go on when STACK is closed."""
 
     def __init__(
-        self, node: Node, folder: Path, earlier: Path | None, stack: contextlib.AsyncExitStack
+        self,
+        node: Node,
+        launch: Launch,
+        folder: Path,
+        earlier: Path | None,
+        stack: contextlib.AsyncExitStack,
     ) -> None:
-        (self.launch,) = launches.running()
+        self.launch = launch
         self._node, self._folder, self._earlier, self._stack = node, folder, earlier, stack
         self._first = next(iter(self.launch.blocks))
         self._ports: list[Served] = []

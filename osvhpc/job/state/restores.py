@@ -84,9 +84,9 @@ class Meeting:
     def has_failed(self) -> bool:
         return "failed" in _names(self._folder)
 
-    def go(self, *, output_is_back: bool) -> None:
-        if output_is_back:
-            (self._folder / "output").touch()
+    def go(self, *, begins_lines: bool) -> None:
+        if begins_lines:
+            (self._folder / "lines").touch()
         jobs = dict.fromkeys([*self._save.continues, self._save.job])
         write_text(self._ledger.folder / _LINEAGE, "\n".join(jobs))
         withdraw(self._ledger)
@@ -95,6 +95,6 @@ class Meeting:
     def may_go(self) -> bool:
         return "go" in _names(self._folder)
 
-    def output_is_back(self) -> bool:
-        """Whether the launcher's output ends where it did at the save. Ask after `may_go`."""
-        return "output" in _names(self._folder)
+    def begins_lines(self) -> bool:
+        """Whether the output lacks the lines held back at the save. Ask after `may_go`."""
+        return "lines" in _names(self._folder)

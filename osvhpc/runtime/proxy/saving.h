@@ -17,15 +17,15 @@ bool proxy_start_switch(void); /* false if it cannot */
 
 /* transcript.c. job/snapshot/proxies/transcripts.py reads these records. */
 #define TRANSCRIPT_SIZE (16 << 20)
-#define LONGEST_LINE 1024 /* Slurm passes a longer one on in pieces of this size */
+#define LONGEST_LINE 16384 /* of a longer one, the last piece of this size is kept */
 struct transcript_head {
     uint64_t used; /* by the notes that follow */
     uint64_t input_bytes;
     uint32_t pmi_socket; /* plus one, so that 0 is none */
     uint16_t pmix_port;
     uint8_t launcher_is_gone, is_kept;
-    uint32_t has_connected; /* to the PMIx server */
-    uint16_t line_size[2];  /* of the unfinished lines on stdout and stderr */
+    uint64_t has_connected; /* to the PMIx server */
+    uint64_t line_size[2];  /* of the unfinished lines on stdout and stderr */
     char line[2][LONGEST_LINE];
 };
 struct transcript_note {

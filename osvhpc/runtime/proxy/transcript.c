@@ -77,17 +77,16 @@ static void note_pair(const int *ends)
         add(NOTE_PAIR, (uint64_t[]){one.st_ino, other.st_ino}, 2 * sizeof(uint64_t));
 }
 
-/* Slurm holds a line back until it is finished, so a save finds it in no file. */
+/* Slurm and Open MPI 5 hold a line back until it is finished, so a save finds it in no file. */
 static void note_output(int fd, const char *data, size_t size)
 {
     if ((fd != STDOUT_FILENO && fd != STDERR_FILENO) || !has_stream[fd])
         return;
     const char *end = data + size, *newline = memrchr(data, '\n', size);
     size_t added = newline ? (size_t)(end - newline - 1) : size;
-    size_t held = ((newline ? 0 : head->line_size[fd - 1]) + added) % LONGEST_LINE;
+    size_t held = (head->line_size[fd - 1] = (newline ? 0 : head->line_size[fd - 1]) + added) % LONGEST_LINE;
     added = LESSER(added, held);
     memcpy(head->line[fd - 1] + held - added, end - added, added);
-    head->line_size[fd - 1] = held;
 }
 
 static void note_outputs(int fd, const struct iovec *part, size_t size)

@@ -165,7 +165,7 @@ class Dumper:
             if fd is not None and said.sent:
                 self.launcher_sockets.append((said, socket.socket(fileno=os.dup(fd))))
         status = None if dumps else proxy.status
-        held = notes.lines if dumps and outputs.is_line_buffered(rank) else (b"", b"")
+        held = outputs.held_lines(rank, notes) if dumps else (b"", b"")
         return saved.Rank(rank.world_rank, rank.argv, env, said, notes.input_bytes, status, held)
 
     def describe(self, store: Store, launcher: int, programs: set[str]) -> saved.Host:

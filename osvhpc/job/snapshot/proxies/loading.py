@@ -186,10 +186,11 @@ class Loader:
             except OSError:
                 raise reopening.lock_is_taken(targets[number]) from None
 
-    def load(self, load: Load, *, output_is_back: bool = False) -> Past:
-        """OUTPUT_IS_BACK says that the launcher's output ends where it did at the save."""
+    def load(self, load: Load, *, begins_lines: bool = False, made: set[str] | None = None) -> Past:
+        """BEGINS_LINES prints those that the old launcher held back. MADE has the private files
+        that have been put back for the node's other guests."""
         host, past = self._host, Past(self._host.folder, self._host.session, {}, {}, {})
-        private_files.put_back(host.private_files, load)
+        private_files.put_back_once(host.private_files, load, set() if made is None else made)
         for old, tree, _ in self._successors:
             self._multiply(old, tree)
             past.pids.update({tree.proxies[each.channel].pid: each.pid for each in old.proxies})
@@ -214,7 +215,7 @@ class Loader:
             said = (old.rank and old.rank.conversation) or saved.Conversation("pmi", b"", b"")
             consumed = old.rank.input_bytes if old.rank else 0
             notes = said.sent, said.received, said.protocol == "pmix", consumed
-            lines = self._begin_lines(index) if output_is_back else (b"", b"")
+            lines = self._begin_lines(index) if begins_lines else (b"", b"")
             noted = transcripts.Transcript(*notes, read, reopener.peers, lines)
             transcripts.write(tree.freezer, noted)
             read = set()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import select
 import stat
 import tempfile
@@ -18,12 +19,17 @@ from pathlib import Path
 
 from osvhpc.core.ranks import RankRequest
 from osvhpc.job.protocol import rendezvous
+from osvhpc.job.protocol.snapshot import NotYetError
 from osvhpc.job.snapshot.proxies import describing
+from osvhpc.job.snapshot.proxies.transcripts import Transcript
 from osvhpc.job.state.saved_ranks import Output
 
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "prte", "mpiexec.hydra")
 _QUIET_LOOKS, _LOOK_SECONDS, _MOST_LOOKS = 5, 0.02, 250
 _TAIL = 4096
+_SLURMS_PIECE = 1024
+"""It passes a longer line on in pieces of this size."""
+_RAW = re.compile(rb"\0--?output[=\0][^\0]*\braw\b", re.IGNORECASE)
 _TCP, _LISTENS = (Path("/proc/net/tcp"), Path("/proc/net/tcp6")), "0A"
 
 
@@ -62,11 +68,25 @@ def srun_of(rank: RankRequest) -> int:
     return 0
 
 
-def is_line_buffered(rank: RankRequest) -> bool:
-    """Whether Slurm holds RANK's lines back until they are finished. With --unbuffered, its stdout
-    is a terminal."""
+def held_lines(rank: RankRequest, notes: Transcript) -> tuple[bytes, bytes]:
+    """What RANK's launcher holds back of its stdout and stderr, until the lines are finished."""
+    if rank.launched and "PRTE_LAUNCHED" in rank.env:
+        if notes.has_long_line:
+            raise NotYetError("its launcher is holding back a long line of output")
+        return notes.lines
+    # With `srun --unbuffered`, stdout is a terminal.
     is_piped = any(fd == 1 and stat.S_ISFIFO(mode) for fd, _, mode, _, _ in rank.descriptors)
-    return is_piped and bool(_srun_port(rank))
+    if is_piped and _srun_port(rank):
+        stdout, stderr = (line[len(line) - len(line) % _SLURMS_PIECE :] for line in notes.lines)
+        return stdout, stderr
+    return b"", b""
+
+
+def is_raw(launcher: int) -> bool:
+    """Whether the options of Open MPI 5's mpirun say to hold no line back."""
+    with contextlib.suppress(OSError):
+        return bool(_RAW.search(Path(f"/proc/{launcher}/cmdline").read_bytes()))
+    return False
 
 
 def streams_of(pids: Iterable[int]) -> Iterator[tuple[str, Path]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from osvhpc.job.state.saved_ranks import PrivateFile
@@ -15,6 +16,7 @@ SEGMENTS = "/dev/shm/mpich_"
 """Open MPI is told to keep its own in the agent's folder."""
 _OF_DAEMONS = ("ompi.", "prte")  # a new launcher's daemons make their own
 _INLINE = 16 << 10
+_one_at_a_time = threading.Lock()
 
 
 def prefixes(folder: str, session: str) -> list[str]:
@@ -44,7 +46,7 @@ def collect(
             yield PrivateFile(path, mode, size, Path(path).read_bytes())
 
 
-def put_back(files: Iterable[PrivateFile], load: Callable[[Path, int, str], None]) -> None:
+def _put_back(files: Iterable[PrivateFile], load: Callable[[Path, int, str], None]) -> None:
     for file in files:
         (path := Path(file.path)).parent.mkdir(0o700, parents=True, exist_ok=True)
         if stat.S_ISDIR(file.mode):
@@ -59,3 +61,12 @@ def put_back(files: Iterable[PrivateFile], load: Callable[[Path, int, str], None
         if file.index:
             load(path, file.size, file.index)
         path.chmod(stat.S_IMODE(file.mode))
+
+
+def put_back_once(
+    files: Sequence[PrivateFile], load: Callable[[Path, int, str], None], made: set[str]
+) -> None:
+    """Leaves out those that are in MADE, which other guests may have open by now."""
+    with _one_at_a_time:
+        _put_back([file for file in files if file.path not in made], load)
+        made.update(file.path for file in files)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from osvhpc.core.errors import OsvhpcError
-from osvhpc.guests.freezer import HEAD_SIZE, TRANSCRIPT_SIZE, Freezer
+from osvhpc.guests.freezer import HEAD_SIZE, LONGEST_LINE, TRANSCRIPT_SIZE, Freezer
 
 _SENT, _RECEIVED, _CONNECTED, _FILE, _PAIR = range(5)
 _NOTE, _INODES = struct.Struct("<II"), struct.Struct("<QQ")
@@ -25,6 +25,8 @@ class Transcript(NamedTuple):
     """Sockets' inodes."""
     lines: tuple[bytes, bytes]
     """The unfinished ones on stdout and stderr."""
+    has_long_line: bool = False
+    """Only the end of one of them is known."""
 
 
 def _notes(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -49,6 +51,7 @@ def read(freezer: Freezer) -> Transcript:
         if kind == _CONNECTED:
             parts[_SENT], parts[_RECEIVED] = [], []
     peers = dict(map(_INODES.unpack, parts[_PAIR]))
+    sizes = head.stdout_size, head.stderr_size
     return Transcript(
         b"".join(parts[_SENT]),
         b"".join(parts[_RECEIVED]),
@@ -56,7 +59,8 @@ def read(freezer: Freezer) -> Transcript:
         head.input_bytes,
         set(map(os.fsdecode, parts[_FILE])),
         peers | {other: one for one, other in peers.items()},
-        (head.stdout[: head.stdout_size], head.stderr[: head.stderr_size]),
+        (head.stdout[: sizes[0] % LONGEST_LINE], head.stderr[: sizes[1] % LONGEST_LINE]),
+        max(sizes) >= LONGEST_LINE,
     )
 
 
