@@ -46,7 +46,6 @@ def test_nothing_leaks(quick_guest, tmp_path):
             min(row[column] for row in late) - min(row[column] for row in early)
             for column in range(3)
         )
-        print(each)
         assert descriptors <= 0
         assert threads <= 0
         assert kib * 1024 < most * RANKS / 2  # half of the ranks ran in between
