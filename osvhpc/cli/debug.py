@@ -94,9 +94,10 @@ async def _connect(guest: GuestLocation, process: Process) -> None:
 
 
 def _send_input(agent: socket.socket) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # if gdb is killed with a reply unread, the read fails
         while data := os.read(0, _BLOCK):
             agent.sendall(data)
+    with contextlib.suppress(OSError):
         agent.shutdown(socket.SHUT_WR)
 
 
