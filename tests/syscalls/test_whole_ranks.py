@@ -52,6 +52,13 @@ def test_a_program_without_glibc_has_the_status_that_main_returns(osv, tmp_path,
     assert (guest.returncode, guest.stdout) == (bare.status, bare.stdout) == (status, b"2 words")
 
 
+def test_a_rank_has_the_name_of_the_link_that_started_it(osv, tmp_path):
+    (tmp_path / "alias").symlink_to("/bin/cat")
+    words = (tmp_path / "alias", "/proc/self/comm")
+    guest = run(osv.command("exec", *words), tmp_path, osv.environment())
+    assert guest.stdout == run(words, tmp_path).stdout == b"alias\n"
+
+
 @pytest.mark.parametrize("name", ["EPOLLEXCLUSIVE", "F_SEAL_FUTURE_WRITE"])
 def test_what_would_differ_from_linux_is_refused_by_name(osv, tmp_path, name):
     program = build("refused", tmp_path)

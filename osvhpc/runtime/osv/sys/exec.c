@@ -38,11 +38,15 @@ static long copy_lists(struct task *task, struct program *program, uint64_t argv
     return error;
 }
 
+static void name_after(struct task *task, const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    snprintf(task->name, sizeof task->name, "%.15s", slash ? slash + 1 : path);
+}
+
 static long run(struct task *loader, struct program *program, struct task *first)
 {
     struct rank *rank = loader->rank;
-    const char *slash = strrchr(program->name, '/');
-    snprintf(first->name, sizeof first->name, "%.15s", slash ? slash + 1 : program->name);
     space_create(rank);
     long error = program_load(loader, program, first);
     char **argv = rank->argv, **envp = rank->envp;
@@ -58,6 +62,7 @@ long program_start(struct task *loader, struct task *first)
     struct rank *rank = loader->rank;
     struct program program = {.argv = list_duplicate(rank->argv), .envp = list_duplicate(rank->envp)};
     snprintf(program.name, sizeof program.name, "%s", rank->program);
+    name_after(first, rank->argv[0] ?: rank->program); /* the second has had its links followed */
     long error = program_open(loader, &program, program.name) ?: run(loader, &program, first);
     program_close(loader, &program);
     return error ? rank_refuse(rank, "execve (%s)", strerror(-error)) : 0;
@@ -113,6 +118,7 @@ static long execute(struct task *task, struct program *program, uint64_t argv, u
     if (!error && end_other_threads(task)) {
         leave_old_program(task);
         vfork_end(rank);
+        name_after(task, program->name);
         if (run(task, program, task)) /* as on Linux, when it is too late to return an error */
             rank_end(rank, SIGSEGV);
         if (is_new_rank)
