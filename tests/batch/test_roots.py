@@ -29,6 +29,7 @@ def write_debian_13(root, solver):
     roots.write_sources(root)
 
 
+@pytest.mark.timeout(1200)  # the first case writes all the sources
 @pytest.mark.parametrize("source", roots.SOURCES)
 def test_two_nodes_give_a_chroots_results(slurm, in_osv, programs, source):
     if not (root := slurm.local("/srv/roots/folder")).exists():

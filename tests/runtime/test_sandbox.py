@@ -2,6 +2,7 @@
 servers and process."""
 
 import os
+import select
 import socket
 import struct
 import subprocess
@@ -118,6 +119,12 @@ def test_the_proxys_own_descriptors_have_no_path(guest):
     guest.call("umask", 0o22)
     own = [n for n in os.listdir(f"/proc/{guest.process.pid}/fd") if int(n) > 2]
     assert {content(guest, f"/proc/self/fd/{number}") for number in own} == {-ENOENT}
+
+
+def test_watching_a_descriptor_that_is_only_a_path_does_not_end_the_proxy(guest):
+    fd = guest.call("openat", HERE, "/opt/dummy", os.O_PATH, 0)
+    assert guest.call(wire.CALL_WATCH, fd, wire.READY_EDGE | select.POLLIN) == 0
+    assert guest.hear(wire.MESSAGE_READY, fd).value & select.POLLNVAL
 
 
 def inet(server):

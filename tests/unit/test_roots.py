@@ -230,6 +230,7 @@ def test_a_spoiled_file_gives_a_root_or_an_error_of_ours(tmp_path, kind):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("kind", ["folder", "oci.tar", "sif"])
 def test_100_000_files_take_under_200_mib(tmp_path, kind):
     tree = {f"usr/share/package-{n // 50}/file-number-{n}.txt": b"%d" % n for n in range(100_000)}

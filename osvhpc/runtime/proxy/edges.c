@@ -13,8 +13,8 @@ void edges_add(int fd, short events)
     struct epoll_event event = {(uint16_t)(events & ~READY_EDGE) | EPOLLET, {.fd = fd}};
     if (epoll < 0)
         epoll = descriptor_set_aside(epoll_create1(0));
-    /* A device that epoll refuses is always ready, and so has no edges. */
-    if (epoll < 0 || (epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) && errno != EPERM &&
+    /* A device that epoll refuses is always ready, and an O_PATH descriptor never. Neither has edges. */
+    if (epoll < 0 || (epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) && errno != EPERM && errno != EBADF &&
                       (errno != EEXIST || epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &event))))
         proxy_fail("raise `ulimit -n`, or fs.epoll.max_user_watches", "the proxy cannot use epoll: %s", strerror(errno));
 }

@@ -63,7 +63,7 @@ _SHAPES = {
     "clock_gettime": "- out=16",
     "timerfd_settime": "fd small in=32 out=32",
     wire.CALL_CLOSE: "fd",
-    wire.CALL_WATCH: "fd",
+    wire.CALL_WATCH: "fd events",
     wire.CALL_FLUSH: "fd",
     wire.CALL_RINGS: "- -",
     wire.CALL_LOAD: "fd out=arg2 - small",
@@ -255,6 +255,9 @@ class Calls:
 
     def open_flags(self):
         return sum({*self._random.choices(_OPEN_FLAGS, k=self._pick((0, 0, 1, 1, 2, 3)))})
+
+    def events(self):
+        return self._pick((1, 4, 5, self.number())) | self._pick((0, wire.READY_EDGE))
 
     def at_flags(self):
         return self._pick((0, 0, 0, 0x100, 0x200, 0x400, 0x1000, 0x1100, 0x1400))

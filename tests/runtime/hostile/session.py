@@ -162,7 +162,7 @@ def _play(program, seed, gives_too_much, totals):
             findings.append(f"the proxy's status is {guest.process.returncode}")
         findings += _end_the_rest(dummies.process.pid) + dummies.harm()
         said = (jail.SCRATCH / "errors").read_bytes().replace(b"\0", b"")
-        if b"Sanitizer" in said or b"runtime error" in said:
+        if b"Sanitizer" in said or b"runtime error" in said or (findings and b"osvhpc:" in said):
             findings.append(said[-4000:].decode(errors="replace"))
     # The guest may have taken away the user's own rights.
     subprocess.run(["chmod", "-R", "u+rwx", top], check=True)
