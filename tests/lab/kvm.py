@@ -18,6 +18,10 @@ MPI = {
 _SCRIPT = 'rm -f rank-*; id -u; cat /proc/sys/kernel/random/boot_id; "$@" && cat rank-0 rank-1'
 
 
+def environment(home):
+    return node.environment() | MPI | {"HOME": str(home), "OSVHPC_HOME": str(home)}
+
+
 class ThisHost:
     def run(self, words, **options):
         words = list(map(str, words))
@@ -43,12 +47,11 @@ class TwoRanks:
         subprocess.run([*inside, *build], cwd=self.folder, check=True)
 
     def run(self, host, kind, accel):
-        settings = {"HOME": str(self.home), "OSVHPC_HOME": str(self.home), "OSVHPC_ACCEL": accel}
         job = [*self.osvhpc, "mpirun", *kind.flags, "--vm", "ram=256M", "-np", "2", "./selftest"]
         return host.run(
             [*self.inside, "sh", "-c", _SCRIPT, "sh", *job],
             cwd=self.folder,
-            env=node.environment() | MPI | kind.env | settings,
+            env=environment(self.home) | kind.env | {"OSVHPC_ACCEL": accel},
             timeout=3 * PATIENCE,
         )
 

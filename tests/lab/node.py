@@ -11,6 +11,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import resource
 import shlex
 import socket
@@ -129,9 +130,16 @@ def _hardware(spec):
         yield from ("-device", "intel-iommu,intremap=on,caching-mode=on", "-device", "edu")
 
 
+def _tsc_khz():
+    """The host's, which the emulator passes on. Linux derives its BogoMIPS from it."""
+    found = re.search(r"^bogomips\s*: (\S+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return round(float(found[1]) * 500)
+
+
 def _command_line(spec):
     words = ["console=ttyS0", "quiet", "panic=-1", "reboot=t", "mitigations=off", "nokaslr"]
     words += ["audit=0", "lsm=capability", "no_timer_check", "tsc=reliable"]
+    words += [f"tsc_early_khz={_tsc_khz()}"]  # on a busy host, the node's own measurement can fail
     words += ["cryptomgr.notests", "nowatchdog", "rcupdate.rcu_cpu_stall_suppress=1"]
     # The emulator does not see a file server write to a page, and would run the code that was in
     # it before. It does see the kernel clear the page.
@@ -257,6 +265,13 @@ class Lab:
             stream.write(base64.b64decode(data))
             stream.flush()
         return reply["status"]
+
+    def set_up(self, script):
+        """Runs a shell script as root, as the node's administrator would."""
+        path = {"PATH": f"{os.defpath}:/usr/sbin"}
+        done = self.run(["sh", "-ec", script], cwd="/", env=path, root=True)
+        if done.returncode:
+            raise OsvhpcError(f"the lab node cannot be set up:\n{done.stderr.decode().rstrip()}")
 
     def run(self, words, **options):
         stdout, stderr = io.BytesIO(), io.BytesIO()

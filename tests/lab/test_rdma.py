@@ -1,6 +1,5 @@
 """`vrdma` on the lab node's Soft-RoCE device, which two guests share, with no root."""
 
-import contextlib
 import os
 import re
 import subprocess
@@ -9,9 +8,9 @@ import sys
 import pytest
 
 from osvhpc.bench import foam
-from tests.guests import guest_home  # noqa: F401
+from tests.guests import BUILTIN, OSV_KINDS, guest_home  # noqa: F401
 from tests.lab import kvm, node
-from tests.vm.harness import OSVHPC
+from tests.vm.witness import systems_in
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(7200)]
 # A distribution's udev rules give every user the device.
@@ -19,93 +18,94 @@ SET_UP = "rdma link add rxe0 type rxe netdev dummy0; chmod 666 /dev/infiniband/u
 COUNTER = "/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"
 LARGEST_PACKET = 4096
 GUESTS = "vms_per_node=2,ram=512M"
-NETPIPE = ("NPopenmpi", "-i", "-n", "2", "-l", "4096", "-u", str(2**20), "-p", "0")
+SMALLEST, LARGEST = 4096, 2**20
 SOLVER = ("simpleFoam", "-parallel")
+WITH_SUMS = ("sh", "-ec", '"$@" >log; sha256sum processor*/2/[Upk]; rm -r processor*/2', "sh")
+
+
+def netpipe(smallest):
+    return f"NPopenmpi -i -n 2 -l {smallest} -u {LARGEST} -p 0".split()
+
+
+def checks(output):
+    """NetPIPE's verdict on each size of message."""
+    found = re.findall(rb"(\d+) bytes .*Integrity check (\w+)", output)
+    return {int(size): verdict for size, verdict in found}
 
 
 class RdmaNode:
-    def __init__(self, lab, home):
-        self.lab, self.home = lab, home
+    def __init__(self, lab, home, folder, env):
+        self.lab, self.home, self.folder, self.env = lab, home, folder, env
 
-    def packets(self):
-        return int(self.lab.run(["cat", COUNTER], cwd="/", env={"PATH": os.defpath}).stdout)
+    def _read(self, pattern):
+        script = f"cat {pattern}"
+        return self.lab.run(["sh", "-c", script], cwd=self.home, env={"PATH": os.defpath}).stdout
 
     def run(self, words, folder, env=()):
         """Gives the command's output, and the packets that the device sent meanwhile."""
-        before, given = self.packets(), environment(self.home) | dict(env)
-        done = self.lab.run(words, cwd=folder, env=given, timeout=3000)
+        before = int(self._read(COUNTER))
+        done = self.lab.run(words, cwd=folder, env=self.env | dict(env), timeout=3000)
         assert done.returncode == 0, (done.stdout + done.stderr).decode()[-4000:]
-        return done, self.packets() - before
+        return done, int(self._read(COUNTER)) - before
+
+    def launch(self, kind, words, around=()):
+        """The same for two ranks, each in a guest of its own."""
+        command = kind.command("mpirun", "-np", 2, *words, vm=f"{GUESTS},vrdma=true")
+        self.run(["rm", "-rf", "jobs"], self.home)
+        result = self.run([*around, *command], self.folder, kind.env)
+        (log := self.home / "events").write_bytes(self._read("jobs/*/events/*.jsonl"))
+        assert [system.split()[0].lower() for system in systems_in([log])] == [kind.flags[1]] * 2
+        return result
+
+    def on_bare_metal(self, words, around=()):
+        command = [*around, "mpirun", "-np", "2", *words]
+        options = {"cwd": self.folder.with_name("bare"), "env": self.env}
+        return subprocess.run(command, capture_output=True, check=True, **options)
 
 
-def environment(home):
-    return node.environment() | kvm.MPI | {"HOME": str(home), "OSVHPC_HOME": str(home)}
-
-
-def launch(kind, words, vm=f"{GUESTS},vrdma=true"):
-    return [*OSVHPC, "mpirun", *kind.flags, "--vm", vm, "-np", "2", *words]
-
-
-def build_switch(home):
+@pytest.fixture(scope="module")
+def rdma(guest_home, tmp_path_factory):  # noqa: F811
+    """Compiling and composing take twenty times longer in the node, so they are done before."""
+    folder = tmp_path_factory.mktemp("rdma") / "guests"
+    for each in (folder, folder.with_name("bare")):
+        env = kvm.environment(guest_home) | foam.prepare("simpleFoam", each, 2, 2)
     build = "from osvhpc.job.node import network; network.build_switch(verbs=True)"
-    subprocess.run([sys.executable, "-c", build], env=environment(home), check=True)
+    subprocess.run([sys.executable, "-c", build], env=env, check=True)
+    for kind in (kind for kind in (*OSV_KINDS, BUILTIN) if kind.flags):
+        emulated = env | kind.env | {"OSVHPC_ACCEL": "tcg"}
+        # Only OSv has a disk for each program.
+        for words in [["true"]] if kind is BUILTIN else (["NPopenmpi", "-h"], [SOLVER[0], "-help"]):
+            command = kind.command("mpirun", "-np", 1, *words, vm="ram=512M")
+            subprocess.run(command, cwd=folder, env=emulated, capture_output=True)
+    own = (guest_home, guest_home / "cache", folder)
+    with node.Lab(node.Spec(modules=("crc32_generic", "rdma_rxe"), own=own)) as lab:
+        lab.set_up(SET_UP)
+        yield RdmaNode(lab, guest_home, folder, env)
 
 
-def fill_caches(kind, words, home, folder, env=()):
-    """Compiling and composing take twenty times longer in the node."""
-    given = environment(home) | kind.env | {"OSVHPC_ACCEL": "tcg"} | dict(env)
-    subprocess.run(launch(kind, words, GUESTS), cwd=folder, env=given, capture_output=True)
-    build_switch(home)
-
-
-@pytest.fixture
-def boot(guest_home, tmp_path):  # noqa: F811
-    """The node caches what it reads, so it is booted once the test has made its files."""
-    spec = node.Spec(
-        modules=("crc32_generic", "rdma_rxe"), own=(guest_home, guest_home / "cache", tmp_path)
-    )
-
-    def start():
-        lab = stack.enter_context(node.Lab(spec))
-        path = {"PATH": f"{os.defpath}:/usr/sbin"}
-        done = lab.run(["sh", "-ec", SET_UP], cwd="/", env=path, root=True)
-        assert done.returncode == 0, done.stderr
-        return RdmaNode(lab, guest_home)
-
-    with contextlib.ExitStack() as stack:
-        yield start
-
-
-def test_the_switch_alone(boot, guest_home):  # noqa: F811
+def test_the_switch_alone(rdma):
     """Sleeping and polling, within a node and between two, and after a trunk breaks."""
-    build_switch(guest_home)
-    words = [sys.executable, "-m", "tests.lab.rdma_switch"]
-    _, packets = boot().run(words, node.CHECKOUT)
+    _, packets = rdma.run([sys.executable, "-m", "tests.lab.rdma_switch"], node.CHECKOUT)
     assert packets > 1000
 
 
-def test_netpipe_finds_every_byte_right(quick_guest, boot, guest_home, tmp_path):  # noqa: F811
-    """NetPIPE stops early once a message takes a second, as large ones can in the lab."""
-    fill_caches(quick_guest, [NETPIPE[0], "-h"], guest_home, tmp_path)
-    done, packets = boot().run(launch(quick_guest, NETPIPE), tmp_path, quick_guest.env)
-    print(f"{packets} packets")
-    checks = re.findall(rb"(\d+) bytes .*Integrity check (\w+)", done.stderr)
-    sizes = [int(size) for size, _ in checks]
-    assert ({verdict for _, verdict in checks}, max(sizes) >= 2**17) == ({b"passed"}, True)
-    assert packets > 2 * sum(sizes) / LARGEST_PACKET
+def test_netpipe_finds_every_byte_right(quick_guest, rdma):
+    """NetPIPE stops once a message takes a second, as large ones can in the lab. It is then started
+    again at the next size."""
+    bare = checks(rdma.on_bare_metal(netpipe(SMALLEST)).stderr)
+    assert (set(bare.values()), min(bare), max(bare)) == ({b"passed"}, SMALLEST, LARGEST)
+    found = {}
+    while left := sorted(bare.keys() - found.keys()):
+        done, packets = rdma.launch(quick_guest, netpipe(left[0]))
+        found |= (new := checks(done.stderr))
+        print(f"{packets} packets for the sizes {list(new)}")
+        assert (left[0] in new, set(new.values())) == (True, {b"passed"}), done.stderr
+        assert packets > 2 * sum(new) / LARGEST_PACKET
 
 
-def test_simplefoam_writes_bare_metals_fields(quick_guest, boot, guest_home, tmp_path):  # noqa: F811
-    sums = "sha256sum processor*/2/[Upk]"
-    cases = {name: tmp_path / name for name in ("bare", "guests")}
-    env = [foam.prepare("simpleFoam", folder, 2, 2) for folder in cases.values()][-1]
-    script = ["sh", "-ec", f'"$@" >log; {sums}', "sh"]
-    bare = subprocess.check_output(
-        [*script, "mpirun", "-np", "2", *SOLVER], cwd=cases["bare"], env=os.environ | kvm.MPI | env
-    )
-    fill_caches(quick_guest, [SOLVER[0], "-help"], guest_home, tmp_path, env)
-    words = [*script, *launch(quick_guest, SOLVER)]
-    done, packets = boot().run(words, cases["guests"], quick_guest.env | env)
+def test_simplefoam_writes_bare_metals_fields(quick_guest, rdma):
+    bare = rdma.on_bare_metal(SOLVER, WITH_SUMS).stdout
+    done, packets = rdma.launch(quick_guest, SOLVER, WITH_SUMS)
     print(f"{packets} packets")
     assert (done.stdout, len(bare.splitlines())) == (bare, 6)
     assert packets > 1000

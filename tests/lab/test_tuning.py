@@ -1,55 +1,129 @@
 """Under real KVM: memory on the right NUMA node in huge pages, vCPUs that keep their cores, and
-devices of the host's."""
+devices of the host's. Each node is booted once, for all the tests that need its features."""
 
-import os
+import contextlib
+import json
 import re
 import subprocess
 
 import pytest
 
-from tests.guests import BUILTIN, OSV_KINDS, guest_home, usable  # noqa: F401
-from tests.lab import node
-from tests.lab.test_rdma import environment
+from osvhpc.bench import selftest
+from tests.guests import BUILTIN, OSV_KINDS, guest_home  # noqa: F401
+from tests.lab import kvm, node
 from tests.vm.harness import OSVHPC
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(7200)]
 QEMUS = "$(pgrep -f '^[^ ]*qemu-system')"  # the node has no others
+HALTS = "/sys/kernel/debug/kvm/$pid-*/halt_exits"
+BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
+SELFTEST = "mpirun -np 2 ./selftest"
+TWO_GUESTS = "vms_per_node=2,ram=192M"
+RANK = "./selftest && { [ $OMPI_COMM_WORLD_RANK = 1 ] || cat hold; }"
+# What a site's hooks and its limits.conf would do, for the batch job 7.
+DEVICES = f"""prlimit --memlock=unlimited --pid $PPID
+    device=$(basename /sys/bus/pci/drivers/vfio-pci/0000:*)
+    echo "site: {{vrdma_devices: ['$device']}}" >/run/site.yaml
+    ip link add bridge0 up type bridge
+    for tap in tap0 tap1; do
+        ip tuntap add $tap mode tap user lab; ip link set $tap master bridge0 up
+    done
+    mkdir -p /run/osvhpc/7; printf 'lab\\nlab\\n' >/run/nodes
+    echo '{json.dumps({"taps": ["tap0", "tap1"], "ramdisk": None})}' >/run/osvhpc/7/prepared.json"""
 
 
-def in_lab(features, home, folder, kind, vm, script, *, as_root=":", **variables):
-    """The output of a job's SCRIPT, which runs on the node while the guests are up."""
-    env = environment(home) | kind.env
-    job = [*OSVHPC, "job", "run", *kind.flags, "--vm"]
-    emulated = env | {"OSVHPC_ACCEL": "tcg"}  # which fills the caches
-    subprocess.run([*job, "vms_per_node=2,ram=192M", "true"], cwd=folder, env=emulated, check=True)
-    with node.Lab(node.Spec(frozenset(features), own=(home, home / "cache", folder))) as lab:
-        path = {"PATH": f"{os.defpath}:/usr/sbin"}
-        done = lab.run(["sh", "-ec", as_root], cwd="/", env=path, root=True)
-        if not done.returncode:
-            words = [*job, vm, "sh", "-ec", script]
-            done = lab.run(words, cwd=folder, env=env | variables, timeout=3000)
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stdout.decode()
+class Node:
+    def __init__(self, lab, job):
+        self.lab, self.job = lab, job
+
+    def run(self, kind, words, **variables):
+        env = kvm.environment(self.job.home) | kind.env | variables
+        done = self.lab.run(words, cwd=self.job.folder, env=env, timeout=3000)
+        output = (done.stdout + done.stderr).decode()
+        assert done.returncode == 0, output
+        return output
+
+    def script(self, kind, vm, script, **variables):
+        """The output of a job's SCRIPT, which runs on the node while the guests are up."""
+        return self.run(kind, kind.command("job run", "sh", "-ec", script, vm=vm), **variables)
 
 
-def test_a_guest_for_each_numa_node_in_huge_pages(guest_home, tmp_path):  # noqa: F811
-    script = f"""for pid in {QEMUS}; do
-        echo $(grep -ac cpu-pm=on /proc/$pid/cmdline; grep ' huge' /proc/$pid/numa_maps;
-            grep -h Cpus_allowed_list /proc/$pid/task/*/status | sort -u)
-    done"""
-    vm = "vms_per_node=numa,huge_pages=true,vcpu_pinning=on,ram=192M"
-    kind = usable(OSV_KINDS[0])
-    output = in_lab({"numa", "huge_pages"}, guest_home, tmp_path, kind, vm, script)
-    line = r"^1 \w+ prefer:(\d) \S+ .*huge [^N]*N(\d)=\d+ kernelpagesize_kB=2048 \S+ (\d)$"
-    assert sorted(re.findall(line, output, re.M)) == [("0",) * 3, ("1",) * 3], output
+@pytest.fixture(scope="module")
+def job(guest_home):  # noqa: F811
+    """It has run emulated, which fills the caches."""
+    job = kvm.TwoRanks(guest_home, OSVHPC)
+    for kind in (kind for kind in (*OSV_KINDS, BUILTIN) if kind.flags):
+        env = kvm.environment(guest_home) | kind.env | {"OSVHPC_ACCEL": "tcg"}
+        command = kind.command("job run", *SELFTEST.split(), vm=TWO_GUESTS)
+        subprocess.run(command, cwd=job.folder, env=env, check=True, capture_output=True)
+    return job
 
 
-def test_a_pci_device_is_passed_through(guest_home, tmp_path):  # noqa: F811
-    site = tmp_path / "site.yaml"
-    as_root = f"""prlimit --memlock=unlimited --pid $PPID
-        device=$(basename /sys/bus/pci/drivers/vfio-pci/0000:*)
-        echo "site: {{vrdma_devices: ['$device']}}" >{site}"""
-    script = "mpirun -np 1 sh -c 'cat /sys/bus/pci/devices/*/device'"
-    vm, given = "vrdma=true,ram=192M", {"OSVHPC_SITE_CONFIG": str(site)}
-    output = in_lab({"iommu"}, guest_home, tmp_path, BUILTIN, vm, script, as_root=as_root, **given)
-    assert "0x11e8" in output.split()  # QEMU's `edu`
+@contextlib.contextmanager
+def booted(job, features, as_root, **options):
+    spec = node.Spec(frozenset(features), own=(job.home, job.home / "cache"), **options)
+    with node.Lab(spec) as lab:
+        lab.set_up(as_root)
+        yield Node(lab, job)
+
+
+def assert_selftest_ran(output, kind):
+    """OUTPUT begins with the node's boot id."""
+    found = selftest.places_of_ranks(output, output.split()[0])
+    assert found == [selftest.Place(kind.flags[1], "kvm")] * 2, output
+
+
+class TestCores:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def lab(cls, job):
+        with booted(job, {"numa", "huge_pages"}, "chmod a+rx /sys/kernel/debug") as lab:
+            yield lab
+
+    def test_a_guest_for_each_numa_node_in_huge_pages(self, lab, quick_guest):
+        script = f"""{BOOT_ID}; {SELFTEST}
+        for pid in {QEMUS}; do
+            echo $(cat {HALTS}; grep ' huge' /proc/$pid/numa_maps;
+                grep -h Cpus_allowed_list /proc/$pid/task/*/status | sort -u)
+        done"""
+        vm = "vms_per_node=numa,huge_pages=true,vcpu_pinning=on,ram=192M"
+        output = lab.script(quick_guest, vm, script)
+        assert_selftest_ran(output, quick_guest)
+        line = r"^0 \w+ prefer:(\d) \S+ .*huge [^N]*N(\d)=\d+ kernelpagesize_kB=2048 \S+ (\d)$"
+        assert sorted(re.findall(line, output, re.M)) == [("0",) * 3, ("1",) * 3], output
+
+    def test_a_batch_jobs_bound_ranks_idle_without_leaving_the_guest(self, lab, quick_guest):
+        script = f"""{BOOT_ID}; rm -f hold; mkfifo hold; "$@" & exec 3>hold
+        for pid in {QEMUS}; do echo halts $(cat {HALTS}); done
+        exec 3>&-; wait $!"""
+        launch = quick_guest.command("mpirun", "-np", 2, "sh", "-c", RANK, vm="ram=256M")
+        output = lab.run(quick_guest, ["sh", "-ec", script, "sh", *launch], PBS_JOBID="7")
+        assert_selftest_ran(output, quick_guest)
+        assert re.findall(r"halts (\d+)", output) == ["0"], output
+
+
+class TestDevices:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def lab(cls, job):
+        with booted(job, {"iommu", "vhost_net"}, DEVICES, modules=("bridge",)) as lab:
+            yield lab
+
+    def test_a_pci_device_is_passed_through(self, lab):
+        script = "mpirun -np 1 sh -c 'cat /sys/bus/pci/devices/*/device'"
+        site = {"OSVHPC_SITE_CONFIG": "/run/site.yaml"}
+        assert "0x11e8" in lab.script(BUILTIN, "vrdma=true,ram=192M", script, **site).split()
+
+    def test_vhost_net_carries_the_messages(self, lab, quick_guest):
+        """Its thread is woken for each frame, and otherwise only to be set up."""
+        threads = f"$(for pid in {QEMUS}; do grep -l ^vhost- /proc/$pid/task/*/comm; done)"
+        wakes = f"""for name in {threads}; do
+            echo wakes $(sed -n 's/^voluntary_ctxt_switches://p' ${{name%comm}}status)
+        done"""
+        script = f"{BOOT_ID}; {wakes}; {SELFTEST}; {wakes}"
+        batch_job = {"PBS_JOBID": "7", "PBS_NODEFILE": "/run/nodes"}
+        output = lab.script(quick_guest, f"{TWO_GUESTS},fabric=tap", script, **batch_job)
+        assert_selftest_ran(output, quick_guest)
+        counts = [int(count) for count in re.findall(r"wakes (\d+)", output)]
+        assert len(counts) == 4, output
+        assert all(after > before + 5 for before, after in zip(counts[:2], counts[2:], strict=True))
