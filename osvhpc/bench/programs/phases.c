@@ -9,15 +9,25 @@
 #define CALLS 5000
 #define ROUND_TRIPS 2000
 #define SECONDS 2
+#define MOST_SECONDS 20 /* after which calls and messages end early */
 
 static int rank;
+
+static void give_up(const char *file)
+{
+    perror(file);
+    MPI_Abort(MPI_COMM_WORLD, 1);
+}
 
 static double write_a_little(void)
 {
     int fd = open("small", O_WRONLY | O_CREAT | O_TRUNC, 0600), done = 0;
-    while (done < CALLS && write(fd, "sixteen bytes..\n", 16) == 16)
-        done++;
-    return close(fd) ? 0 : done;
+    for (double end = MPI_Wtime() + MOST_SECONDS; done < CALLS && MPI_Wtime() < end; done++)
+        if (write(fd, "sixteen bytes..\n", 16) != 16)
+            give_up("small");
+    if (close(fd))
+        give_up("small");
+    return done;
 }
 
 static double compute(void)
@@ -30,14 +40,16 @@ static double compute(void)
 
 static double exchange(void)
 {
-    long word = 0;
-    for (int turn = 0; turn < 2 * ROUND_TRIPS; turn++) {
-        if (turn % 2 == rank)
-            MPI_Send(&word, 1, MPI_LONG, !rank, 0, MPI_COMM_WORLD);
-        else
-            MPI_Recv(&word, 1, MPI_LONG, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    long is_last = 0, trips = 0;
+    for (double end = MPI_Wtime() + MOST_SECONDS; !is_last;) {
+        is_last = ++trips == ROUND_TRIPS || MPI_Wtime() > end; /* rank 0's word counts */
+        if (!rank)
+            MPI_Send(&is_last, 1, MPI_LONG, 1, 0, MPI_COMM_WORLD);
+        MPI_Recv(&is_last, 1, MPI_LONG, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (rank)
+            MPI_Send(&is_last, 1, MPI_LONG, 0, 0, MPI_COMM_WORLD);
     }
-    return 2 * ROUND_TRIPS;
+    return 2 * trips;
 }
 
 int main(int argc, char **argv)
