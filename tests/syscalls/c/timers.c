@@ -145,6 +145,28 @@ CASE(a_sleep_on_the_process_clock_ends_by_another_threads_work)
     pthread_join(thread, NULL);
 }
 
+static void *end_at_once(void *unused)
+{
+    return unused;
+}
+
+CASE(the_cpu_clock_can_be_read_while_another_process_starts_threads)
+{
+    pid_t child = fork();
+    for (int turn = 0; !child && turn < 300; turn++) {
+        pthread_t thread;
+        pthread_create(&thread, NULL, end_at_once, NULL);
+        pthread_join(thread, NULL);
+    }
+    if (!child)
+        _exit(0);
+    long first = nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID), last;
+    do
+        last = nanoseconds_on(CLOCK_PROCESS_CPUTIME_ID);
+    while (!waitpid(child, NULL, WNOHANG) || last == first);
+    CHECK(last > first);
+}
+
 CASE(alarm_and_setitimer_are_one_timer)
 {
     struct itimerval left;

@@ -33,6 +33,16 @@ void kernel_interrupt_other_cpus(void)
     osv_flush_all_cpus();
 }
 
+void *kernel_current_thread(void)
+{
+    return osv_current_thread();
+}
+
+int64_t kernel_thread_time(void *thread)
+{
+    return osv_thread_clock(thread);
+}
+
 void *kernel_allocate_for_device(size_t size)
 {
     return osv_alloc_contiguous(GREATER(size, 2 * PAGE), PAGE, true);

@@ -13,6 +13,11 @@ void kernel_power_off(void);
 /* Interrupts every other CPU that runs a program, and waits until each has noticed. */
 void kernel_interrupt_other_cpus(void);
 
+/* A thread's CPU time in nanoseconds. OSv's clock_gettime searches the table of threads with no lock,
+ * and crashes if another thread starts or ends meanwhile. */
+void *kernel_current_thread(void);
+int64_t kernel_thread_time(void *thread);
+
 /* For a device driver. The memory is physically contiguous and starts on a page boundary. */
 void *kernel_allocate_for_device(size_t size);
 uint64_t kernel_physical_address(void *memory);

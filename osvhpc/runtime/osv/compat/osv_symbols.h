@@ -20,6 +20,8 @@ void osv_map_physical(void *at, uint64_t from, size_t size, const char *name, si
 extern void *osv_kernel_start __asm__("elf_start");
 void osv_save_fpu(void *area) __asm__("fpu_state_save_xsave");
 void osv_restore_fpu(void *area) __asm__("fpu_state_restore_xsave");
+void *osv_current_thread(void) __asm__("_ZN5sched6thread7currentEv");
+int64_t osv_thread_clock(void *thread) __asm__("_ZN5sched6thread12thread_clockEv");
 void osv_power_off(void) __asm__("_ZN3osv8poweroffEv");
 /* The one way in C to take an interrupt. The handler runs in a kernel thread, whose TLB OSv
  * lets go stale: it must never touch a rank's memory. */

@@ -73,7 +73,7 @@ struct task {
     int tid;
     int syscall; /* the one being served */
     char name[16];
-    clockid_t cpu_clock;
+    void *thread;                /* OSv's, once it runs */
     struct cpu_time used;        /* when that was last asked for */
     struct cpu_time ticks_since; /* the TSC's, in its own code and awake in the runtime */
     uint64_t last_tick;

@@ -173,7 +173,7 @@ static void *run(void *argument)
     struct task *task = argument;
     struct rank *rank = task->rank;
     pthread_mutex_lock(&rank->lock);
-    pthread_getcpuclockid(pthread_self(), &task->cpu_clock);
+    task->thread = kernel_current_thread();
     task_count_ticks(task, NULL);
     if (task->tid_to_set)
         copy_out(task, task->tid_to_set, &task->tid, sizeof task->tid);

@@ -3,6 +3,7 @@
 #include <sys/time.h>
 #include <sys/timerfd.h>
 
+#include "compat/kernel.h"
 #include "fs/file.h"
 #include "host/connection.h"
 #include "mm/mm.h"
@@ -23,21 +24,16 @@ int64_t timespec_to_nanoseconds(struct timespec time)
     return time.tv_sec >= FAR_OFF / BILLION ? FAR_OFF : time.tv_sec * BILLION + time.tv_nsec;
 }
 
-static int64_t read_osv_clock(clockid_t clock)
-{
-    struct timespec now = {0};
-    clock_gettime(clock, &now);
-    return timespec_to_nanoseconds(now);
-}
-
 int64_t clock_now(void)
 {
-    return read_osv_clock(CLOCK_MONOTONIC) + CLOCK_HEAD_START;
+    struct timespec now = {0};
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return timespec_to_nanoseconds(now) + CLOCK_HEAD_START;
 }
 
 int64_t clock_of_thread(struct task *task)
 {
-    return task->cpu_clock ? read_osv_clock(task->cpu_clock) : 0;
+    return task->thread ? kernel_thread_time(task->thread) : 0;
 }
 
 int64_t clock_of_rank(struct rank *rank)
