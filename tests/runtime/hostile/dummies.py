@@ -57,11 +57,12 @@ class Dummies(contextlib.ExitStack):
             (folder / "link").symlink_to(self.outside[0] / "dummy")
         self.launcher = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self._servers, self.addresses = [], [self._address(self.launcher)]
+        # First, or the other UDP server could be given this port.
+        self._serve(socket.AF_INET, socket.SOCK_DGRAM, self.launcher.getsockname())
         for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
             self._serve(socket.AF_INET, kind, ("127.0.0.1", 0))
             self._serve(socket.AF_UNIX, kind, f"{self.outside[0]}/socket{kind}")
             self._serve(socket.AF_UNIX, kind, f"\0dummy{kind}")
-        self._serve(socket.AF_INET, socket.SOCK_DGRAM, self.launcher.getsockname())
         self.process = self.enter_context(self._start_process())
         self.left_open = os.open(self.outside[0], os.O_DIRECTORY)
         """The proxy inherits it, as from a careless launcher."""
@@ -125,7 +126,7 @@ class Dummies(contextlib.ExitStack):
         port = self.launcher.getsockname()[1]
         if gives_too_much:
             writable[str(self.outside[0])] = str(self.outside[0])
-            port = self._servers[0].getsockname()[1]
+            port = self._servers[1].getsockname()[1]
         root = RootFile(str(self._rooted.file))
         return View(
             root, (), binds | writable, writable=frozenset(writable.values()), launcher_port=port
