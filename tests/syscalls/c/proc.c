@@ -43,6 +43,19 @@ CASE(a_childs_state_and_policy_can_be_seen)
     CHECK(!open_in_proc(child, "stat")), TRY(sched_getscheduler(child));
 }
 
+CASE(a_child_is_gone_once_it_has_been_waited_for)
+{
+    int found = 0;
+    for (int turn = 0; turn < 10; turn++) {
+        int child = fork();
+        if (!child)
+            _exit(0);
+        waitpid(child, NULL, 0);
+        found += !kill(child, 0) + (sched_getscheduler(child) >= 0);
+    }
+    SHOW(found);
+}
+
 static void *tell_id(void *id)
 {
     *(_Atomic int *)id = own_tid();

@@ -47,7 +47,7 @@ void signals_take_from_proxy(struct rank *rank)
 static long on_host(struct task *task, int pid, int number)
 {
     struct rank *rank = task->rank;
-    if (!connection_has_proxy(rank->connection))
+    if (!connection_has_proxy(rank->connection) || (pid > 0 && pid_was_reaped(pid)))
         return -ESRCH;
     if (pid <= 0 || number == SIGCONT)
         group_senders[group_sends++ % REMEMBERED] = rank->host_pid;

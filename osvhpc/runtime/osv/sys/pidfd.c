@@ -98,7 +98,7 @@ long syscall_pidfd_open(struct task *task, const uint64_t *arg)
         return -EINVAL;
     struct rank *process = rank_find(arg[0]);
     if (!process)
-        return open_on_host(task, arg);
+        return pid_was_reaped(arg[0]) ? -ESRCH : open_on_host(task, arg);
     long fd = pidfd_add(task, process, arg[1]);
     rank_put(process);
     return fd;

@@ -7,6 +7,8 @@
 #include "routes.h"
 
 #define SHORTCUTS 256
+#define REMEMBERED 256
+#define PROXY_LINGERS (2 * BILLION) /* too short for the host to give the pid out again */
 #define HIGHEST_PID (1 << 22) /* that Linux gives out */
 
 pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -16,6 +18,21 @@ struct rank *processes;
  * MPI looks one up for each large message. */
 static struct rank *_Atomic lasting[SHORTCUTS];
 static atomic_int last_id = HIGHEST_PID;
+
+/* Under process_lock. A proxy ends just after its process, and the host must not be asked about it meanwhile. */
+static struct { int pid; int64_t until; } reaped[REMEMBERED];
+static unsigned reaped_count;
+
+bool pid_was_reaped(int pid)
+{
+    bool found = false;
+    int64_t now = clock_now();
+    pthread_mutex_lock(&process_lock);
+    for (size_t i = 0; i < REMEMBERED; i++)
+        found |= reaped[i].pid == pid && now < reaped[i].until;
+    pthread_mutex_unlock(&process_lock);
+    return found;
+}
 
 int pid_unused(void)
 {
@@ -110,6 +127,7 @@ void process_remove(struct rank *rank)
     atomic_compare_exchange_strong(&lasting[(unsigned)rank->pid % SHORTCUTS], &(struct rank *){rank}, NULL);
     rank->parent = NULL;
     rank->reaped = true;
+    reaped[reaped_count++ % REMEMBERED] = (typeof(*reaped)){rank->pid, clock_now() + PROXY_LINGERS};
     rank_put(rank);
 }
 

@@ -14,6 +14,7 @@ void process_add(struct rank *rank, struct rank *parent); /* a child gets its pi
 struct rank **processes_where(bool (*matches)(const struct rank *, const void *), const void *argument);
 void processes_put(struct rank **list);
 int pid_unused(void); /* for a thread */
+bool pid_was_reaped(int pid); /* so lately that the host may still have its proxy */
 int pid_on_host(int pid);        /* another's pid stays as it is */
 int pid_from_host(int host_pid); /* 0 for another's */
 

@@ -34,6 +34,8 @@ static long exchange(struct task *task, int tid, struct scheduling *old, const s
     if (tid < 0)
         return -EINVAL;
     struct rank *rank = tid ? rank_of_thread(task, tid) : rank_hold(task->rank);
+    if (!rank && pid_was_reaped(tid))
+        return -ESRCH;
     if (!rank)
         return HOST(task, SYS_kill, VALUE(tid), VALUE(0)) ?: rank_refuse(task->rank, "%s on a process outside its guest",
                                                                          syscall_name(task->syscall));
