@@ -59,3 +59,28 @@ CASE(the_policy_is_kept_and_checked)
     TRY(sched_setparam(0, &none)), TRY(sched_setparam(0, &some)), TRY(syscall(SYS_sched_setparam, 0, NULL));
     TRY(sched_getscheduler(-1)), TRY(sched_getscheduler(0x3fffffff)), TRY(sched_getparam(0x3fffffff, &some));
 }
+
+static void *visit_each_cpu(void *failure)
+{
+    cpu_set_t allowed, one;
+    long strays = sched_getaffinity(0, sizeof allowed, &allowed);
+    for (int turn = 0; turn < 20 * CPU_SETSIZE; turn++) {
+        int cpu = turn % CPU_SETSIZE;
+        if (!CPU_ISSET(cpu, &allowed))
+            continue;
+        CPU_ZERO(&one);
+        CPU_SET(cpu, &one);
+        strays += sched_setaffinity(0, sizeof one, &one) || sched_getcpu() != cpu;
+    }
+    return strays ? failure : NULL;
+}
+
+CASE(threads_move_between_cpus_at_the_same_time)
+{
+    pthread_t threads[3];
+    void *has_strayed;
+    for (int i = 0; i < 3; i++)
+        pthread_create(&threads[i], NULL, visit_each_cpu, threads);
+    for (int i = 0; i < 3; i++)
+        CHECK(!pthread_join(threads[i], &has_strayed) && !has_strayed);
+}

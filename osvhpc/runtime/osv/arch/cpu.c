@@ -53,14 +53,45 @@ static void on_bad_address(int number, siginfo_t *info, void *context)
     die("signal %d outside a rank, at %#llx for address %p", number, rip, info->si_addr);
 }
 
-void cpu_pin(int cpu)
+static void set_affinity(pthread_t thread, int cpu)
 {
     cpu_set_t set = {0};
     for (int i = 0; i < cpu_count; i++)
         if (cpu < 0 || cpu == i)
             CPU_SET(i, &set);
-    if (pthread_setaffinity_np(pthread_self(), sizeof set, &set))
+    if (pthread_setaffinity_np(thread, sizeof set, &set))
         die("cannot move to CPU %d", cpu);
+}
+
+struct move {
+    pthread_t thread;
+    int cpu;
+    atomic_bool is_ready, is_done;
+};
+
+static void *make_move(void *argument)
+{
+    struct move *move = argument;
+    while (!move->is_ready)
+        sched_yield();
+    set_affinity(move->thread, move->cpu);
+    move->is_done = true;
+    return NULL;
+}
+
+/* A thread of OSv's that moves itself changes the new CPU's list of timers while that CPU may be using
+ * it. So another thread moves this one, which stays runnable, as if OSv's load balancer had taken it. */
+void cpu_pin(int cpu)
+{
+    int here = sched_getcpu();
+    set_affinity(pthread_self(), cpu < 0 ? cpu : here);
+    if (cpu < 0 || cpu == here)
+        return;
+    struct move move = {.thread = pthread_self(), .cpu = cpu};
+    start_thread(make_move, &move, here);
+    move.is_ready = true;
+    while (!move.is_done)
+        sched_yield();
 }
 
 static void write_xcr0(uint64_t components)
