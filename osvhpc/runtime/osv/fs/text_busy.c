@@ -64,6 +64,7 @@ static bool is_same_file(const struct stat *one, const struct stat *other)
            !memcmp(&one->st_mtim, &other->st_mtim, sizeof one->st_mtim);
 }
 
+/* By STATUS or, if that is NULL, by NAME. */
 static bool any_runs(const struct stat *status, const char *name)
 {
     pthread_mutex_lock(&process_lock);
@@ -77,7 +78,7 @@ static bool any_runs(const struct stat *status, const char *name)
 
 bool is_running(const struct stat *status)
 {
-    return S_ISREG(status->st_mode) && any_runs(status, NULL);
+    return S_ISREG(status->st_mode) && any_runs(status, "");
 }
 
 bool may_be_running(const char *path)
