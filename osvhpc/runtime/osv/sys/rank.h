@@ -112,7 +112,7 @@ struct rank {
     pthread_mutex_t lock;
     atomic_int references;
     uint64_t serial; /* grows with each rank that starts */
-    struct rank *leader;        /* it is never freed */
+    struct rank *leader;        /* it outlasts its descendants */
     struct rank_record *record; /* the leader's */
     int pid, uid, gid;
     int host_pid; /* its proxy's; see sys/pids.c */
