@@ -38,6 +38,7 @@ const char *parse_numbers(const char *text, uint64_t *values, size_t count);
 const char *parse_mask(const char *text, uint64_t *words, size_t count);
 /* Returns what follows PREFIX in TEXT, or NULL if TEXT starts otherwise. */
 const char *after(const char *text, const char *prefix);
+const char *last_part(const char *path); /* what follows its last slash, or all of it */
 
 int shell_status(int wait_status);
 

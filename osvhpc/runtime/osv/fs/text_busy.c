@@ -43,12 +43,6 @@ bool has_writer(const struct file *file)
     return each;
 }
 
-static const char *last_part(const char *path)
-{
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
 void running_set(struct rank *rank, const struct stat *status)
 {
     pthread_mutex_lock(&process_lock);

@@ -40,8 +40,7 @@ static long copy_lists(struct task *task, struct program *program, uint64_t argv
 
 static void name_after(struct task *task, const char *path)
 {
-    const char *slash = strrchr(path, '/');
-    snprintf(task->name, sizeof task->name, "%.15s", slash ? slash + 1 : path);
+    snprintf(task->name, sizeof task->name, "%.15s", last_part(path));
 }
 
 static long run(struct task *loader, struct program *program, struct task *first)

@@ -62,10 +62,9 @@ static void launch(struct task *supervisor)
 static bool refuse_as_leader(struct rank *rank)
 {
     struct rank *leader = rank->leader;
-    const char *slash = strrchr(rank->program, '/');
     pthread_mutex_lock(&leader->lock);
     bool is_running = !leader->ending;
-    rank_refuse(leader, "%s, in its child %s,", rank->unserved, slash ? slash + 1 : rank->program);
+    rank_refuse(leader, "%s, in its child %s,", rank->unserved, last_part(rank->program));
     pthread_mutex_unlock(&leader->lock);
     return is_running;
 }

@@ -88,8 +88,8 @@ struct rank_usage rank_usage(struct rank_record *record)
 /* Lists a rank under /ranks that Open MPI's daemon in the guest started, and not the agent. */
 void usage_list_child(struct rank *child)
 {
-    const char *slash = strrchr(child->program, '/'), *number = NULL;
+    const char *number = NULL;
     for (char **entry = child->envp; !number && *entry; entry++)
         number = after(*entry, "PMIX_RANK=");
-    rank_list(child->record, number ?: "child", slash ? slash + 1 : child->program);
+    rank_list(child->record, number ?: "child", last_part(child->program));
 }
