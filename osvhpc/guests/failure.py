@@ -17,7 +17,7 @@ from osvhpc.vm.process import QEMU_LOG
 _LOGS_KEPT = 32 << 20
 _CAUSE = re.compile(
     r"^(osvhpc runtime: .*|qemu-(system|kvm)\S*: (?!.*warning:).*|No bootable device"
-    r"|.*Out of memory.*|.*Kernel panic.*|Assertion failed: .*|.*System halted"
+    r"|KVM internal error.*|.*Out of memory.*|.*Kernel panic.*|Assertion failed: .*|.*System halted"
     r"|.*\S(?=\s+(Halting\.|\[backtrace\])))",
     re.MULTILINE,
 )

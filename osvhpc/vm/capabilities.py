@@ -37,6 +37,11 @@ class Capabilities(NamedTuple):
         """Whether it has `file:` migration. From 9.1 on, `fd:` is not for plain files."""
         return self.version >= (8, 2)
 
+    @property
+    def remaps_memory_atomically(self) -> bool:
+        """Whether it stops all vCPUs while it changes KVM's map of the guest's memory."""
+        return self.version >= (8, 0)
+
 
 def _run(qemu: str, *words: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
     try:

@@ -221,8 +221,7 @@ class Lab:
         self._stack.enter_context(ours)
         self._port = self._stack.enter_context(ours.makefile("rwb"))
         command = [
-            *parts.program("usr/bin/qemu-system-x86_64"),
-            *("-L", parts.ROOT / "usr/share/qemu", "-L", parts.ROOT / "usr/share/seabios"),
+            *parts.qemu(),
             *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
             *_hardware(self.spec),
             *shares,
@@ -233,8 +232,7 @@ class Lab:
             *("-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port"),
         ]
         with theirs:
-            modules = parts.ROOT / "usr/lib/x86_64-linux-gnu/qemu"
-            self._start(command, pass_fds=[theirs.fileno()], env={"QEMU_MODULE_DIR": modules})
+            self._start(command, pass_fds=[theirs.fileno()], env={})
         ours.settimeout(_BOOT_SECONDS)
         self._reply()
         ours.settimeout(None)

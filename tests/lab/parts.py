@@ -4,6 +4,7 @@ The emulator must be this recent. Under QEMU 7.2's, the memory of nested guests 
 """
 
 import os
+import shlex
 import shutil
 import sys
 import tempfile
@@ -64,3 +65,16 @@ def program(path):
     """The command for one of the unpacked programs, with its own loader and libraries."""
     libraries = ROOT / "usr/lib/x86_64-linux-gnu"
     return [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, ROOT / path]
+
+
+def qemu():
+    """The command for the emulator, with its firmware."""
+    firmware = ("-L", ROOT / "usr/share/qemu", "-L", ROOT / "usr/share/seabios")
+    modules = f"QEMU_MODULE_DIR={ROOT}/usr/lib/x86_64-linux-gnu/qemu"
+    return ["/usr/bin/env", modules, *program("usr/bin/qemu-system-x86_64"), *firmware]
+
+
+def write_qemu_script(path):
+    """For the `qemu` setting, so that guests get this QEMU too."""
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, qemu()))} "$@"\n')
+    path.chmod(0o755)

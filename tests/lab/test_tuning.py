@@ -9,8 +9,9 @@ import subprocess
 import pytest
 
 from osvhpc.bench import selftest
+from osvhpc.vm import capabilities, qemu
 from tests.guests import BUILTIN, OSV_KINDS, guest_home  # noqa: F401
-from tests.lab import kvm, node
+from tests.lab import kvm, node, parts
 from tests.vm.harness import OSVHPC
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(7200)]
@@ -52,6 +53,7 @@ class Node:
 def job(guest_home):  # noqa: F811
     """It has run emulated, which fills the caches."""
     job = kvm.TwoRanks(guest_home, OSVHPC)
+    parts.write_qemu_script(guest_home / "qemu-10")
     for kind in (kind for kind in (*OSV_KINDS, BUILTIN) if kind.flags):
         env = kvm.environment(guest_home) | kind.env | {"OSVHPC_ACCEL": "tcg"}
         command = kind.command("job run", *SELFTEST.split(), vm=TWO_GUESTS)
@@ -93,13 +95,22 @@ class TestCores:
         assert sorted(re.findall(line, output, re.M)) == [("0",) * 3, ("1",) * 3], output
 
     def test_a_batch_jobs_bound_ranks_idle_without_leaving_the_guest(self, lab, quick_guest):
-        script = f"""{BOOT_ID}; rm -f hold; mkfifo hold; "$@" & exec 3>hold
-        for pid in {QEMUS}; do echo halts $(cat {HALTS}); done
-        exec 3>&-; wait $!"""
-        launch = quick_guest.command("mpirun", "-np", 2, "sh", "-c", RANK, vm="ram=256M")
-        output = lab.run(quick_guest, ["sh", "-ec", script, "sh", *launch], PBS_JOBID="7")
-        assert_selftest_ran(output, quick_guest)
-        assert re.findall(r"halts (\d+)", output) == ["0"], output
+        assert self.halts(lab, quick_guest, OSVHPC_QEMU=str(lab.job.home / "qemu-10")) == 0
+
+    def test_they_boot_with_the_hosts_qemu_too(self, lab, quick_guest):
+        """Before QEMU 8, `cpu-pm` would stop a guest with two vCPUs in its firmware."""
+        is_recent = capabilities.of(qemu.find_qemu(qemu.DEFAULT_NAME)).version >= (8, 0)
+        assert (self.halts(lab, quick_guest) == 0) == is_recent
+
+    @staticmethod
+    def halts(lab, kind, **variables):
+        script = f"""{BOOT_ID}; rm -f hold; mkfifo hold
+        {{ "$@" || {{ : <>hold; false; }}; }} & exec 3>hold
+        echo halts $(cat /sys/kernel/debug/kvm/*-*/halt_exits); exec 3>&-; wait $!"""
+        launch = kind.command("mpirun", "-np", 2, "sh", "-c", RANK, vm="ram=256M")
+        output = lab.run(kind, ["sh", "-ec", script, "sh", *launch], PBS_JOBID="7", **variables)
+        assert_selftest_ran(output, kind)
+        return int(re.search(r"halts (\d+)$", output, re.M)[1])
 
 
 class TestDevices:

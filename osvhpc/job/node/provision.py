@@ -152,7 +152,7 @@ def plan(
             numa_node=shape.numa_node,
             huge_pages=vm.huge_pages,
             dedicated=dedicated,
-            keeps_cores=dedicated,
+            keeps_cores=dedicated and tuning.may_keep_cores(bare.qemu, shape.vcpus),
         )
         if networked:
             return Provision(

@@ -12,6 +12,7 @@ from osvhpc.batch.sizing import Shape
 from osvhpc.core.config.values import MIB
 from osvhpc.core.errors import UsageError
 from osvhpc.job.node.context import Context
+from osvhpc.vm import capabilities
 
 _POOL = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
 _BATCH_JOB = ("SLURM_JOB_ID", "PBS_JOBID")
@@ -31,6 +32,14 @@ def owns_cores(context: Context, guests: Sequence[Shape], *, persistent: bool) -
     return (
         in_batch_job and not persistent and hardware.is_confined(os.sched_getaffinity(0), len(cpus))
     )
+
+
+def may_keep_cores(qemu: str, vcpus: int) -> bool:
+    """Whether a guest can boot if its vCPUs halt without KVM's knowledge.
+
+    The firmware remaps its own code while the other vCPUs are halted in it. On AMD that wakes them,
+    and if QEMU lets them run meanwhile, they find no memory there and KVM stops the guest."""
+    return vcpus == 1 or capabilities.of(qemu).remaps_memory_atomically
 
 
 def _pages(name: str) -> int:
