@@ -94,3 +94,12 @@ def test_who_owns_cores(monkeypatch, guests, pinning, batch, persistent, owned):
 def test_too_few_huge_pages_are_refused():
     with pytest.raises(UsageError, match="needs 2097152 MiB of them, and n1 has"):
         tuning.require_huge_pages(context(), [shape((0, 1))] * 2)
+
+
+@pytest.mark.parametrize(
+    ("version", "vcpus", "may"), [((7, 2, 0), 1, True), ((7, 2, 0), 2, False), ((8, 0, 0), 2, True)]
+)
+def test_cpu_pm_needs_qemu_8_for_several_vcpus(monkeypatch, version, vcpus, may):
+    found = tuning.capabilities.Capabilities(version, frozenset(), True, 255, True, ())
+    monkeypatch.setattr(tuning.capabilities, "of", lambda _: found)
+    assert tuning.may_keep_cores("qemu", vcpus) is may
