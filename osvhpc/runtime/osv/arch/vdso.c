@@ -6,6 +6,7 @@
 #include <x86intrin.h>
 
 #include "mm/mm.h"
+#include "sys/timer.h"
 
 #define VALID_FOR 2000000L  /* nanoseconds */
 #define BASELINE 50000000L  /* over which the TSC's rate is first measured */
@@ -61,16 +62,16 @@ void vdso_forget_rate(void)
     pthread_mutex_unlock(&lock);
 }
 
-/* These two run as the rank's own code, so they may use nothing of OSv's. */
+/* These three run as the rank's own code, so they may use nothing of OSv's. */
 static long rank_clock_gettime(clockid_t clock, struct timespec *to)
 {
-    int64_t now = clock == CLOCK_MONOTONIC || clock == CLOCK_REALTIME ? estimate() : -1;
+    int64_t now = is_steady(clock) || is_date(clock) ? estimate() : -1;
     long result = SYS_clock_gettime;
     if (now < 0) {
         __asm__ volatile("syscall" : "+a"(result) : "D"((long)clock), "S"(to) : "rcx", "r11", "memory");
         return result;
     }
-    now += clock == CLOCK_REALTIME ? clock_date_offset : 0;
+    now += is_date(clock) ? clock_date_offset : 0;
     *to = (struct timespec){now / BILLION, now % BILLION};
     return 0;
 }
@@ -86,16 +87,23 @@ static long rank_gettimeofday(struct timeval *to, struct timezone *zone)
     return 0;
 }
 
-#define NAMES "\0linux-vdso.so.1\0__vdso_clock_gettime\0__vdso_gettimeofday"
-enum { OWN_NAME = 1, FIRST_NAME = 17, SECOND_NAME = 38 };
+static time_t rank_time(time_t *to)
+{
+    struct timespec now = {0};
+    rank_clock_gettime(CLOCK_REALTIME, &now);
+    return to ? *to = now.tv_sec : now.tv_sec;
+}
+
+#define NAMES "\0linux-vdso.so.1\0__vdso_clock_gettime\0__vdso_gettimeofday\0__vdso_time"
+enum { OWN_NAME = 1, FIRST_NAME = 17, SECOND_NAME = 38, THIRD_NAME = 58 };
 
 /* The least that a dynamic loader takes for a library. */
 static struct library {
     Elf64_Ehdr header;
     Elf64_Phdr segments[2];
     Elf64_Dyn dynamic[7];
-    Elf64_Sym symbols[3];
-    uint32_t hash[6];
+    Elf64_Sym symbols[4];
+    uint32_t hash[7];
     char names[sizeof NAMES];
 } library __attribute__((aligned(4096)));
 
@@ -118,8 +126,9 @@ long vdso_map(struct task *task)
              {PT_DYNAMIC, PF_R, AT(dynamic), AT(dynamic), AT(dynamic), sizeof library.dynamic, sizeof library.dynamic, 8}},
             {{DT_SONAME, {OWN_NAME}}, {DT_HASH, {AT(hash)}}, {DT_STRTAB, {AT(names)}}, {DT_STRSZ, {sizeof NAMES}},
              {DT_SYMTAB, {AT(symbols)}}, {DT_SYMENT, {sizeof(Elf64_Sym)}}, {DT_NULL, {0}}},
-            {{0}, FUNCTION(FIRST_NAME, rank_clock_gettime), FUNCTION(SECOND_NAME, rank_gettimeofday)},
-            {1, 3, 1, 0, 2, 0}, /* one bucket, whose chain has both symbols */
+            {{0}, FUNCTION(FIRST_NAME, rank_clock_gettime), FUNCTION(SECOND_NAME, rank_gettimeofday),
+             FUNCTION(THIRD_NAME, rank_time)},
+            {1, 4, 1, 0, 2, 3, 0}, /* one bucket, whose chain has all the symbols */
             NAMES,
         };
     pthread_mutex_unlock(&lock);

@@ -59,17 +59,6 @@ void clock_adjust(struct task *task)
         clock_set_date(timespec_to_nanoseconds(date));
 }
 
-static bool is_date(clockid_t clock)
-{
-    return clock == CLOCK_REALTIME || clock == CLOCK_REALTIME_COARSE || clock == CLOCK_TAI;
-}
-
-static bool is_steady(clockid_t clock)
-{
-    return clock == CLOCK_MONOTONIC || clock == CLOCK_MONOTONIC_RAW ||
-           clock == CLOCK_MONOTONIC_COARSE || clock == CLOCK_BOOTTIME;
-}
-
 /* Gives -ESRCH for the CPU clock of another process. */
 static long identify(struct task *task, clockid_t id, struct clock *clock)
 {

@@ -17,6 +17,17 @@ int64_t clock_read(struct rank *rank, struct clock clock); /* negative if its th
 int64_t clock_next_look(struct rank *rank, struct clock clock, int64_t remaining);
 int64_t timespec_to_nanoseconds(struct timespec time); /* negative if it is malformed */
 
+static inline bool is_date(clockid_t clock)
+{
+    return clock == CLOCK_REALTIME || clock == CLOCK_REALTIME_COARSE || clock == CLOCK_TAI;
+}
+
+static inline bool is_steady(clockid_t clock)
+{
+    return clock == CLOCK_MONOTONIC || clock == CLOCK_MONOTONIC_RAW ||
+           clock == CLOCK_MONOTONIC_COARSE || clock == CLOCK_BOOTTIME;
+}
+
 static inline bool is_cpu_clock(struct clock clock) { return clock.kind >= RANK_CPU_CLOCK; }
 
 static inline struct timespec to_timespec(int64_t time)
