@@ -8,6 +8,9 @@
 #define TRIES_TO_OPEN 8
 #define TRIES_WHEN_CLOSED 40
 #define MOST_UNACCEPTED 8192
+/* A packet may come in the middle of one round. Its owner sees it in the next, and may then read only
+ * a message's header. */
+#define ROUNDS_IN_RING 3
 
 _Atomic uint8_t listener_queues[1 << 16];
 
@@ -335,17 +338,23 @@ void streams_drain(struct queue *queue)
     send_stalled(queue);
 }
 
-/* A large packet stays in the ring for one round of polls, so that a read can take it from there with
- * one copy less. Gives the stream that it is for. */
+static bool has_patience(struct stream *asker)
+{
+    if (asker->waits_behind != asker->queue->receive_tail)
+        asker->rounds_waited = 0;
+    asker->waits_behind = asker->queue->receive_tail;
+    return asker->rounds_waited++ < ROUNDS_IN_RING;
+}
+
+/* A large packet stays in the ring for a few rounds of polls, so that a read can take it from there
+ * with one copy less. Gives the stream that it is for. */
 struct stream *streams_drain_for_poll(struct stream *asker)
 {
     struct queue *queue = asker->queue;
     send_stalled(queue);
     for (struct arrival arrival; queue_peek(queue, &arrival); streams_on_packet(queue, &arrival)) {
         struct stream *owner = arrival.size < LARGE ? NULL : stream_of_packet(queue, &arrival.packet);
-        if (owner && owner->fd >= 0 && !owner->unread.first && stream_new_bytes(owner, &arrival) &&
-            asker->left_at != queue->receive_tail + 1) {
-            asker->left_at = queue->receive_tail + 1;
+        if (owner && owner->fd >= 0 && stream_new_bytes(owner, &arrival) && has_patience(asker)) {
             stream_wake(owner);
             return owner;
         }

@@ -31,7 +31,7 @@ struct stream {
 
     struct segments unread;
     uint32_t received, unread_bytes, told_received, told_limit;
-    uint32_t left_at; /* one more than the place in the ring at which it last left a packet */
+    uint32_t waits_behind, rounds_waited; /* the place in the ring at which its polls last left a packet */
 
     struct stream *listener, *next_unaccepted;
     unsigned unaccepted_count;

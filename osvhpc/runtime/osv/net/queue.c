@@ -149,7 +149,8 @@ static void *tick(void *argument)
             queue->interrupts = true;
             queue->polls_since_sleep = 0;
         }
-        drain_and_arm(queue);
+        if (queue->interrupts) /* or else a rank is polling, and takes its packets with one copy less */
+            drain_and_arm(queue);
         queue->is_ticking = streams_tick(queue) || !queue->interrupts;
         queue_unlock(queue);
         pthread_mutex_lock(&queue->lock);

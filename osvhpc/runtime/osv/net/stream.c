@@ -215,7 +215,7 @@ static size_t read_ring(struct stream *stream, struct sink *sink)
         }
         stream_on_acknowledgement(stream, &arrival.packet);
         stream->received += part;
-        stream->left_at = 0;
+        stream->rounds_waited = 0;
         done += part;
         if (part == fresh)
             queue_take(queue, &arrival);
