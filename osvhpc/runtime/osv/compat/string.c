@@ -10,7 +10,8 @@
 /* Without it, the compiler would turn a loop that copies into a call to these very functions. */
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer) : : "memory")
 
-#define BLOCK 64
+#define LINE 64 /* of the CPU's cache */
+#define BLOCK (16 * LINE)
 
 static bool has_fast_strings(void)
 {
@@ -24,11 +25,20 @@ static bool has_fast_strings(void)
 HIDDEN void *memcpy(void *restrict to, const void *restrict from, size_t size)
 {
     char *next = to;
-    if (size >= 4 * BLOCK && has_fast_strings()) {
+    if (size >= 4 * LINE && has_fast_strings()) {
         __asm__ volatile("rep movsb" : "+D"(next), "+S"(from), "+c"(size) : : "memory");
         return to;
     }
+    /* Another core has often just written the data. So the first word of each line goes first, and
+     * the CPU then waits for all the block's lines at once. */
     for (; size >= BLOCK; size -= BLOCK, next += BLOCK, from += BLOCK) {
+        __asm__ volatile(".irp word, 0, 8, 16, 24, 32, 40, 48, 56\n"
+                         ".irp line, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15\n"
+                         "mov 64 * \\line + \\word(%1), %%rax\n mov %%rax, 64 * \\line + \\word(%0)\n"
+                         ".endr\n .endr"
+                         : : "r"(next), "r"(from) : "rax", "memory");
+    }
+    for (; size >= LINE; size -= LINE, next += LINE, from += LINE) {
         /* Eight words in a row. An emulator takes twice as long with vector registers. */
         __asm__ volatile(".irp at, 0, 8, 16, 24, 32, 40, 48, 56\n mov \\at(%1), %%rax\n mov %%rax, \\at(%0)\n .endr"
                          : : "r"(next), "r"(from) : "rax", "memory");
