@@ -12,6 +12,7 @@
 #define RECEIVE_RING_BYTES (1 << 20)
 #define CHUNK_BYTES (64 << 10)
 #define CHUNKS 11
+#define LARGE 4096 /* bytes of a packet. From here on, a copy costs more than its bookkeeping */
 #define OWN_LINE _Alignas(64)
 
 /* Both count bytes, and wrap round. The producer writes HEAD, and the consumer TAIL. */
@@ -37,7 +38,8 @@ static inline uint32_t record_span(uint32_t size)
  * to ACCEPTED, and only from then on does the switch use the queue. */
 struct queue_memory {
     _Atomic uint32_t generation, accepted;
-    /* Each is set by the side that is about to sleep, and cleared by the side that wakes it. */
+    /* Each is set by the side that is about to sleep, and cleared by the side that wakes it. After it has
+     * brought a LARGE packet, the switch also looks at the send ring unasked. */
     OWN_LINE _Atomic uint32_t doorbell_for_frames;
     OWN_LINE _Atomic uint32_t doorbell_for_room;
     OWN_LINE _Atomic uint32_t interrupt_for_frames;

@@ -13,6 +13,7 @@ struct queue {
     struct queue_memory *memory;
     uint32_t generation, send_tail, receive_head;
     int doorbell;
+    bool was_fed; /* with a large packet, since queues_serve_fed */
 };
 
 struct doorbell {
@@ -21,6 +22,8 @@ struct doorbell {
     void *memory;
     bool has_more; /* a queue was left with records in it */
 };
+
+static bool any_was_fed;
 
 static void interrupt(int doorbell)
 {
@@ -87,6 +90,8 @@ static size_t write_record(struct port *port, const struct iovec parts[2])
     if (parts[1].iov_len)
         memcpy((char *)(record + 1) + first, parts[1].iov_base, parts[1].iov_len);
     memory->receive.head = queue->receive_head;
+    if (!is_polling && size >= sizeof(struct packet) + LARGE)
+        any_was_fed = queue->was_fed = true;
     if (memory->interrupt_for_frames && atomic_exchange(&memory->interrupt_for_frames, 0))
         interrupt(queue->doorbell);
     return LENGTH_BYTES + size;
@@ -95,6 +100,22 @@ static size_t write_record(struct port *port, const struct iovec parts[2])
 static void await_room(struct port *port, bool wanted)
 {
     ((struct queue *)port)->memory->doorbell_for_room = wanted && !is_polling;
+}
+
+static const struct port_kind queue_kind = {receive, write_record, await_room, NULL, true};
+
+bool queues_serve_fed(void)
+{
+    struct port *first = any_was_fed ? ports : NULL;
+    any_was_fed = false;
+    for (struct port *port = first; port; port = port->next) {
+        struct queue *queue = (struct queue *)port;
+        if (port->kind == &queue_kind && queue->was_fed) {
+            queue->was_fed = false;
+            port_serve(port);
+        }
+    }
+    return any_was_fed;
 }
 
 /* A socket with room is always writable, so asking for that brings the poller back here. */
@@ -133,7 +154,6 @@ static void release_doorbell(struct port *port)
 
 void queues_attach(struct guest *guest, int fd, int memory, uint32_t generation, unsigned count)
 {
-    static const struct port_kind queue_kind = {receive, write_record, await_room, NULL, true};
     static const struct port_kind doorbell_kind = {.receive = answer_doorbell, .release = release_doorbell};
     char *start = mmap(NULL, (size_t)count * QUEUE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
     if (start == MAP_FAILED)

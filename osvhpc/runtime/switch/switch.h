@@ -135,6 +135,9 @@ bool reassemble(struct port *port, struct reassembly *bytes); /* false if a leng
 /* queues.c */
 void queues_attach(struct guest *guest, int doorbell, int memory, uint32_t generation, unsigned count);
 bool queue_is_ready(struct port *port);
+/* Takes the acknowledgements that guests have left without ringing, as rings.h allows. True if there
+ * is more of that to do. */
+bool queues_serve_fed(void);
 
 /* verbs.c */
 void verbs_start(const char *device);

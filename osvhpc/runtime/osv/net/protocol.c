@@ -149,13 +149,25 @@ void stream_send_again(struct stream *stream)
         send_packet(stream, stream->state == OPENING ? PACKET_OPEN : stream->state == ACCEPTING ? PACKET_ACCEPT : PACKET_PROBE, NULL);
 }
 
+/* The switch looks at a queue whenever it brings a large packet. So no doorbell is needed while the
+ * peer can still send one with the room that it knows of. */
+static void acknowledge_quietly(struct stream *stream)
+{
+    struct queue *queue = stream->queue;
+    bool must_ring = queue->has_sent || queue_has_unsent(queue);
+    uint32_t room = stream->told_limit - stream->received;
+    queue_start_timer(queue); /* which rings if no such packet comes */
+    if (send_packet(stream, PACKET_DATA, NULL))
+        queue->has_sent = must_ring || room < queue_bytes_arrived(queue) + CHUNK_BYTES;
+}
+
 void stream_acknowledge_if_due(struct stream *stream)
 {
     if (stream->state != CONNECTED)
         return;
     if (stream->received - stream->told_received >= ACKNOWLEDGED_EVERY ||
         limit_of_window(stream) - stream->told_limit >= ACKNOWLEDGED_EVERY)
-        send_packet(stream, PACKET_DATA, NULL);
+        acknowledge_quietly(stream);
     if (stream->received != stream->told_received)
         queue_start_timer(stream->queue);
 }

@@ -7,7 +7,6 @@
 
 #define WINDOW (10 * CHUNK_BYTES)
 #define ACKNOWLEDGED_EVERY (3 * CHUNK_BYTES) /* less waits for a reply to travel with, or a tick */
-#define LARGE 4096 /* from here on, a copy costs more than its bookkeeping */
 
 typedef struct segment_of_stream segment;
 

@@ -118,6 +118,16 @@ void queue_take(struct queue *queue, const struct arrival *arrival)
     queue->has_taken = true;
 }
 
+bool queue_has_unsent(const struct queue *queue)
+{
+    return queue->memory->send.tail != queue->send_head;
+}
+
+uint32_t queue_bytes_arrived(const struct queue *queue)
+{
+    return queue->memory->receive.head - queue->receive_tail;
+}
+
 /* The flag is set first, so a packet either is seen here or interrupts. */
 static void drain_and_arm(struct queue *queue)
 {
@@ -152,6 +162,7 @@ static void *tick(void *argument)
         if (queue->interrupts) /* or else a rank is polling, and takes its packets with one copy less */
             drain_and_arm(queue);
         queue->is_ticking = streams_tick(queue) || !queue->interrupts;
+        queue->has_sent |= queue_has_unsent(queue);
         queue_unlock(queue);
         pthread_mutex_lock(&queue->lock);
         while (!queue->is_ticking) /* a rank that only computes is left in peace */

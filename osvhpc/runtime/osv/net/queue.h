@@ -45,6 +45,8 @@ bool queue_peek(struct queue *queue, struct arrival *arrival);
 /* False if the guest was saved or moved since queue_peek. What was read from the ring is then junk. */
 bool queue_is_intact(const struct queue *queue);
 void queue_take(struct queue *queue, const struct arrival *arrival);
+bool queue_has_unsent(const struct queue *queue);
+uint32_t queue_bytes_arrived(const struct queue *queue); /* with their records */
 void queue_note_poll(struct queue *queue, bool will_sleep);
 void queue_start_timer(struct queue *queue);
 
