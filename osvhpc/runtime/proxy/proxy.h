@@ -165,6 +165,8 @@ bool spin_must_poll(void);
 
 /* attempt.c: makes a call that may wait, if it probably will not. False leaves the rest to a worker. */
 bool attempt(struct call *call, long *result);
+bool attempt_goes_on_with_streak(const struct call *call);
+void attempts_end_streak(void); /* before anything that the timer must not interrupt */
 void attempts_pause(void);
 void attempts_forget(void);
 

@@ -58,6 +58,8 @@ static bool may_have_raised_signal(const struct call *call, long result)
 
 static void dispatch(struct call *call)
 {
+    if (!attempt_goes_on_with_streak(call))
+        attempts_end_streak();
     long result = call_check(call);
     if (!result && !may_wait(call)) {
         result = call_make(call);
@@ -66,8 +68,10 @@ static void dispatch(struct call *call)
         worker_start(call);
         return;
     }
-    if (may_have_raised_signal(call, result))
+    if (may_have_raised_signal(call, result)) {
+        attempts_end_streak();
         signals_forward();
+    }
     if (result || call->wire.number != CALL_FORK) /* a new proxy leaves the reply to its parent */
         reply(call, result);
     free(call);
@@ -89,9 +93,12 @@ static void handle_events(bool sleeps)
     struct pollfd *entries = (struct pollfd *)list.data;
     size_t count = list.size / sizeof *entries;
     /* Linux polls no more descriptors than may be open, and a rank can lower that limit. */
-    while (poll(entries, count, timeout) < 0 && errno == EINVAL && count)
+    int ready;
+    while ((ready = poll(entries, count, timeout)) < 0 && errno == EINVAL && count)
         count--, timeout = timeout ? RETRY_MILLISECONDS : 0;
 
+    if (ready > 0)
+        attempts_end_streak();
     if (entries[WAKE_UP].revents)
         eventfd_read(wake_up, &(eventfd_t){0});
     if (entries[SIGNALS].revents || entries[WAKE_UP].revents)
