@@ -26,6 +26,8 @@ static bool is_awake, is_file_proxy;
 static unsigned to_skip, penalty;
 static int load_file = -1;
 static long cpu_count;
+static cpu_set_t all_cpus[8], other_cpus[8]; /* those that it may use; those of them that are not its rank's */
+static bool has_other_cpus, is_on_other_cpus;
 
 static uint64_t now(void)
 {
@@ -37,13 +39,11 @@ static uint64_t now(void)
 /* The launcher has bound the proxy to its rank's cores, where the rank's vCPUs now are. */
 void spin_start(pid_t launcher)
 {
-    cpu_set_t allowed[8];
-    if (launcher && !sched_getaffinity(launcher, sizeof allowed, allowed)) {
-        cpu_set_t own[8];
-        if (!sched_getaffinity(0, sizeof own, own)) {
-            CPU_OR_S(sizeof allowed, allowed, allowed, own);
-            sched_setaffinity(0, sizeof allowed, allowed);
-        }
+    cpu_set_t own[COUNT(all_cpus)];
+    if (launcher && !sched_getaffinity(launcher, sizeof all_cpus, all_cpus) && !sched_getaffinity(0, sizeof own, own)) {
+        CPU_OR_S(sizeof own, all_cpus, all_cpus, own);
+        CPU_XOR_S(sizeof own, other_cpus, all_cpus, own);
+        has_other_cpus = !sched_setaffinity(0, sizeof all_cpus, all_cpus) && CPU_COUNT_S(sizeof own, other_cpus);
     }
     is_file_proxy = option("connection", 0);
     cpu_count = sysconf(_SC_NPROCESSORS_ONLN);
@@ -63,11 +63,22 @@ static bool has_cpu_to_itself(void)
     return runnable <= cpu_count;
 }
 
+/* Linux likes to wake a thread on its waker's CPU. There the proxy and the vCPU would each watch for
+ * the other in vain. */
+static void choose_cpus(void)
+{
+    bool keeps_away = has_other_cpus && calls_in_burst > LONG_BURST && (is_on_other_cpus || has_cpu_to_itself());
+    if (keeps_away != is_on_other_cpus)
+        sched_setaffinity(0, sizeof all_cpus, keeps_away ? other_cpus : all_cpus);
+    is_on_other_cpus = keeps_away;
+}
+
 void spin_note_call(void)
 {
     uint64_t time = now();
     calls_in_burst = time - last_call < END_OF_BURST ? calls_in_burst + 1 : 0;
     last_call = time;
+    choose_cpus();
     if (is_awake)
         penalty = 0;
     else if (to_skip)
