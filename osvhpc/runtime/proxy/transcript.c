@@ -3,6 +3,7 @@
  * begun, which files it has read, and which sockets are pairs. The notes are in memory that a
  * rank's proxies share with the agent. */
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -65,6 +66,9 @@ static void note_connection(int fd, const struct sockaddr_in *address, size_t si
     if (head->launcher_is_gone)
         proxy_fail("save a job only once it has called MPI_Init",
                    "this rank was saved before it had met its launcher, and cannot meet a new one");
+    /* In MPI_Finalize, PMIx writes several times before it reads. Nagle's algorithm would hold all but
+     * the first back for 40 ms. */
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     launcher_socket = fd;
     head->has_connected = true;
     add(NOTE_CONNECTED, "", 0);
