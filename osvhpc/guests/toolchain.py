@@ -32,6 +32,11 @@ def find_compiler() -> str:
 
 
 def files_of(kind: str) -> list[Path]:
+    return list(map(Path, _names_of(kind)))
+
+
+def _names_of(kind: str) -> list[str]:
+    """Every launch goes through hundreds, and pathlib would take most of that time."""
     parts = ["common", kind] if kind in _GUESTS else [kind]
     found = [
         f"{folder}/{name}"
@@ -41,7 +46,7 @@ def files_of(kind: str) -> list[Path]:
         if name.endswith((".c", ".h", ".S"))
     ]
     found += [f"{SOURCES}/common/util.c"] if kind == "proxy" else []
-    return list(map(Path, sorted(found)))
+    return sorted(found)
 
 
 def include_flags(folder: Path) -> list[str]:
@@ -85,19 +90,24 @@ def build(kind: str, flags: Sequence[str]) -> Path:
     return _built[wanted]
 
 
-def _build(kind: str, flags: Sequence[str]) -> Path:
-    files = files_of(kind)
-    sources = [path for path in files if path.suffix != ".h"]
-    shared = [path for path in sorted({*files, *files_of("common")}) if path.suffix == ".h"]
-    shared += [SOURCES / "abi" / name for name in _HEADERS_COME_FROM]
-    texts = {path: path.read_bytes() for path in (*sources, *shared)}
+def _digest(name: str) -> bytes:
+    with open(name, "rb", buffering=0) as file:
+        return hashlib.sha256(file.read()).digest()
 
-    def key(own: Iterable[Path]) -> object:
-        data = b"\0".join(texts[path] for path in (*own, *shared))
+
+def _build(kind: str, flags: Sequence[str]) -> Path:
+    files = _names_of(kind)
+    sources = [name for name in files if not name.endswith(".h")]
+    shared = [name for name in sorted({*files, *_names_of("common")}) if name.endswith(".h")]
+    shared += [f"{SOURCES}/abi/{name}" for name in _HEADERS_COME_FROM]
+    digests = {name: _digest(name) for name in (*sources, *shared)}
+
+    def key(own: Iterable[str]) -> object:
+        data = b"".join(digests[name] for name in (*own, *shared))
         libc = os.confstr("CS_GNU_LIBC_VERSION")  # nodes that share a cache may differ in it
         return libc, kind, _FLAGS, tuple(flags), hashlib.sha256(data).hexdigest()
 
-    def compile_one(source: Path) -> Path:
+    def compile_one(source: str) -> Path:
         def make(output: Path) -> None:
             compile_with([*flags, "-c", source, "-o", output])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from osvhpc.guests.layout import Layout
@@ -26,6 +27,18 @@ def _cpuinfo(topology: Topology) -> str:
     )
 
 
+def _write_files(folder: Path, files: dict[str, str]) -> None:
+    """There are some 35 for each vCPU, and few differ. A link is quicker to make and to remove."""
+    for name in sorted({os.path.dirname(name) for name in files}):
+        os.makedirs(f"{folder}/{name}", exist_ok=True)
+    first_with: dict[str, str] = {}
+    for name, text in files.items():
+        if (first := first_with.setdefault(text, name)) == name:
+            (folder / name).write_text(text)
+        else:
+            os.link(f"{folder}/{first}", f"{folder}/{name}")
+
+
 def write(folder: Path, layout: Layout, ram: int) -> dict[str, str]:
     """Writes the description in FOLDER; returns paths in the guest and what stands for each."""
     if not (folder / "cpuinfo").exists():  # earlier ranks may be reading
@@ -35,8 +48,6 @@ def write(folder: Path, layout: Layout, ram: int) -> dict[str, str]:
         for name in _INTERFACES:
             (folder / "sys/devices/virtual/net" / name).mkdir(parents=True)
             (folder / "sys/class/net" / name).symlink_to(f"../../devices/virtual/net/{name}")
-        for name, text in {**files, "cpuinfo": _cpuinfo(topology)}.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text)
+        _write_files(folder, files | {"cpuinfo": _cpuinfo(topology)})
     shown = {"/sys": "sys", "/proc/cpuinfo": "cpuinfo"} | dict.fromkeys(_HIDDEN, "absent")
     return {path: str(folder / name) for path, name in shown.items()}
