@@ -159,6 +159,7 @@ _Noreturn void serve(void);
 
 /* spin.c: when the proxy stays awake for the next call. */
 void spin_start(pid_t launcher);
+void spin_note_arrival(void);
 void spin_note_call(void);
 bool spin_for_call(void); /* for a few microseconds; false when it is time to sleep */
 bool spin_must_poll(void);

@@ -133,6 +133,7 @@ void serve(void)
 {
     for (;;) {
         for (struct call *call; (call = connection_next_call());) {
+            spin_note_arrival();
             dispatch(call);
             spin_note_call();
             if (spin_must_poll())

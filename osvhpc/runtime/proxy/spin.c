@@ -1,5 +1,6 @@
 /* Waking the proxy costs the guest an exit, and far more time than most calls take. So after a call
- * the proxy watches its ring for a moment, if that has lately paid off.
+ * the proxy watches its ring for a moment, if calls have lately come close together, and watching has
+ * paid off.
  *
  * Usually it also wants an idle CPU. But in a long burst of calls, being woken for each takes more of
  * the node's CPU time than watching does. And lines of output keep their readers runnable, so that
@@ -19,11 +20,13 @@
 #define END_OF_BURST 5000000 /* without a call */
 
 #define LONG_BURST 500  /* calls */
+#define DENSE 8         /* calls that came soon after another, less two for each that did not */
 #define MOST_SKIPPED 64 /* calls after which it does not watch, once watching has failed */
 
 static uint64_t last_call, last_poll, last_load, calls_in_burst, awake_for;
 static bool is_awake, is_file_proxy;
 static unsigned to_skip, penalty;
+static int density;
 static int load_file = -1;
 static long cpu_count;
 static cpu_set_t all_cpus[8], other_cpus[8]; /* those that it may use; those of them that are not its rank's */
@@ -73,6 +76,13 @@ static void choose_cpus(void)
     is_on_other_cpus = keeps_away;
 }
 
+/* The gap before a call that had to wake the proxy includes that delay. */
+void spin_note_arrival(void)
+{
+    bool is_soon = is_awake || now() - last_call < 2 * (is_file_proxy ? AWAKE_FOR_FUSE : AWAKE);
+    density = is_soon ? LESSER(density + 1, 2 * DENSE) : GREATER(density - 2, 0);
+}
+
 void spin_note_call(void)
 {
     uint64_t time = now();
@@ -83,7 +93,8 @@ void spin_note_call(void)
         penalty = 0;
     else if (to_skip)
         to_skip--;
-    is_awake = connection_has_rings() && !to_skip && (calls_in_burst > LONG_BURST || has_cpu_to_itself());
+    is_awake = connection_has_rings() && density >= DENSE && !to_skip &&
+               (calls_in_burst > LONG_BURST || has_cpu_to_itself());
     awake_for = is_awake && is_file_proxy && has_cpu_to_itself() ? AWAKE_FOR_FUSE : AWAKE;
     connection_listen(is_awake);
 }
