@@ -18,9 +18,9 @@ _WARM_UPS = 2  # the first composes a guest, and the second saves it
 _GUEST_COUNTS = (1, 2, 4, 8, 16)
 
 
-def _hello(bed: Bed, subject: Subject) -> list[str]:
+def _hello(bed: Bed, subject: Subject, vm: str = "") -> list[str]:
     """It ends once the file "over" is there."""
-    return subject.mpirun(2, [bed.program("hello"), "over"], _SMALL)
+    return subject.mpirun(2, [bed.program("hello"), "over"], vm)
 
 
 def _launch(bed: Bed, subject: Subject) -> float:
@@ -33,7 +33,7 @@ def _launch(bed: Bed, subject: Subject) -> float:
 
 def _memory(bed: Bed, subject: Subject) -> float:
     (over := bed.folder / "over").unlink(missing_ok=True)
-    with bed.running(_hello(bed, subject)) as job:
+    with bed.running(_hello(bed, subject, _SMALL)) as job:
         assert job.stdout
         job.stdout.readline()
         held = bed.memory()

@@ -61,12 +61,13 @@ def _cpu_time(bed: Bed, subject: Subject, count: int) -> float:
     return children_cpu() - before
 
 
-def _start_of_proxy(bed: Bed) -> float:
+def _start_of_proxy(bed: Bed, locale: str) -> float:
     """Milliseconds of CPU time, for a rank that prints a line and then waits."""
     (bed.folder / "line").write_text("\n")
     (pipe := bed.folder / "wait").unlink(missing_ok=True)
     os.mkfifo(pipe)
-    with bed.running(bed.quickest.mpirun(1, ["cat", "line", "wait"], _RAM)) as job:
+    command = bed.quickest.mpirun(1, ["cat", "line", "wait"], _RAM)
+    with bed.running(command, env={"LC_ALL": locale}) as job:
         assert job.stdout
         job.stdout.readline()
         ((_, cpu),) = _proxies(bed)
@@ -76,8 +77,10 @@ def _start_of_proxy(bed: Bed) -> float:
 
 def ranks(bed: Bed) -> Iterator[Figure]:
     subject, over = bed.quickest, bed.folder / "over"
-    _, *starts = (_start_of_proxy(bed) for _ in range(1 + bed.runs))  # the first leaves a starter
-    yield Figure("a rank's proxy at its start, CPU time", "ms", subject.name, starts)
+    _start_of_proxy(bed, "C")  # leaves a starter for the next
+    for locale, when in ("C", "at its start"), ("C.UTF-8", "after loading a locale"):
+        starts = [_start_of_proxy(bed, locale) for _ in range(bed.runs)]
+        yield Figure(f"a rank's proxy {when}, CPU time", "ms", subject.name, starts)
     over.unlink(missing_ok=True)
     with bed.running(_hello(bed, subject, len(os.sched_getaffinity(0)))) as job:
         assert job.stdout
