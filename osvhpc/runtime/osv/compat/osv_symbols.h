@@ -34,6 +34,7 @@ int osv_release_file(void *file) __asm__("fdrop");
 int osv_poll_socket(void *file, int events) __asm__("_ZN11socket_file4pollEi");
 void *osv_file_socket(void *file) __asm__("file_data");
 int osv_shut_socket(void *socket, int how) __asm__("soshutdown");
+int osv_read_blocks(void *device, uint64_t first, uint64_t count, void *to) __asm__("_Z16rofs_read_blocksP6devicemmPv");
 long osv_read_folder(int fd, void *entries, size_t size) __asm__("sys_getdents64");
 
 /* A std::string that is passed by value, and that the callee only reads. */

@@ -65,8 +65,10 @@ struct descriptor {
 struct image_file {
     uint64_t inode, size, modified, changed;
     const char *path;
-    int fd;
-    const char *root; /* where its disk is mounted */
+    struct memory_object *content; /* of a file in the library cache */
+    int fd;                        /* of any other */
+    const char *root;              /* where its disk is mounted */
+    const struct rofs *disk;
     struct image_file *_Atomic next;
 };
 

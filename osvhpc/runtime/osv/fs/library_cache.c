@@ -1,8 +1,8 @@
 /* The guest's disk holds copies of the program and its libraries, which OSv can map on demand and
  * share between ranks. A copy is used only for a host file that is still the very one copied. */
-#include <unistd.h>
-
+#include "compat/rofs.h"
 #include "fs/file.h"
+#include "mm/mm.h"
 
 #define COPIES "/host"
 #define INDEX_PATH "/osvhpc/index" /* "inode size mtime ctime path", each ended by a NUL */
@@ -16,6 +16,7 @@ void image_add(const char *root)
     buffer_print(&name, "%s" INDEX_PATH, root);
     if (!buffer_read_file(&index, name.data))
         die("cannot read %s", name.data);
+    const struct rofs *disk = rofs_mounted_at(*root ? root : "/");
     struct image_file *_Atomic *last = &files; /* an earlier disk's copy is in memory already */
     while (*last)
         last = &(*last)->next;
@@ -24,7 +25,7 @@ void image_add(const char *root)
         if (!(text = parse_numbers(text, field, COUNT(field))))
             die("%s is damaged", name.data);
         struct image_file *file = allocate(sizeof *file);
-        *file = (struct image_file){field[0], field[1], field[2], field[3], text, -1, root, NULL};
+        *file = (struct image_file){field[0], field[1], field[2], field[3], text, .root = root, .disk = disk};
         *last = file;
         last = &file->next;
     }
@@ -41,6 +42,18 @@ static uint64_t stamp(struct timespec time)
     return time.tv_sec * BILLION + time.tv_nsec;
 }
 
+static struct memory_object *find_content(const struct image_file *file)
+{
+    struct buffer copy = {0};
+    struct rofs_extent extent;
+    buffer_print(&copy, "%s" COPIES "%s", file->root, file->path);
+    struct memory_object *content = rofs_find(file->disk, copy.data, &extent) ? object_on_disk(&extent, file->size) : NULL;
+    buffer_free(&copy);
+    if (content)
+        content->name = duplicate(file->path);
+    return content;
+}
+
 const struct image_file *image_find(const struct stat *status)
 {
     for (struct image_file *file = files; file; file = file->next) {
@@ -48,14 +61,9 @@ const struct image_file *image_find(const struct stat *status)
             file->modified != stamp(status->st_mtim) || file->changed != stamp(status->st_ctim))
             continue;
         pthread_mutex_lock(&lock);
-        if (file->fd < 0) {
-            struct buffer copy = {0};
-            buffer_print(&copy, "%s" COPIES "%s", file->root, file->path);
-            file->fd = open(copy.data, O_RDONLY);
-            buffer_free(&copy);
-        }
+        file->content = file->content ?: find_content(file);
         pthread_mutex_unlock(&lock);
-        return file->fd < 0 ? NULL : file;
+        return file->content ? file : NULL;
     }
     return NULL;
 }

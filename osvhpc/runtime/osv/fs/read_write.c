@@ -11,18 +11,29 @@
 
 #define LARGEST_TRANSFER 0x7ffff000UL /* Linux's own limit */
 
-/* OSv aborts on a page fault inside pread, so it reads into a buffer of the runtime's. */
+/* Gives how many bytes there are at *FROM. OSv aborts on a page fault inside pread, hence BUFFER. */
+static long image_bytes(const struct image_file *image, uint64_t offset, size_t size, char *buffer, const char **from)
+{
+    if (!image->content)
+        return pread(image->fd, (void *)(*from = buffer), size, offset);
+    if (offset >= image->size)
+        return 0;
+    *from = (char *)pages_virtual(object_page(image->content, offset)) + offset % PAGE;
+    return LESSER(LESSER(size, PAGE - offset % PAGE), image->size - offset);
+}
+
 static long read_image(struct task *task, struct file *file, char *to, size_t size, uint64_t offset)
 {
     char block[16384];
+    const char *from;
     size_t done = 0;
     bool in_rank = is_rank_address(to);
     for (long got; done < size; done += got) {
-        if ((got = pread(file->image->fd, block, LESSER(size - done, sizeof block), offset + done)) <= 0)
+        if ((got = image_bytes(file->image, offset + done, LESSER(size - done, sizeof block), block, &from)) <= 0)
             return got < 0 ? -EIO : (long)done;
         if (!in_rank)
-            memcpy(to + done, block, got);
-        else if (copy_out(task, (uint64_t)to + done, block, got))
+            memcpy(to + done, from, got);
+        else if (copy_out(task, (uint64_t)to + done, from, got))
             return done ? (long)done : -EFAULT;
     }
     return done;

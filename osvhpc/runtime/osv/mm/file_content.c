@@ -79,7 +79,7 @@ char *file_name(struct task *task, struct file *file)
 static long from_disk(struct task *task, struct file *file, struct memory_object **result)
 {
     uint64_t size = file->status.st_size;
-    if ((*result = remembered(&file->status, true, NULL)))
+    if ((*result = object_hold(file->image->content) ?: remembered(&file->status, true, NULL)))
         return 0;
     void *mapping = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file->image->fd, 0) : NULL;
     if (mapping == MAP_FAILED)

@@ -39,6 +39,7 @@ struct memory_object {
     uint64_t size;           /* an access past it gives SIGBUS */
     const char *mapping;     /* where OSv has mapped its pages, if they are not its own */
     struct segment *segment; /* if other guests share it */
+    struct on_disk *on_disk; /* if its pages are read as they are needed */
     char *name;
     _Atomic uint64_t by_gib[]; /* a tree of its pages' physical addresses */
 };
@@ -157,6 +158,8 @@ uint64_t space_most_resident(struct rank *rank);
 /* mm/object.c. Pages are given by their physical addresses, and are 0 past the object's end. */
 struct memory_object *object_anonymous(uint64_t size);
 struct memory_object *object_from_kernel(const void *mapping, uint64_t size);
+struct rofs_extent;
+struct memory_object *object_on_disk(const struct rofs_extent *extent, uint64_t size); /* it must be held for ever */
 struct memory_object *object_hold(struct memory_object *object);
 void object_put(struct memory_object *object);
 uint64_t object_page(struct memory_object *object, uint64_t offset);

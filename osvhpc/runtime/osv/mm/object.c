@@ -1,8 +1,15 @@
 /* Linux maps a file, or shared memory, from pages that its kernel keeps. A memory object is such a
  * set of pages. A private mapping of one copies each page that it stores to. */
+#include "compat/rofs.h"
 #include "mm/page_table.h"
 
 #define GIB (1UL << 30)
+#define READ_AROUND (32 * PAGE) /* as on Linux */
+
+struct on_disk {
+    pthread_mutex_t reading;
+    struct rofs_extent extent;
+};
 
 struct memory_object *object_anonymous(uint64_t size)
 {
@@ -16,6 +23,14 @@ struct memory_object *object_from_kernel(const void *mapping, uint64_t size)
 {
     struct memory_object *object = object_anonymous(size);
     object->mapping = mapping;
+    return object;
+}
+
+struct memory_object *object_on_disk(const struct rofs_extent *extent, uint64_t size)
+{
+    struct memory_object *object = object_anonymous(size);
+    object->on_disk = allocate(sizeof *object->on_disk);
+    *object->on_disk = (struct on_disk){PTHREAD_MUTEX_INITIALIZER, *extent};
     return object;
 }
 
@@ -61,11 +76,27 @@ uint64_t object_find_page(struct memory_object *object, uint64_t offset)
     return slot ? *slot : 0;
 }
 
+static bool read_around(struct memory_object *object, uint64_t offset, uint64_t most)
+{
+    uint64_t start = ROUND_DOWN(offset, most), size = LESSER(most, object->size - start);
+    char *pages = rofs_read(object->on_disk->extent, start, size);
+    for (uint64_t at = 0; pages && at < size; at += PAGE)
+        atomic_compare_exchange_strong(slot_for(object, start + at, true), &(uint64_t){0}, pages_physical(pages + at));
+    return pages;
+}
+
 uint64_t object_page(struct memory_object *object, uint64_t offset)
 {
     _Atomic uint64_t *slot = slot_for(object, offset, true);
     if (!slot || *slot)
         return slot ? *slot : 0;
+    if (object->on_disk) {
+        pthread_mutex_lock(&object->on_disk->reading); /* ranks tend to want the same page at once */
+        if (!*slot && !read_around(object, offset, READ_AROUND))
+            read_around(object, offset, PAGE);
+        pthread_mutex_unlock(&object->on_disk->reading);
+        return *slot;
+    }
     if (object->mapping)
         return *slot = pages_resolve(object->mapping + ROUND_DOWN(offset, PAGE));
     return offer(slot, zeroed_page());
