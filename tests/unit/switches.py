@@ -72,7 +72,7 @@ class Guest:
     def ring(self):
         self.rings.qemus_end.send(b"\0")
 
-    async def put(self, data, chunk=0, chunk_size=0, size=None):
+    async def put(self, data, chunk=0, chunk_size=0, size=None, *, rings=True):
         """Adds a record to the first queue. SIZE is what the record is to claim."""
         span, head = (16 + len(data) + 63) & ~63, self[SEND_HEAD]
         await until(lambda: self[SEND_TAIL] == head)
@@ -83,7 +83,8 @@ class Guest:
         record = struct.pack("<4I", size or len(data), chunk, chunk_size, 0) + data
         self.memory[at : at + len(record)] = record
         self[SEND_HEAD] = head + span
-        self.ring()
+        if rings:
+            self.ring()
 
     async def take(self):
         await until(lambda: self[RECEIVE_HEAD] != self[RECEIVE_TAIL])

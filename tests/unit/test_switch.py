@@ -85,6 +85,17 @@ def test_packets_cross_the_rings_in_order_though_the_receiver_lags(nodes, node):
     nodes.run(check)
 
 
+@pytest.mark.parametrize("node", ["near", "far"])
+def test_a_large_packet_makes_the_switch_fetch_what_its_receiver_left(nodes, node):
+    async def check(nodes):
+        one, other = await nodes.guest("near", 1, 1), await nodes.guest(node, 2, 1)
+        await other.put(packet(1, 2, DATA), rings=False)
+        await one.put(packet(2, 1, DATA, bytes(4096)))
+        assert await one.take() == packet(1, 2, DATA)
+
+    nodes.run(check)
+
+
 def test_a_guest_without_rings_refuses_streams(program):
     async def check(nodes):
         caller = await nodes.guest("near", 1, 1)

@@ -111,8 +111,12 @@ static void *poll_ports(void *argument)
 
 static void *sleep_on_ports(void *unused)
 {
-    for (;;)
-        serve_ports(0, 1, -1);
+    for (bool has_more = false;;) {
+        serve_ports(0, 1, has_more ? 0 : -1);
+        pthread_rwlock_rdlock(&topology);
+        has_more = queues_serve_fed();
+        pthread_rwlock_unlock(&topology);
+    }
     return unused;
 }
 

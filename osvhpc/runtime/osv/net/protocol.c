@@ -149,16 +149,16 @@ void stream_send_again(struct stream *stream)
         send_packet(stream, stream->state == OPENING ? PACKET_OPEN : stream->state == ACCEPTING ? PACKET_ACCEPT : PACKET_PROBE, NULL);
 }
 
-/* The switch looks at a queue whenever it brings a large packet. So no doorbell is needed while the
- * peer can still send one with the room that it knows of. */
+/* The switch looks at a queue whenever it brings a large packet. So this needs no doorbell while the
+ * peer has room enough to cause another acknowledgement, which rings if this one is still there. */
 static void acknowledge_quietly(struct stream *stream)
 {
     struct queue *queue = stream->queue;
     bool must_ring = queue->has_sent || queue_has_unsent(queue);
     uint32_t room = stream->told_limit - stream->received;
-    queue_start_timer(queue); /* which rings if no such packet comes */
+    queue_start_timer(queue); /* which rings if nothing else does */
     if (send_packet(stream, PACKET_DATA, NULL))
-        queue->has_sent = must_ring || room < queue_bytes_arrived(queue) + CHUNK_BYTES;
+        queue->has_sent = must_ring || room < queue_bytes_arrived(queue) + ACKNOWLEDGED_EVERY;
 }
 
 void stream_acknowledge_if_due(struct stream *stream)
