@@ -103,6 +103,17 @@ def test_a_write_that_waits_after_all_is_finished_on_the_side(program, tmp_path)
     assert seen == data
 
 
+def test_a_streak_of_writes_that_fills_its_pipe_holds_up_no_other_call(guest):
+    source, sink = pipe(guest)
+    pages = [
+        bytes([n]) * PAGE for n in range(guest.call("fcntl", sink, fcntl.F_GETPIPE_SZ) // PAGE + 1)
+    ]
+    *fitting, last = (guest.send("write", sink, page, PAGE, **BLOCKS) for page in pages)
+    assert [guest.hear(wire.MESSAGE_REPLY, tag).value for tag in fitting] == [PAGE] * len(fitting)
+    assert [guest.ask("read", source, Out(PAGE), PAGE, **BLOCKS).data for _ in pages] == pages
+    assert guest.hear(wire.MESSAGE_REPLY, last).value == PAGE
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGSTKFLT, 33, signal.SIGRTMAX])
 def test_signals_go_to_the_guest(guest, number):
     guest.call("getppid")

@@ -1,6 +1,7 @@
 /* Checks of arguments in the calls on files and memory. */
 #include "case.h"
 
+#include <dlfcn.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -58,4 +59,27 @@ CASE(locked_memory_cannot_be_dropped)
     TRY(mlock(page, 1)), TRY(madvise(page, 1, MADV_DONTNEED)), TRY(msync(page, 1, MS_INVALIDATE));
     TRY(munlock(page, 1)), TRY(madvise(page, 1, MADV_DONTNEED));
     munmap(page, 4096);
+}
+
+/* An OSv guest has it on its own disk. */
+CASE(a_library_is_the_same_read_and_mapped)
+{
+    Dl_info library;
+    struct stat status;
+    dladdr((void *)strerror, &library);
+    int fd = open(library.dli_fname, O_RDONLY);
+    fstat(fd, &status);
+    const char *mapped = mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+    char part[5003];
+    long done = 0, differing = 0, in_tail = 0;
+    unsigned hash = 0;
+    for (long got; (got = read(fd, part, sizeof part)) > 0; done += got)
+        differing += memcmp(part, mapped + done, got) != 0;
+    for (long at = 0; at < done; at++)
+        hash = hash * 31 + mapped[at];
+    for (long at = done; at % 4096; at++)
+        in_tail |= mapped[at];
+    CHECK(done == status.st_size && !differing && !in_tail);
+    SHOW(hash), SHOW(pread(fd, part, sizeof part, done - 1)), SHOW(pread(fd, part, sizeof part, done + 1));
+    munmap((void *)mapped, status.st_size), close(fd);
 }

@@ -211,3 +211,19 @@ CASE(bad_arguments)
     TRY(timerfd_settime(fd, 8, &(struct itimerspec){0}, NULL));
     close(fd);
 }
+
+/* The library reads these in the vDSO. */
+CASE(the_library_and_the_kernel_read_the_same_clocks)
+{
+    static const clockid_t clocks[] = {CLOCK_REALTIME, CLOCK_MONOTONIC, CLOCK_MONOTONIC_RAW, CLOCK_REALTIME_COARSE,
+                                       CLOCK_MONOTONIC_COARSE, CLOCK_BOOTTIME, CLOCK_TAI};
+    for (size_t i = 0; i < sizeof clocks / sizeof *clocks; i++) {
+        struct timespec middle;
+        long before = nanoseconds_on(clocks[i]);
+        syscall(SYS_clock_gettime, clocks[i], &middle);
+        long by_kernel = middle.tv_sec * 1000 * MILLISECOND + middle.tv_nsec;
+        CHECK(before <= by_kernel && by_kernel <= nanoseconds_on(clocks[i]));
+    }
+    time_t before = syscall(SYS_time, NULL), stored, returned = time(&stored);
+    CHECK(before <= returned && returned == stored && returned <= syscall(SYS_time, NULL));
+}
