@@ -23,15 +23,17 @@ def _hello(bed: Bed, subject: Subject, vm: str = "") -> list[str]:
     return subject.mpirun(2, [bed.program("hello"), "over"], vm)
 
 
-def _launch(bed: Bed, subject: Subject) -> float:
+def _launch(bed: Bed, subject: Subject, vm: str = "") -> float:
     (bed.folder / "over").touch()
-    *output, (seconds, _) = bed.timed_lines(_hello(bed, subject))
+    *output, (seconds, _) = bed.timed_lines(_hello(bed, subject, vm))
     if [line for _, line in output] != [_TWO_RANKS]:
         raise OsvhpcError(f"the job on {subject.name} printed {output}", "see `osvhpc doctor`")
     return seconds
 
 
 def _memory(bed: Bed, subject: Subject) -> float:
+    for _ in range(0 if subject.is_image else _WARM_UPS):
+        _launch(bed, subject, _SMALL)
     (over := bed.folder / "over").unlink(missing_ok=True)
     with bed.running(_hello(bed, subject, _SMALL)) as job:
         assert job.stdout
