@@ -123,7 +123,9 @@ long filemap_attach(struct task *task, struct file *file, uint64_t offset, uint6
     file->references++;
     lock_cache(rank, cache);
     join_cache(attachment);
-    long error = cache_update_size(cache, rank) ?: cache_reload(cache, rank, offset, offset + size);
+    /* Every rank maps every other's segment, and nobody outside the guest writes to one. */
+    bool is_current = attachment->next_in_cache && cache_is_mpi_segment(cache);
+    long error = cache_update_size(cache, rank) ?: is_current ? 0 : cache_reload(cache, rank, offset, offset + size);
     pthread_mutex_unlock(&cache->lock);
     pthread_mutex_lock(&rank->lock);
     if (error)

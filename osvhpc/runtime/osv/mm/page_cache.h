@@ -63,6 +63,7 @@ void cache_drop_from(struct page_cache *cache, uint64_t index);
 void filemap_revoke(struct page_cache *cache, uint64_t index, bool only_writing);
 
 /* mm/writeback.c. A failure ends every rank that may have stored to the file. */
+bool cache_is_mpi_segment(struct page_cache *cache); /* it must have an attachment */
 void writeback_range(struct page_cache *cache, struct rank *rank, uint64_t start, uint64_t end);
 void writeback_and_clean(struct page_cache *cache, struct rank *rank);
 void writeback_before_unmap(struct page_cache *cache, struct attachment *attachment);

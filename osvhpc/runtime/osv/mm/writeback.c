@@ -41,7 +41,7 @@ static void path_of(struct page_cache *cache, char path[PATH_MAX])
 /* These files carry MPI's messages between the ranks of one guest, and the host never reads them.
  * Writing them back every second would only slow the messages down, so they wait until the last
  * writer unmaps them. By then MPI has mostly deleted them. */
-static bool is_mpi_segment(struct page_cache *cache)
+bool cache_is_mpi_segment(struct page_cache *cache)
 {
     static const char *const names[] = {"/vader_segment.", "/sm_segment.", "/osc_sm.", "/osc_rdma.",
                                         "/shm.mpich_", "/shm.Intel_MPI_"};
@@ -177,7 +177,7 @@ void writeback_before_unmap(struct page_cache *cache, struct attachment *attachm
     bool is_last = !attachment->next_in_cache && cache->attachments == attachment;
     if (!attachment->may_write || !cache->dirty)
         return;
-    if (!is_mpi_segment(cache))
+    if (!cache_is_mpi_segment(cache))
         write_back(cache, attachment->rank, attachment->offset, attachment->offset + attachment->size, is_last);
     else if (!has_other_writer(cache, attachment) && (cache_update_size(cache, attachment->rank) || !cache->unlinked))
         write_back(cache, attachment->rank, 0, LARGEST_FILE, is_last);
@@ -189,7 +189,7 @@ static void write_back_unasked(struct page_cache *cache)
         cache->due = 0;
         return;
     }
-    if (is_mpi_segment(cache))
+    if (cache_is_mpi_segment(cache))
         return;
     int64_t start = clock_now();
     if (!cache_update_size(cache, NULL) && cache->unlinked) {
