@@ -94,6 +94,13 @@ class TestCores:
         line = r"^0 \w+ prefer:(\d) \S+ .*huge [^N]*N(\d)=\d+ kernelpagesize_kB=2048 \S+ (\d)$"
         assert sorted(re.findall(line, output, re.M)) == [("0",) * 3, ("1",) * 3], output
 
+    def test_with_iocm_the_switch_polls_on_the_last_core(self, lab, quick_guest):
+        pollers = "grep -h Cpus_allowed_list /proc/$(pgrep -x osvhpc-switch)/task/*/status"
+        script = f"{BOOT_ID}; {SELFTEST}; {pollers} | tail -n 1"
+        output = lab.script(quick_guest, f"{TWO_GUESTS},iocm=true", script)
+        assert_selftest_ran(output, quick_guest)
+        assert re.findall(r"Cpus_allowed_list:\s(\S+)", output) == ["1"], output
+
     def test_a_batch_jobs_bound_ranks_idle_without_leaving_the_guest(self, lab, quick_guest):
         assert self.halts(lab, quick_guest, OSVHPC_QEMU=str(lab.job.home / "qemu-10")) == 0
 
