@@ -3,6 +3,7 @@
  * composer/formats/rofs.py writes the format. */
 #include "compat/rofs.h"
 
+#include "compat/kernel.h"
 #include "compat/osv_symbols.h"
 #include "compat/osv_vfs.h"
 #include "mm/mm.h"
@@ -50,7 +51,7 @@ const struct rofs *rofs_mounted_at(const char *folder)
     pages_free(page);
     require_of_osv(head.magic == MAGIC && head.block_size == BLOCK, "it reads its disks otherwise");
 
-    char *tables = osv_alloc_contiguous(head.table_blocks * BLOCK, PAGE, true);
+    char *tables = kernel_allocate_for_device(head.table_blocks * BLOCK);
     read_blocks(device, head.tables_at, head.table_blocks, tables);
     const char *inodes = skip_entries(skip_entries(tables, head.name_count, sizeof(uint64_t)), head.link_count, 0);
     struct rofs *rofs = allocate(sizeof *rofs);
