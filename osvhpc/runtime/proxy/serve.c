@@ -92,8 +92,8 @@ static void handle_events(bool sleeps)
     watches_list(&list);
     struct pollfd *entries = (struct pollfd *)list.data;
     size_t count = list.size / sizeof *entries;
-    /* Linux polls no more descriptors than may be open, and a rank can lower that limit. */
     int ready;
+    /* Linux polls no more descriptors than may be open, and a rank can lower that limit. */
     while ((ready = poll(entries, count, timeout)) < 0 && errno == EINVAL && count)
         count--, timeout = timeout ? RETRY_MILLISECONDS : 0;
 
